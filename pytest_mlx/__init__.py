@@ -1,0 +1,1 @@
+"""Hardware-aware tests and trustworthy benchmarks for MLX."""

@@ -1,0 +1,1 @@
+"""Hardware detection, measuring and a vLLM platform for MLX."""
