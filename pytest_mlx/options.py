@@ -1,0 +1,154 @@
+"""The plugin's flags, and their values from the command line, the environment and the ini file."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import pytest
+
+from pytest_mlx import values
+
+T = TypeVar("T")
+
+SUITES = ("on", "off", "only")
+DEVICES = ("auto", "gpu", "cpu")
+FAIL_ON = ("skip", "new", "inconclusive")
+DEFAULT_HISTORY = ".mlx-bench"
+DEFAULT_TOLERANCE = 0.05
+
+_SWITCHES = {
+    "bench": "Run the built-in suite, time mlx_benchmark tests, and judge both against profile and history.",
+    "save": "Add this run to the history.",
+}
+_FLAGS = {
+    "suite": ("on|off|only", "The built-in suite beside your tests (default), left out, or alone."),
+    "device": ("auto|gpu|cpu", "The device to run on (default: auto)."),
+    "min-efficiency": ("PCT", "Fail when the best bandwidth is below this share of peak."),
+    "peak-bandwidth": ("GBS", "The peak bandwidth of a machine that has no profile, in GB/s."),
+    "simulate": ("CHIP|FILE", "Select tests as that chip or machine file would."),
+    "expect": ("SPEC", "Stop at once unless this machine matches the chip spec."),
+    "fail-on": ("skip,new,inconclusive", "Also fail on a hardware skip, on no baseline, or on no verdict."),
+    "history": ("DIR", f"The folder of saved runs (default: {DEFAULT_HISTORY} in the rootdir)."),
+    "tolerance": ("PCT", "The smallest slowdown that counts (default: 5)."),
+    "json": ("FILE", "Write the result file."),
+    "markdown": ("FILE", "Write a Markdown report."),
+    "html": ("FILE", "Write a self-contained HTML report."),
+}
+_ENVIRONMENT = {"device": "PYTEST_MLX_DEVICE", "simulate": "PYTEST_MLX_SIMULATE"}
+
+
+# Not a dataclass: this module loads in every pytest run, and a NamedTuple is quicker to define.
+class Options(NamedTuple):
+    bench: bool
+    save: bool
+    suite: str
+    device: str
+    min_efficiency: float | None  # a fraction, like tolerance
+    peak_bandwidth_gbs: float | None
+    simulate: str | None
+    simulate_folder: Path  # where a relative machine file is looked for
+    expect: str | None
+    fail_on: frozenset[str]
+    history: Path
+    tolerance: float
+    json: Path | None
+    markdown: Path | None
+    html: Path | None
+    given: bool  # whether any of them was set
+
+
+_OPTIONS = pytest.StashKey[Options]()
+
+
+def add_options(parser: pytest.Parser) -> None:
+    group = parser.getgroup("mlx", "MLX hardware and benchmarks")
+    for name, text in _SWITCHES.items():
+        group.addoption(f"--mlx-{name}", action="store_true", help=text)
+        parser.addini(_ini_name(name), text, type="bool", default=False)
+    for name, (metavar, text) in _FLAGS.items():
+        group.addoption(f"--mlx-{name}", metavar=metavar, help=text)
+        parser.addini(_ini_name(name), text, default=None)
+    parser.addini("mlx_chips", "Chips to add or correct, one a line: M7 Max: bandwidth=700", type="linelist")
+
+
+def get_options(config: pytest.Config) -> Options:
+    if _OPTIONS not in config.stash:
+        config.stash[_OPTIONS] = _parse(config)
+    return config.stash[_OPTIONS]
+
+
+class _Setting(NamedTuple):
+    text: str
+    source: str
+    folder: Path
+
+
+def _parse(config: pytest.Config) -> Options:
+    settings = {name: found for name in _FLAGS if (found := _find(config, name))}
+    switches = {name: bool(config.getoption(_ini_name(name)) or _ini(config, name)) for name in _SWITCHES}
+
+    def read(name: str, parse: Callable[[str], T]) -> T | None:
+        if name not in settings:
+            return None
+        try:
+            return parse(settings[name].text)
+        except ValueError as error:
+            raise pytest.UsageError(f"{settings[name].source}: {error}") from None
+
+    def path(name: str) -> Path | None:
+        return read(name, lambda text: settings[name].folder / os.path.expanduser(_filled(text)))  # noqa: PTH111
+
+    tolerance = read("tolerance", values.parse_percent)
+    return Options(
+        bench=switches["bench"],
+        save=switches["save"],
+        suite=read("suite", lambda text: values.parse_choice(text, SUITES)) or "on",
+        device=read("device", lambda text: values.parse_choice(text, DEVICES)) or "auto",
+        min_efficiency=read("min-efficiency", values.parse_share),
+        peak_bandwidth_gbs=read("peak-bandwidth", values.parse_bandwidth),
+        simulate=read("simulate", _filled),
+        simulate_folder=settings["simulate"].folder if "simulate" in settings else config.rootpath,
+        expect=read("expect", _filled),
+        fail_on=read("fail-on", _parse_fail_on) or frozenset(),
+        history=path("history") or config.rootpath / DEFAULT_HISTORY,
+        tolerance=DEFAULT_TOLERANCE if tolerance is None else tolerance,
+        json=path("json"),
+        markdown=path("markdown"),
+        html=path("html"),
+        given=bool(settings) or any(switches.values()),
+    )
+
+
+def _find(config: pytest.Config, name: str) -> _Setting | None:
+    here = config.invocation_params.dir
+    if (text := config.getoption(_ini_name(name))) is not None:
+        return _Setting(text, f"--mlx-{name}", here)
+    if name in _ENVIRONMENT and (text := os.environ.get(_ENVIRONMENT[name], "").strip()):
+        return _Setting(text, _ENVIRONMENT[name], here)
+    value = _ini(config, name)
+    if value is None or value == "":
+        return None
+    text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+    return _Setting(text, _ini_name(name), config.inipath.parent if config.inipath else config.rootpath)
+
+
+def _ini(config: pytest.Config, name: str) -> object:
+    try:
+        return config.getini(_ini_name(name))
+    except (TypeError, ValueError) as error:
+        raise pytest.UsageError(f"{_ini_name(name)}: {error}") from None
+
+
+def _ini_name(name: str) -> str:
+    return "mlx_" + name.replace("-", "_")
+
+
+def _filled(text: str) -> str:
+    if not text.strip():
+        raise ValueError("needs a value")
+    return text.strip()
+
+
+def _parse_fail_on(text: str) -> frozenset[str]:
+    return frozenset(values.parse_choice(word, FAIL_ON) for word in text.replace(",", " ").split())

@@ -1,0 +1,1 @@
+"""Reports of runs: terminal, Markdown, HTML and exports."""

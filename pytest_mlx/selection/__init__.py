@@ -1,0 +1,1 @@
+"""Selecting tests by hardware: chip specs, requirements and their markers."""

@@ -1,0 +1,1 @@
+"""The hooks that skip tests by hardware."""

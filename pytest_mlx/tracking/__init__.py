@@ -1,0 +1,1 @@
+"""Result records, the history, verdicts and steps."""

@@ -1,0 +1,73 @@
+"""Frozen dataclasses from parsed JSON, checked against their annotations."""
+
+import dataclasses
+import functools
+import sys
+import types
+import typing
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_Decoder = Callable[[Any], Any]
+_WANTED = {str: "text", bool: "true or false", dict: "an object", list: "a list"}
+
+
+def decode(kind: type[T], value: object) -> T:
+    """Unknown keys are ignored, since later releases may add some. Raises ValueError."""
+    decoded: T = _decoder(kind)(value)  # type: ignore[arg-type]
+    return decoded
+
+
+@functools.cache
+def _decoder(kind: Any) -> _Decoder:
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if dataclasses.is_dataclass(kind):
+        return _record_decoder(kind)
+    if origin is types.UnionType:
+        return _decoder(parts[0])  # the other is None, which never gets here
+    if origin is tuple:
+        item = _decoder(parts[0])
+        return lambda value: tuple(map(item, _expect(list, value)))
+    if origin is dict:
+        entry = _decoder(parts[1])
+        return lambda value: {key: entry(one) for key, one in _expect(dict, value).items() if one is not None}
+    if kind is float:
+        return _number
+    if kind is int:
+        return lambda value: int(_number(value))
+    return functools.partial(_expect, kind)
+
+
+def _record_decoder(kind: Any) -> _Decoder:
+    fields = dataclasses.fields(kind)
+    decoders = {field.name: _decoder(field.type) for field in fields}
+    required = [field for field in fields if field.default is field.default_factory is dataclasses.MISSING]
+    nullable = {field.name: None for field in required if isinstance(field.type, types.UnionType)}
+
+    def decode_record(value: object) -> object:
+        known: dict[str, object] = dict(nullable)
+        for name, item in _expect(dict, value).items():
+            if item is not None and name in decoders:
+                try:
+                    known[name] = decoders[name](item)
+                except ValueError as error:
+                    raise ValueError(f'"{name}": {error}') from None
+        for field in required:
+            if field.name not in known:
+                raise ValueError(f'"{field.name}" is missing')
+        return kind(**known)
+
+    return decode_record
+
+
+def _expect(kind: type, value: object) -> Any:
+    if type(value) is not kind:
+        raise ValueError(f"must be {_WANTED[kind]}, not {value!r:.40}")
+    return value
+
+
+def _number(value: Any) -> Any:
+    if type(value) not in (float, int) or not abs(value) <= sys.float_info.max:
+        raise ValueError(f"must be a finite number, not {value!r:.40}")
+    return value

@@ -1,0 +1,108 @@
+"""What a run records. These classes are the result file's format: add fields, never change one."""
+
+from dataclasses import dataclass, field
+
+from vllm_mlx.hardware import HardwareInfo
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Change:
+    """A result against its baseline. Fractions are of time: 0.1 is 10% slower."""
+
+    estimate: float
+    low: float
+    high: float
+    tolerance: float
+    baseline_seconds: float
+    baseline_runs: int
+    baseline_commit: str | None = None
+    versions: tuple[str, ...] = ()  # what differs from the baseline, like "MLX 0.32.4 -> 0.32.5"
+
+
+@dataclass(frozen=True)
+class Anchor:
+    """The level that a benchmark is held to, handed from run to run so that small steps cannot add up."""
+
+    seconds: float
+    relative: float | None = None  # to the control workload
+    peak_memory_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    """One benchmark in one run. A figure that does not apply is None."""
+
+    id: str
+    seconds: float  # the median per call
+    device: str | None = None  # "gpu" or "cpu"
+    outcome: str = "passed"  # or "failed", "xfailed"
+    # Of the built-in suite: "bandwidth", "sweep", "dispatch", "matmul" or "quantized". None for a user's test.
+    kind: str | None = None
+    name: str | None = None  # a built-in benchmark's short name, like "triad" or "float16"
+    file: str | None = None  # from the repository's root, or else from the rootdir
+    line: int | None = None  # counted from 1
+    workload: dict[str, str] = field(default_factory=dict, hash=False)  # when it changes, history starts anew
+
+    samples: tuple[float, ...] = ()  # seconds per call, one a round
+    calls_per_sample: int | None = None
+    spread: float | None = None  # half the samples' interquartile range, as a fraction of their median
+    first_call_seconds: float | None = None
+    warmup_seconds: float | None = None
+    dispatch_seconds: float | None = None  # what an almost empty call costs on this device
+
+    bytes: int | None = None  # this and the next two are per call
+    flops: int | None = None
+    tokens: int | None = None
+    array_bytes: int | None = None  # the size of each array of a built-in kernel
+    bandwidth_gbs: float | None = None
+    gflops: float | None = None
+    tokens_per_second: float | None = None
+    peak_bandwidth_gbs: float | None = None
+    efficiency: float | None = None  # of peak_bandwidth_gbs
+    ceiling_bandwidth_gbs: float | None = None  # the ceilings are measured, in the same run
+    ceiling_gflops: float | None = None
+    ceiling_efficiency: float | None = None  # of the ceiling that bounds the work
+    bound: str | None = None  # "memory", "compute" or "dispatch"
+
+    peak_memory_bytes: int | None = None
+    leak_bytes_per_call: int | None = None
+
+    control_seconds: dict[str, float] = field(default_factory=dict, hash=False)
+    verdict: str | None = None  # "new", "same", "faster", "slower" or "inconclusive"
+    reason: str | None = None  # why, where the verdict needs explaining
+    change: Change | None = None
+    memory_verdict: str | None = None  # "new", "same", "smaller" or "larger"
+    baseline_memory_bytes: int | None = None
+    anchor: Anchor | None = None
+    acceptances: tuple[str, ...] = ()  # those that this benchmark has honoured on this machine
+    failure: str | None = None  # the message of the gate that failed it
+
+    speedup: float | None = None  # of the candidate over the baseline, from mlx_benchmark.compare
+    speedup_low: float | None = None
+    speedup_high: float | None = None
+
+
+@dataclass(frozen=True)
+class Requirements:
+    """The ids of the tests that have hardware markers."""
+
+    ran: tuple[str, ...] = ()
+    skipped: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Run:
+    hardware: HardwareInfo
+    results: tuple[Result, ...] = ()
+    time: str | None = None  # ISO 8601, in UTC
+    commit: str | None = None
+    branch: str | None = None
+    dirty: bool | None = None
+    versions: dict[str, str] = field(default_factory=dict, hash=False)  # "MLX", "Python", "macOS", ...
+    conditions: dict[str, str] = field(default_factory=dict, hash=False)  # load, power, settings
+    judging: str | None = None  # how the bandwidth was judged, in a sentence
+    complete: bool = True  # False if the run was cut off
+    requirements: Requirements = Requirements()
+    vanished: tuple[str, ...] = ()  # ids that the history has and the project no longer does
