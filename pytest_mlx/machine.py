@@ -1,0 +1,135 @@
+"""The machine of a pytest run, real or simulated. vllm_mlx is imported only after the conflict check."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import pytest
+
+from pytest_mlx.conflict import refuse_conflict
+from pytest_mlx.options import get_options
+
+if TYPE_CHECKING:
+    from vllm_mlx.hardware import HardwareInfo
+    from vllm_mlx.hardware.chips import ChipTable
+
+_CHIPS: pytest.StashKey[ChipTable] = pytest.StashKey()
+_REAL: pytest.StashKey[HardwareInfo] = pytest.StashKey()
+_SIMULATED: pytest.StashKey[HardwareInfo] = pytest.StashKey()
+
+
+def check_no_conflict() -> None:
+    try:
+        refuse_conflict()
+    except ValueError as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+def chip_table(config: pytest.Config) -> ChipTable:
+    """The built-in table with the project's mlx_chips applied."""
+    if _CHIPS not in config.stash:
+        check_no_conflict()
+        from pytest_mlx.selection.user_chips import extended_table
+
+        try:
+            config.stash[_CHIPS] = extended_table(config.getini("mlx_chips"))
+        except (TypeError, ValueError) as error:
+            raise pytest.UsageError(f"mlx_chips: {error}") from None
+    return config.stash[_CHIPS]
+
+
+def real_machine(config: pytest.Config) -> HardwareInfo:
+    if _REAL not in config.stash:
+        chips = chip_table(config)
+        from vllm_mlx.hardware.detect import detect
+        from vllm_mlx.hardware.probe import probe
+
+        config.stash[_REAL] = detect(probe(), chips)
+    return config.stash[_REAL]
+
+
+def machine(config: pytest.Config) -> HardwareInfo:
+    """The machine that tests are selected for: the simulated one under --mlx-simulate."""
+    options = get_options(config)
+    if options.simulate is None:
+        return real_machine(config)
+    if _SIMULATED not in config.stash:
+        chips = chip_table(config)
+        from pytest_mlx.selection.simulation import simulate
+
+        try:
+            config.stash[_SIMULATED] = simulate(options.simulate, options.simulate_folder, chips)
+        except ValueError as error:
+            raise pytest.UsageError(f"--mlx-simulate: {error}") from None
+    return config.stash[_SIMULATED]
+
+
+def benchmark_device(config: pytest.Config) -> str:
+    """The real device that --mlx-device names: "gpu" or "cpu". It never falls back in silence."""
+    hardware, wanted = real_machine(config), get_options(config).device
+    if problem := mlx_problem(hardware):
+        raise pytest.UsageError(problem)
+    if wanted == "cpu":
+        return "cpu"
+    if hardware.has_gpu:
+        return "gpu"
+    if wanted == "gpu" or hardware.apple_silicon:
+        raise pytest.UsageError(f"--mlx-device={wanted}: {gpu_problem(hardware)}")
+    return "cpu"
+
+
+def mlx_problem(hardware: HardwareInfo) -> str | None:
+    """Why MLX does not run on this machine and what to install, in one line; None if it runs."""
+    if hardware.backend:
+        return None
+    if hardware.rosetta:
+        advice = "this Python runs under Rosetta, and MLX needs an arm64 Python: install one, then pytest-mlx"
+    elif hardware.apple_silicon:
+        advice = "install it with: pip install --upgrade mlx"
+    elif hardware.system == "Linux":
+        advice = 'install it with: pip install "pytest-mlx[cpu]", or "pytest-mlx[cuda]" for an NVIDIA GPU'
+    else:
+        advice = 'it needs Apple Silicon, or Linux with: pip install "pytest-mlx[cpu]"'
+    return f"{hardware.mlx_error or 'MLX cannot start'}; {advice}"
+
+
+def gpu_problem(hardware: HardwareInfo) -> str:
+    if hardware.apple_silicon:
+        return "MLX sees no Metal device on this Mac; --mlx-device=cpu uses the CPU"
+    return 'MLX sees no GPU; an NVIDIA one needs: pip install "pytest-mlx[cuda]"'
+
+
+def describe(hardware: HardwareInfo) -> str:
+    """One line, like "M3 Max, 40 GPU cores, 128 GiB, 400 GB/s, metal"."""
+    parts = [short_name(hardware)]
+    if hardware.gpu_cores:
+        parts.append(f"{hardware.gpu_cores} GPU cores")
+    elif hardware.cpu_cores and not (hardware.apple_silicon or hardware.has_gpu):
+        parts.append(f"{hardware.cpu_cores} CPU core{'s' * (hardware.cpu_cores != 1)}")
+    memory_gb = hardware.gpu_memory_gb if hardware.backend == "cuda" else hardware.total_memory_gb
+    if memory_gb:
+        parts.append(f"{round(memory_gb, 1):g} GiB")
+    if peak := describe_peak(hardware):
+        parts.append(peak)
+    if hardware.rosetta:
+        parts.append("under Rosetta")
+    if hardware.backend or hardware.mlx_error:
+        parts.append(hardware.backend or "no MLX")
+    return ("simulated " if hardware.simulated else "") + ", ".join(parts)
+
+
+def short_name(hardware: HardwareInfo) -> str:
+    """Like "M1 (virtual)"; off Apple Silicon, the name of the GPU or the processor."""
+    if hardware.apple_silicon:
+        name = hardware.chip_name
+    else:
+        name = hardware.device_name or hardware.processor or "an unknown machine"
+    return " ".join(name.split()) + (" (virtual)" if hardware.virtual else "")
+
+
+def describe_peak(hardware: HardwareInfo) -> str | None:
+    if hardware.memory_bandwidth_gbs is None:
+        return None
+    if hardware.bandwidth_uncertain:
+        return f"{hardware.min_bandwidth_gbs:g} to {hardware.memory_bandwidth_gbs:g} GB/s (bin uncertain)"
+    return f"{hardware.memory_bandwidth_gbs:g} GB/s"
