@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import pytest
@@ -62,6 +64,20 @@ def machine(config: pytest.Config) -> HardwareInfo:
         except ValueError as error:
             raise pytest.UsageError(f"--mlx-simulate: {error}") from None
     return config.stash[_SIMULATED]
+
+
+def machine_if_used(config: pytest.Config) -> HardwareInfo | None:
+    return config.stash.get(_SIMULATED, None) or config.stash.get(_REAL, None)
+
+
+@contextlib.contextmanager
+def stopping_on_usage_error(session: pytest.Session) -> Iterator[None]:
+    """Inside a test: fail it and end the run, rather than repeat one error for every test."""
+    try:
+        yield
+    except pytest.UsageError as error:
+        session.shouldfail = "pytest-mlx cannot go on"
+        raise pytest.fail.Exception(str(error), pytrace=False) from None
 
 
 def benchmark_device(config: pytest.Config) -> str:

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING
 import pytest
 
 from pytest_mlx import values
-from pytest_mlx.machine import gpu_problem, mlx_problem, real_machine
+from pytest_mlx.machine import gpu_problem, mlx_problem, real_machine, stopping_on_usage_error
+from pytest_mlx.options import get_options
+from pytest_mlx.selection.outcomes import hardware_reason
 
 if TYPE_CHECKING:
     import mlx.core as mx
@@ -18,21 +20,32 @@ _FIXTURE = "mlx_device"
 _DEVICES = ("gpu", "cpu")
 
 
-def parametrize(metafunc: pytest.Metafunc, wanted: str) -> None:
+def parametrize(metafunc: pytest.Metafunc) -> None:
     if _is_overridden(metafunc) or any(_FIXTURE in call.params for call in metafunc._calls):
         return
-    hardware = real_machine(metafunc.config)
-    problem = mlx_problem(hardware)
-    if wanted != "auto":
+    config = metafunc.config
+    try:
+        hardware = real_machine(config)
+    except pytest.UsageError:
+        return  # the fixture reports it, once
+    if (wanted := get_options(config).device) != "auto":
         names = [wanted]
     else:
-        # A Mac without its GPU shows a skip, since half of the test would go missing in silence.
-        names = ["gpu", "cpu"] if hardware.has_gpu or hardware.apple_silicon else ["cpu"]
+        # A Mac without its GPU shows a skip, or half of the test would go missing in silence.
+        names = list(_DEVICES) if hardware.has_gpu or hardware.apple_silicon else ["cpu"]
     cases = []
     for name in names:
-        reason = problem or (gpu_problem(hardware) if name == "gpu" and not hardware.has_gpu else None)
+        reason = _unusable(config, name)
         cases.append(pytest.param(name, marks=[pytest.mark.skip(reason=reason)] if reason else []))
     metafunc.parametrize(_FIXTURE, cases, indirect=True)
+
+
+def _unusable(config: pytest.Config, name: str) -> str | None:
+    hardware = real_machine(config)
+    reason = mlx_problem(hardware) or (
+        gpu_problem(hardware) if name == "gpu" and not hardware.has_gpu else None
+    )
+    return reason and hardware_reason(config, reason)
 
 
 def _is_overridden(metafunc: pytest.Metafunc) -> bool:
@@ -47,6 +60,8 @@ def _is_overridden(metafunc: pytest.Metafunc) -> bool:
 
 @contextlib.contextmanager
 def default_device(request: pytest.FixtureRequest) -> Iterator[mx.Device]:
+    with stopping_on_usage_error(request.session):
+        real_machine(request.config)
     if not hasattr(request, "param"):
         pytest.fail(
             "mlx_device runs a test once a device, so it must be an argument of a pytest test or fixture; "
@@ -54,11 +69,8 @@ def default_device(request: pytest.FixtureRequest) -> Iterator[mx.Device]:
             pytrace=False,
         )
     name = values.parse_choice(request.param, _DEVICES)
-    hardware = real_machine(request.config)
-    if problem := mlx_problem(hardware):
-        pytest.skip(problem)
-    if name == "gpu" and not hardware.has_gpu:
-        pytest.skip(gpu_problem(hardware))
+    if reason := _unusable(request.config, name):
+        pytest.skip(reason)
     import mlx.core as mx
 
     previous = mx.default_device()

@@ -44,7 +44,9 @@ class _Clause:
     def _bounds(self, chip: Chip, compare: Callable[[int, int], bool]) -> bool:
         if chip.family != "M" or self.generation is None or not compare(chip.generation, self.generation):
             return False
-        return not self.tier or (chip.tier in TIERS and compare(TIERS.index(chip.tier), TIERS.index(self.tier)))
+        return not self.tier or (
+            chip.tier in TIERS and compare(TIERS.index(chip.tier), TIERS.index(self.tier))
+        )
 
     def __str__(self) -> str:
         if self.generation is None:
@@ -90,10 +92,15 @@ def parse_specs(texts: Sequence[str], chips: ChipTable) -> ChipFilter:
 
 def parse_name(text: str, chips: ChipTable) -> Chip:
     """One chip. A tier that no table has is taken for a typing error."""
-    chip = parse_chip("".join(text.split()))
+    chip = parse_chip(_squeezed(text))
     if chip is None or chip.tier not in _tiers(chips):
         raise ValueError(f"{text.strip()!r:.60} is not a chip name{_suggestion(text, chips)}")
     return chip
+
+
+def _squeezed(text: str) -> str:
+    """Lower case and without spaces, except between digits: "M1 0" is not an M10."""
+    return re.sub(r"(?<![0-9]) | (?![0-9])", "", " ".join(text.lower().split()))
 
 
 def _holds(spec: _Spec, chip: Chip) -> bool:
@@ -113,7 +120,7 @@ def _parse_spec(text: str, chips: ChipTable) -> _Spec:
 
 
 def _parse_clause(text: str, chips: ChipTable) -> _Clause:
-    match = _CLAUSE.fullmatch("".join(text.lower().split()))
+    match = _CLAUSE.fullmatch(_squeezed(text))
     assert match
     sign, name = match[1].replace("==", ""), match[2]
     if name in ("*", "apple*", "applesilicon"):

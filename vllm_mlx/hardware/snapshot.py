@@ -34,7 +34,7 @@ _SCHEMA: dict[str, Any] = {
     "sysctl": SYSCTL_TYPES,
     "power": {"source": str, "mode": int},
     "host": {"cpu_model": str, "cpus": int, "memory_bytes": int, "memory_limit_bytes": int, "virtual": bool},
-    "mlx": {"version": str, "backend": str, "error": str},
+    "mlx": {"version": str, "backend": ("metal", "cuda", "cpu"), "error": str},
     "gpu": {
         "device_name": str,
         "memory_size": int,
@@ -90,6 +90,10 @@ def _checked(value: Any, expected: Any, name: str) -> Any:
         }
     if expected is int:
         return _whole_number(value, name)
+    if isinstance(expected, tuple):
+        if (word := str(value).strip().lower()) not in expected:
+            raise ValueError(f'"{name}" must be one of {", ".join(expected)}, not {value!r:.40}')
+        return word
     if not isinstance(value, expected):
         raise ValueError(
             f'"{name}" must be {"text" if expected is str else "true or false"}, not {value!r:.40}'
@@ -101,6 +105,6 @@ def _whole_number(value: Any, name: str) -> int:
     # Figures pasted from sysctl's output come as text.
     if isinstance(value, str) and value.strip().isdecimal() and len(value) < 30:
         value = int(value)
-    if not isinstance(value, int | float) or not 0 <= value < 2**64 or value != int(value):
+    if type(value) not in (int, float) or not 0 <= value < 2**64 or value != int(value):
         raise ValueError(f'"{name}" must be a whole number, not {value!r:.40}')
     return int(value)

@@ -1,0 +1,95 @@
+"""pytest-mlx hardware: this machine, or a machine file."""
+
+import argparse
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+from _pytest.config.findpaths import locate_config
+
+from pytest_mlx.machine import describe_peak, mlx_problem
+from pytest_mlx.selection.user_chips import extended_table
+from vllm_mlx.hardware import HardwareInfo
+from vllm_mlx.hardware.chips import ChipTable
+from vllm_mlx.hardware.detect import detect
+from vllm_mlx.hardware.probe import probe
+from vllm_mlx.hardware.snapshot import read_machine_file
+
+_UNKNOWN = "unknown"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="Print HardwareInfo's fields.")
+    form.add_argument("--raw", action="store_true", help="Print a machine file, as for a bug report.")
+    parser.add_argument("--from", dest="file", type=Path, metavar="FILE", help="Read this machine file.")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    snapshot = read_machine_file(arguments.file.expanduser()) if arguments.file else probe()
+    if arguments.raw:
+        print(snapshot.to_json())
+        return 0
+    hardware = detect(snapshot, _project_chips(Path.cwd()))
+    if arguments.json:
+        print(json.dumps(asdict(hardware), indent=1))
+    else:
+        print("\n".join(f"{label:<14}{text}" for label, text in _rows(hardware).items() if text))
+    return 0
+
+
+def _project_chips(folder: Path) -> ChipTable:
+    """The table that pytest would use in this folder, found without running any conftest.py."""
+    try:
+        _, path, settings, *_ = locate_config(folder, [])
+    except (pytest.UsageError, pytest.fail.Exception) as error:
+        raise ValueError(str(error)) from None
+    setting = settings.get("mlx_chips", "")
+    lines = getattr(setting, "value", setting)  # pytest 9 wraps each value
+    try:
+        return extended_table(lines if isinstance(lines, list) else str(lines).splitlines())
+    except ValueError as error:
+        raise ValueError(f"{path}: mlx_chips: {error}") from None
+
+
+def _rows(hardware: HardwareInfo) -> dict[str, str | None]:
+    apple = hardware.apple_silicon
+    system = "macOS" if hardware.system == "Darwin" else hardware.system
+    return {
+        "Chip": hardware.chip_name if apple else f"{hardware.chip_name} (not an Apple Silicon Mac)",
+        "Model": hardware.model,
+        "Processor": None if apple else hardware.processor,
+        "System": " ".join(filter(None, (system, hardware.os_version))),
+        "Virtual": {True: "yes", False: "no", None: _UNKNOWN}[hardware.virtual],
+        "Rosetta": "yes: MLX needs an arm64 Python" if hardware.rosetta else None,
+        "CPU cores": _cpu_cores(hardware),
+        "GPU": hardware.device_name if hardware.has_gpu else None,
+        "GPU cores": _gpu_cores(hardware) if apple else None,
+        "Memory": _gib(hardware.total_memory_gb) or _UNKNOWN,
+        "GPU memory": None if apple else _gib(hardware.gpu_memory_gb),
+        "Working set": _gib(hardware.max_working_set_gb),
+        "Buffer limit": _gib(hardware.max_buffer_gb),
+        "Wired limit": _gib(hardware.wired_limit_gb),
+        "Bandwidth": describe_peak(hardware) or _UNKNOWN + ": add this chip to mlx_chips" * apple,
+        "Power": ", ".join(
+            filter(None, (hardware.power_source, "low-power mode" * bool(hardware.low_power_mode)))
+        ),
+        "Backend": mlx_problem(hardware) if hardware.mlx_error else hardware.backend or _UNKNOWN,
+        "MLX": hardware.mlx_version,
+    }
+
+
+def _cpu_cores(hardware: HardwareInfo) -> str | None:
+    tiers = ", ".join(f"{cores} {name}" for name, cores in hardware.cpu_tiers.items())
+    return f"{hardware.cpu_cores}" + (f" ({tiers})" if tiers else "") if hardware.cpu_cores else None
+
+
+def _gpu_cores(hardware: HardwareInfo) -> str:
+    if hardware.gpu_cores:
+        return str(hardware.gpu_cores)
+    return f"{_UNKNOWN}, at least {hardware.min_gpu_cores}" if hardware.min_gpu_cores else _UNKNOWN
+
+
+def _gib(size_gb: float | None) -> str | None:
+    return f"{round(size_gb, 2):g} GiB" if size_gb else None
