@@ -1,13 +1,11 @@
 """Skipping the tests whose markers the machine does not meet. It is registered only if a test has one."""
 
-from collections.abc import Container, Generator
+from collections.abc import Container
 
 import pytest
 
 from pytest_mlx.machine import chip_table, machine, stopping_on_usage_error
-from pytest_mlx.selection.outcomes import HAS_REQUIREMENTS, hardware_reason
-
-_SHORTFALL = pytest.StashKey[str]()  # on each test that has requirements; empty if they are met
+from pytest_mlx.selection.outcomes import SHORTFALL, hardware_reason
 
 
 class Gate:
@@ -22,21 +20,12 @@ class Gate:
             self._shortfall(item, mark) for mark in item.iter_markers() if mark.name in self._marker_names
         ]
         if found:
-            item.stash[_SHORTFALL] = "; ".join(dict.fromkeys(filter(None, found)))
+            item.stash[SHORTFALL] = "; ".join(dict.fromkeys(filter(None, found)))
 
     # After skip and skipif, whose reasons come first, and before any fixture.
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        if reason := item.stash.get(_SHORTFALL, ""):
+        if reason := item.stash.get(SHORTFALL, ""):
             raise pytest.skip.Exception(hardware_reason(item.config, reason), _use_item_location=True)
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(
-        self, item: pytest.Item
-    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        report = yield
-        if _SHORTFALL in item.stash:
-            setattr(report, HAS_REQUIREMENTS, True)
-        return report
 
     def _shortfall(self, item: pytest.Item, mark: pytest.Mark) -> str | None:
         key = f"{mark.name}{mark.args}{mark.kwargs}"  # as text, since True == 1 and a list has no hash

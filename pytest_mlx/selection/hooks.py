@@ -40,7 +40,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     if not hasattr(config, "workerinput"):
         check_runner(config)
         config.pluginmanager.register(RunnerHeader(config), "mlx-header")
-        config.pluginmanager.register(RequirementsLog(), _LOG)
+    config.pluginmanager.register(RequirementsLog(), _LOG)
     if "skip" in get_options(config).fail_on:
         config.pluginmanager.register(FailOnSkip(), "mlx-fail-on-skip")
 

@@ -4,8 +4,9 @@ from collections.abc import Generator
 
 import pytest
 
+SHORTFALL = pytest.StashKey[str]()  # on each test that has requirements; empty if they are met
 # An attribute of a report, which xdist carries from a worker to the controller.
-HAS_REQUIREMENTS = "mlx_has_requirements"
+_HAS_REQUIREMENTS = "mlx_has_requirements"
 _HARDWARE_REASONS = pytest.StashKey[set[str]]()
 
 
@@ -34,8 +35,17 @@ class RequirementsLog:
     def __init__(self) -> None:
         self._ran: dict[str, bool] = {}
 
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if SHORTFALL in item.stash:
+            setattr(report, _HAS_REQUIREMENTS, True)
+        return report
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if not getattr(report, HAS_REQUIREMENTS, False):
+        if not getattr(report, _HAS_REQUIREMENTS, False):
             return
         # Whatever kept the body from running counts as a skip: the test is just as uncovered.
         if report.when == "setup":
