@@ -1,0 +1,41 @@
+from vllm_mlx.runtime.batching import Piece, PrefillLimits, decode_groups, prefill_passes
+from vllm_mlx.runtime.sequence import Sequence
+
+
+def piece(name, blocks, start, end, scored=False):
+    return Piece(Sequence(name, [0] * end, end, blocks), start, end, scored)
+
+
+def passes(pieces, tokens=100, padding=100, context=1000):
+    planned = prefill_passes(pieces, 4, PrefillLimits(tokens, padding, context))
+    return ["".join(row.sequence.id for row in rows) for rows in planned]
+
+
+def groups(lengths, padding, context=10**6):
+    rows = [Sequence("", [0] * length, length, []) for length in lengths]
+    return [[row.length for row in group] for group in decode_groups(rows, padding, context)]
+
+
+def test_fresh_prompts_share_a_pass_within_its_limits():
+    pieces = [piece("a", [1], 0, 3), piece("b", [2, 3], 0, 8), piece("c", [4, 5], 0, 7)]
+    assert passes(pieces) == ["bca"]
+    assert passes(pieces, padding=1) == passes(pieces, tokens=16) == passes(pieces, context=16) == ["bc", "a"]
+
+
+def test_a_piece_runs_after_the_one_whose_blocks_it_reads():
+    writer, reader = piece("a", [1, 2, 3], 4, 12), piece("b", [2, 4], 4, 8)
+    assert passes([writer, reader]) == ["a", "b"]
+    assert passes([writer, piece("b", [1, 4], 4, 8)]) == ["ab"]
+
+
+def test_a_scored_piece_runs_alone():
+    assert passes([piece("a", [1], 0, 4), piece("b", [2], 0, 4, scored=True)]) == ["b", "a"]
+
+
+def test_one_long_row_does_not_widen_the_others():
+    assert groups([10, 1000, 12, 11], padding=500) == [[1000], [12, 11, 10]]
+    assert groups([10, 1000, 12, 11], padding=5000) == [[1000, 12, 11, 10]]
+
+
+def test_decode_groups_stay_within_the_context():
+    assert groups([10] * 5, padding=0, context=25) == [[10, 10], [10, 10], [10]]

@@ -1,0 +1,56 @@
+import mlx.core as mx
+import pytest
+
+from benchmarks.harness.models import build, save
+from tests.runtime import families
+from tests.runtime.families import BASE, CONFIGS
+from vllm_mlx.runtime.cache import LayerShape
+from vllm_mlx.runtime.model import UnsupportedModelError, load_weights, parameters, prepare
+
+
+def checkpoint(folder, family):
+    return save(folder, families.module(family), CONFIGS[family])
+
+
+def test_shapes_come_from_the_model():
+    model = prepare(families.module("gemma3-window"))
+    assert model.layers == (
+        LayerShape(2, 16, 16, mx.float32, window=families.WINDOW),
+        LayerShape(2, 16, 16, mx.float32),
+    )
+    assert (model.vocab_size, model.kv_bytes_per_token) == (families.VOCAB, 2 * 2 * 32 * 4)
+    assert prepare(families.module("deepseek-latent")).layers[0] == LayerShape(1, 32, 8, mx.float32)
+
+
+def test_only_models_that_need_it_give_up_ragged_rows():
+    assert [name for name in CONFIGS if not prepare(families.module(name)).ragged] == ["llama-dynamic-rope"]
+
+
+@pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16])
+def test_weights_and_cache_take_the_chosen_type(tmp_path, dtype):
+    model = prepare(load_weights(checkpoint(tmp_path, "llama-4bit"), dtype))
+    assert {weight.dtype for weight in parameters(model.module).values()} == {dtype, mx.uint32}
+    assert model.layers[0].dtype == dtype
+
+
+def test_an_unquantized_checkpoint_is_quantized_on_request(tmp_path):
+    module = load_weights(checkpoint(tmp_path, "llama"), mx.float32, bits=4)
+    tokens = families.prompt(10)
+    assert families.greedy(module, tokens, 8) == families.greedy(families.module("llama-4bit"), tokens, 8)
+
+
+def test_a_checkpoint_of_another_width_is_refused(tmp_path):
+    with pytest.raises(UnsupportedModelError, match="holds 4-bit weights, but --quantization asks for 8"):
+        load_weights(checkpoint(tmp_path, "llama-4bit"), mx.float32, bits=8)
+
+
+def test_an_unknown_family_is_named(tmp_path):
+    save(tmp_path, families.module("llama"), BASE | {"model_type": "unheard_of"})
+    with pytest.raises(UnsupportedModelError, match=r"mlx-lm cannot load .*unheard_of"):
+        load_weights(tmp_path, mx.float32)
+
+
+def test_recurrent_state_is_refused():
+    mamba = {"state_size": 4, "conv_kernel": 4, "use_bias": False, "use_conv_bias": True, "time_step_rank": 4}
+    with pytest.raises(UnsupportedModelError, match="mamba models keep state in ArraysCache"):
+        prepare(build(BASE | mamba | {"model_type": "mamba"}))

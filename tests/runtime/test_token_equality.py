@@ -1,0 +1,78 @@
+"""Greedy float32 tokens equal mlx-lm's, however the work is cut up."""
+
+import pytest
+
+from benchmarks.harness.scheduler import Request, Scheduler
+from tests.runtime import families
+from tests.runtime.families import greedy, prompt
+from vllm_mlx.runtime.model import prepare
+
+RAGGED = [(1, 9), (5, 20), (16, 3), (33, 14), (33, 1), (70, 25)]
+
+
+@pytest.fixture(params=families.CONFIGS)
+def module(request):
+    return families.module(request.param)
+
+
+def check(module, work, **limits):
+    scheduler = Scheduler(prepare(module), **{"pool_tokens": 2048} | limits)
+    expected = [greedy(module, tokens, count) for tokens, count in work]
+    assert scheduler.generate([Request(tokens, count) for tokens, count in work]) == expected
+    return scheduler
+
+
+def ragged():
+    return [(prompt(length, seed), count) for seed, (length, count) in enumerate(RAGGED)]
+
+
+def test_the_models_notice_their_context(module):
+    tokens = prompt(40)
+    assert greedy(module, tokens, 12) != greedy(module, prompt(30, seed=1) + tokens[30:], 12)
+
+
+def test_alone(module):
+    check(module, [(prompt(families.WINDOW - 4), 30)])
+
+
+def test_ragged_batch(module):
+    check(module, ragged())
+
+
+def test_chunked_prefill_beside_decoding(module):
+    check(module, ragged(), step_tokens=13)
+
+
+def test_rows_that_do_not_fit_the_workspace(module):
+    check(module, ragged(), workspace_tokens=100)
+
+
+def test_prefix_hits_in_the_step_that_fills_them(module):
+    # The first prompt's last token completes a block that the others hit.
+    shared = prompt(48)
+    work = [(shared + prompt(extra), 8) for extra in (0, 1, 20, 21, 5)]
+    assert check(module, work).hit_tokens == 4 * 48
+
+
+def test_preemption(module):
+    work = [(prompt(30, seed), 40) for seed in range(4)]
+    assert check(module, work, pool_tokens=160, workspace_tokens=2048).preemptions > 0
+
+
+def test_rows_outgrow_their_dense_columns():
+    check(families.module("gemma3-window"), [(prompt(240), 40), (prompt(200), 70)])
+
+
+def test_padded_prefill(module, monkeypatch):
+    monkeypatch.setattr("vllm_mlx.runtime.prefill._padding_worth_a_pass", lambda: 512)
+    check(module, ragged())
+
+
+def test_prompt_longer_than_a_pass(monkeypatch):
+    monkeypatch.setattr("vllm_mlx.runtime.prefill.PASS_TOKENS", 24)
+    check(families.module("llama"), ragged())
+
+
+def test_rows_split_by_length(monkeypatch):
+    monkeypatch.setattr("vllm_mlx.runtime.decode.MIN_PASS_BYTES", 0)
+    check(families.module("llama-4bit"), [(prompt(400), 6), *ragged()])

@@ -1,0 +1,89 @@
+"""What changes the logits before a token is drawn: masks, biases and penalties."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Sequence as Seq
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from vllm_mlx.runtime.sequence import Sequence
+
+NEVER = float("-inf")
+# Bit b of word w is set when token 32w + b may come next.
+Bitmask = NDArray[np.int32]
+
+
+def column(values: Iterable[float]) -> mx.array:
+    return mx.array(list(values), mx.float32)[:, None]
+
+
+def apply_bitmasks(logits: mx.array, masks: Mapping[int, Bitmask]) -> mx.array:
+    rows, vocab_size = logits.shape
+    words = np.full((rows, -(-vocab_size // 32)), -1, np.int32)
+    for row, mask in masks.items():
+        covered = min(len(mask), words.shape[1])
+        words[row, :covered] = mask[:covered]
+        words[row, covered:] = 0
+    bits = (mx.array(words)[:, :, None] >> mx.arange(32)) & 1
+    return mx.where(bits.reshape(rows, -1)[:, :vocab_size], logits, NEVER)
+
+
+def fixed_bias(rows: Seq[Sequence], vocab_size: int) -> mx.array | None:
+    """What is added at every step: `logit_bias`, and the ban on tokens that are not allowed."""
+    if not any(row.options.logit_bias or row.options.allowed_tokens is not None for row in rows):
+        return None
+    bias = np.zeros((len(rows), vocab_size), np.float32)
+    for line, row in zip(bias, rows, strict=True):
+        if row.options.allowed_tokens is not None:
+            line[:] = NEVER
+            line[list(row.options.allowed_tokens)] = 0
+        for token, amount in row.options.logit_bias.items():
+            line[token] += amount
+    return mx.array(bias)
+
+
+def apply_bans(logits: mx.array, rows: Seq[Sequence]) -> mx.array:
+    """Rule out stopping too early and completing a bad word."""
+    bans = [(index, token) for index, row in enumerate(rows) for token in set(_banned(row))]
+    # A tokenizer may know tokens that the model has no logit for.
+    bans = [ban for ban in bans if ban[1] < logits.shape[1]]
+    if not bans:
+        return logits
+    places = mx.array(bans)
+    return logits.at[places[:, 0], places[:, 1]].minimum(NEVER)
+
+
+def _banned(row: Sequence) -> Iterator[int]:
+    if row.output_length < row.options.min_tokens:
+        yield from row.options.stop_tokens
+    for *lead, last in row.options.bad_words:
+        if not lead or (len(lead) <= row.output_length and row.tokens[-len(lead) :] == lead):
+            yield last
+
+
+class Penalties:
+    """Counts stay on the device, so that a step need not wait for the token before it."""
+
+    def __init__(self, rows: Seq[Sequence], vocab_size: int) -> None:
+        in_prompt = np.zeros((len(rows), vocab_size), np.bool_)
+        counts = np.zeros((len(rows), vocab_size), np.int32)
+        for index, row in enumerate(rows):
+            if row.options.has_penalties:
+                prompt = np.array(row.tokens[: row.prompt_length])
+                in_prompt[index, prompt[prompt < vocab_size]] = True
+                np.add.at(counts[index], row.tokens[row.prompt_length :], 1)
+        self._in_prompt = mx.array(in_prompt)
+        self._counts = mx.array(counts)
+        self._repetition = column(row.options.repetition_penalty for row in rows)
+        self._frequency = column(row.options.frequency_penalty for row in rows)
+        self._presence = column(row.options.presence_penalty for row in rows)
+
+    def apply(self, logits: mx.array) -> mx.array:
+        in_output = self._counts > 0
+        factor = mx.where(self._in_prompt | in_output, self._repetition, 1.0)
+        logits = mx.where(logits > 0, logits / factor, logits * factor)
+        return logits - self._frequency * self._counts - self._presence * in_output
+
+    def count(self, tokens: mx.array) -> None:
+        self._counts = self._counts.at[mx.arange(tokens.size), tokens].add(1)

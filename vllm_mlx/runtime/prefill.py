@@ -1,0 +1,79 @@
+"""Computing keys and values for tokens that are already known."""
+
+from collections.abc import Iterator
+
+import mlx.core as mx
+import numpy as np
+
+from vllm_mlx.runtime import logprobs
+from vllm_mlx.runtime.batching import Piece, PrefillLimits, prefill_passes
+from vllm_mlx.runtime.logprobs import Logprobs
+from vllm_mlx.runtime.model import ServedModel
+from vllm_mlx.runtime.passes import stream
+from vllm_mlx.runtime.pool import BlockPool, Span
+from vllm_mlx.runtime.sequence import Sequence
+
+PASS_TOKENS = 2048
+# A scored pass holds float32 logits for every position.
+SCORED_PASS_TOKENS = 256
+
+
+def _padding_worth_a_pass() -> int:
+    """A CPU pays in full for each padded token. A GPU spends as long on one token as on dozens or hundreds."""
+    if mx.default_device() == mx.cpu:
+        return 0
+    return 32 if mx.metal.is_available() else 512
+
+
+class Prefiller:
+    def __init__(
+        self, model: ServedModel, pool: BlockPool, workspace_tokens: int, report_logits: bool
+    ) -> None:
+        self._model = model
+        self._pool = pool
+        self._limits = PrefillLimits(PASS_TOKENS, _padding_worth_a_pass(), workspace_tokens)
+        self._report_logits = report_logits
+        self._scores: dict[Sequence, list[Logprobs]] = {}
+
+    def run(self, ends: dict[Sequence, int]) -> None:
+        """Fill the pool for each sequence, from what it has computed up to its end. Order is the scheduler's."""
+        pieces = [piece for sequence, end in ends.items() for piece in _pieces(sequence, end)]
+        for rows in prefill_passes(pieces, self._pool.block_size, self._limits):
+            tokens = np.zeros((len(rows), rows[0].size), np.int32)
+            for line, row in zip(tokens, rows, strict=True):
+                line[: row.size] = row.sequence.tokens[row.start : row.end]
+            spans = [Span(row.sequence.blocks, row.start, row.end) for row in rows]
+            if rows[0].scored:
+                self._run_scored(rows[0], spans, mx.array(tokens))
+            else:
+                stream(self._model, self._pool, spans, mx.array(tokens))
+
+    def _run_scored(self, piece: Piece, spans: list[Span], tokens: mx.array) -> None:
+        following = mx.array(piece.sequence.tokens[piece.start + 1 : piece.end + 1])
+        count = min(piece.sequence.options.prompt_logprobs or 0, self._model.vocab_size)
+
+        def score(logits: mx.array) -> Logprobs:
+            return logprobs.report(logits[0], following, count, normalize=not self._report_logits)
+
+        scores = stream(self._model, self._pool, spans, tokens, score)
+        self._scores.setdefault(piece.sequence, []).append(scores)
+
+    def take_scores(self, sequence: Sequence) -> Logprobs | None:
+        """The prompt logprobs gathered so far, which are then forgotten."""
+        parts = self._scores.pop(sequence, None)
+        return logprobs.join(parts) if parts else None
+
+
+def _pieces(sequence: Sequence, end: int) -> Iterator[Piece]:
+    scored = range(0)
+    # A sequence that comes back after a preemption has reported its prompt already.
+    if sequence.options.prompt_logprobs is not None and not sequence.output_length:
+        scored = range(sequence.options.prompt_logprobs_start, sequence.prompt_length - 1)
+    start = sequence.computed
+    while start < end:
+        if start in scored:
+            stop = min(start + SCORED_PASS_TOKENS, scored.stop, end)
+        else:
+            stop = min(start + PASS_TOKENS, scored.start if start < scored.start else end, end)
+        yield Piece(sequence, start, stop, start in scored)
+        start = stop

@@ -1,0 +1,52 @@
+"""What the runtime knows about a request."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class SamplingOptions:
+    """How a request's tokens are chosen and reported. The defaults are greedy and report nothing."""
+
+    temperature: float = 0.0
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    allowed_tokens: tuple[int, ...] | None = None
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    min_tokens: int = 0
+    stop_tokens: tuple[int, ...] = ()  # held back until there are min_tokens
+    logprobs: int | None = None  # how many of the likeliest tokens to report
+    logprob_tokens: tuple[int, ...] = ()  # report these instead of the likeliest
+    prompt_logprobs: int | None = None
+    prompt_logprobs_start: int = 0
+
+    @property
+    def has_penalties(self) -> bool:
+        return (self.repetition_penalty, self.frequency_penalty, self.presence_penalty) != (1, 0, 0)
+
+
+@dataclass(eq=False)
+class Sequence:
+    """A request's tokens and the pool blocks that a scheduler gave it."""
+
+    id: str
+    tokens: list[int]
+    prompt_length: int
+    blocks: list[int]
+    computed: int = 0  # how many tokens have keys and values
+    options: SamplingOptions = field(default_factory=SamplingOptions)
+    in_flight: int = 0  # tokens sampled on the device and not yet in `tokens`
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.in_flight
+
+    @property
+    def output_length(self) -> int:
+        return self.length - self.prompt_length
