@@ -1,0 +1,1 @@
+"""Translating between vLLM and the runtime. Internal."""

@@ -1,0 +1,42 @@
+"""vLLM's memory options as a budget for the runtime."""
+
+from dataclasses import astuple
+
+import mlx.core as mx
+from vllm.config import VllmConfig
+
+from vllm_mlx.distributed import MLXCommunicator
+from vllm_mlx.runtime import memory
+from vllm_mlx.runtime.memory import Budget, DeviceMemory, Needs
+from vllm_mlx.runtime.model import ServedModel
+
+
+def plan_budget(config: VllmConfig, model: ServedModel, communicator: MLXCommunicator) -> Budget:
+    """The same on every rank: the workspace decides how rows are grouped, and ranks must run the same passes."""
+    communicator.barrier()  # what is free is known only once every rank holds its weights
+    budget = _own_budget(config, model, memory.device_memory(config.parallel_config.local_world_size))
+    budgets = communicator.all_gather(mx.array([astuple(budget)], mx.int64), dim=0)
+    return Budget(*(min(sizes) for sizes in zip(*budgets.tolist(), strict=True)))
+
+
+def _own_budget(config: VllmConfig, model: ServedModel, device: DeviceMemory) -> Budget:
+    cache, scheduler, options = config.cache_config, config.scheduler_config, config.model_config
+    block_bytes = cache.block_size * model.kv_bytes_per_token
+    # With --max-model-len auto, vLLM shortens the longest sequence to what the pool holds.
+    longest = 1 if options.original_max_model_len == -1 else options.max_model_len
+    needs = Needs(
+        weights=model.weight_bytes,
+        activations=memory.estimate_activations(
+            options.get_hidden_size() * options.dtype.itemsize,
+            model.vocab_size,
+            scheduler.max_num_batched_tokens,
+            scheduler.max_num_seqs,
+        ),
+        # One more block: the null block holds no tokens.
+        longest_sequence=(-(-longest // cache.block_size) + 1) * block_bytes,
+    )
+    if blocks := cache.num_gpu_blocks_override:
+        return memory.around_pool(blocks * block_bytes, device, needs, "--num-gpu-blocks-override")
+    if cache.kv_cache_memory_bytes:
+        return memory.around_pool(cache.kv_cache_memory_bytes, device, needs, "--kv-cache-memory-bytes")
+    return memory.from_utilization(cache.resolved_gpu_memory_utilization, device, needs)

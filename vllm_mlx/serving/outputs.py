@@ -1,0 +1,33 @@
+"""The runtime's steps as vLLM's outputs."""
+
+import numpy as np
+import torch
+from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists, LogprobsTensors, ModelRunnerOutput
+
+from vllm_mlx.runtime.runner import StepOutput
+
+
+class PendingOutput(AsyncModelRunnerOutput):
+    """vLLM reads this after it has scheduled the next step, perhaps in another thread."""
+
+    def __init__(self, step: StepOutput, scheduled: list[str]) -> None:
+        self._step = step
+        self._scheduled = scheduled
+
+    def get_output(self) -> ModelRunnerOutput:
+        step = self._step
+        # Sampled rows come first, in the order of their logprobs. A partial prefill yields no token.
+        tokens = {row.id: [token] for row, token in zip(step.rows, step.tokens(), strict=True)}
+        tokens |= {request: [] for request in self._scheduled if request not in tokens}
+        return ModelRunnerOutput(
+            req_ids=list(tokens),
+            sampled_token_ids=list(tokens.values()),
+            logprobs=None if step.logprobs is None else LogprobsLists(*map(np.array, step.logprobs)),
+            prompt_logprobs_dict={
+                request: LogprobsTensors(*(torch.from_numpy(np.array(part)) for part in scores))
+                for request, scores in step.prompt_logprobs.items()
+            },
+        )
+
+    def get_kv_connector_output(self) -> None:
+        """KV connectors are refused at start."""

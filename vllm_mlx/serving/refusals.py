@@ -1,0 +1,94 @@
+"""Options that vLLM leaves to the worker and that ours does not carry out. Each is an error, never ignored."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from vllm import envs
+from vllm.config import ModelConfig, VllmConfig
+from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import SamplingParams
+
+_REQUEST_FIELDS = ("thinking_token_budget", "prompt_logprob_token_ids", "trace_decode_token_ids")
+
+
+def refuse_unsupported_request(inputs: Mapping[str, Any], params: object) -> None:
+    """Runs in the server, where an error is a 400. In the worker it would end the engine."""
+    if not isinstance(params, SamplingParams):
+        raise VLLMValidationError("Pooling requests are not supported on MLX.")
+    if inputs["type"] != "token":
+        raise VLLMValidationError(f"Only text and token prompts are supported on MLX, not {inputs['type']}.")
+    used = [name for name in _REQUEST_FIELDS if getattr(params, name) is not None]
+    if params.watermarking:
+        used.append("watermarking")
+    if used:
+        raise VLLMValidationError(f"{used[0]} is not supported on MLX.", parameter=used[0])
+
+
+def refuse_unsupported_config(config: VllmConfig) -> None:
+    if config.lora_config:
+        raise ValueError("--enable-lora is not supported on MLX. Merge the adapter with mlx_lm.fuse.")
+    options = _engine_options(config)
+    if config.model_config:
+        _refuse_unsupported_model(config.model_config)
+        options |= _model_options(config.model_config)
+    if used := [option for option, is_used in options.items() if is_used]:
+        raise ValueError(f"Not supported on MLX: {', '.join(used)}.")
+
+
+def _refuse_unsupported_model(model: ModelConfig) -> None:
+    if model.is_hybrid or model.is_attention_free:
+        problem = "keeps recurrent state in some layers. Only plain attention caches are supported on MLX"
+    elif model.is_encoder_decoder:
+        problem = "is an encoder-decoder model. Only decoders are supported on MLX"
+    elif model.runner_type != "generate":
+        problem = f"would run with --runner {model.runner_type}. Only text generation is supported on MLX"
+    elif model.supports_multimodal_inputs:
+        problem = "takes images or audio, which are not supported on MLX. For text, add --language-model-only"
+    else:
+        return
+    raise ValueError(f"{model.model} {problem}.")
+
+
+def _engine_options(config: VllmConfig) -> dict[str, object]:
+    cache, parallel, offload = config.cache_config, config.parallel_config, config.offload_config
+    executor = parallel.distributed_executor_backend
+    return {
+        "--speculative-config": config.speculative_config,
+        "--diffusion-config": config.diffusion_config,
+        "--watermark-config": config.watermark_config,
+        "--kv-transfer-config": config.kv_transfer_config,
+        "--ec-transfer-config": config.ec_transfer_config,
+        "--weight-transfer-config": config.weight_transfer_config,
+        "--profiler-config": config.profiler_config.profiler,
+        "--enable-return-routed-experts": config.aux_output_config.enable_return_routed_experts,
+        "--attention-backend": config.attention_config.backend,
+        f"--load-format {config.load_config.load_format}": config.load_config.load_format
+        not in ("auto", "hf", "safetensors"),
+        "--cpu-offload-gb": offload.uva.cpu_offload_gb,
+        "--offload-group-size": offload.prefetch.offload_group_size,
+        f"--kv-cache-dtype {cache.cache_dtype}": cache.cache_dtype != "auto",
+        "--kv-offloading-size": cache.kv_offloading_size,
+        "--kv-sharing-fast-prefill": cache.kv_sharing_fast_prefill,
+        "--prefix-match-unit": cache.prefix_match_unit not in (None, cache.block_size),
+        "--pipeline-parallel-size": parallel.pipeline_parallel_size > 1,
+        "--data-parallel-size": parallel.data_parallel_size > 1,
+        "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
+        "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
+        "--enable-expert-parallel": parallel.enable_expert_parallel,
+        f"--distributed-executor-backend {executor}": executor in ("ray", "external_launcher"),
+        "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
+        "VLLM_COMPUTE_NANS_IN_LOGITS": envs.VLLM_COMPUTE_NANS_IN_LOGITS,
+    }
+
+
+def _model_options(model: ModelConfig) -> dict[str, object]:
+    return {
+        "--logits-processors": model.logits_processors,
+        "--enable-prompt-embeds": model.enable_prompt_embeds,
+        "--enable-trace-replay": model.enable_trace_replay,
+        "--return-sampling-mask": model.return_sampling_mask,
+        "--use-fp64-gumbel": model.use_fp64_gumbel,
+        "--quantization-config": model.quantization_config,
+        f"--model-impl {model.model_impl}": model.model_impl != "auto",
+        "a function as hf_overrides": callable(model.hf_overrides),
+    }

@@ -1,0 +1,41 @@
+"""vLLM's requests as the runtime's sequences."""
+
+from vllm.sampling_params import SamplingParams, SamplingType
+from vllm.v1.core.sched.output import NewRequestData
+
+from vllm_mlx.runtime.sequence import SamplingOptions, Sequence
+
+
+def to_sequence(request: NewRequestData, vocab_size: int) -> Sequence:
+    """A request that was preempted arrives as a new one, with its output so far among the tokens."""
+    (blocks,) = request.block_ids
+    return Sequence(
+        id=request.req_id,
+        tokens=list(request.prefill_token_ids),
+        prompt_length=request.prompt_len,
+        blocks=list(blocks),
+        computed=request.num_computed_tokens,
+        options=_to_options(request.sampling_params, vocab_size),
+    )
+
+
+def _to_options(params: SamplingParams, vocab_size: int) -> SamplingOptions:
+    return SamplingOptions(
+        temperature=0.0 if params.sampling_type == SamplingType.GREEDY else params.temperature,
+        top_k=max(params.top_k, 0),
+        top_p=params.top_p,
+        min_p=params.min_p,
+        seed=params.seed,
+        repetition_penalty=params.repetition_penalty,
+        frequency_penalty=params.frequency_penalty,
+        presence_penalty=params.presence_penalty,
+        logit_bias=params.logit_bias or {},
+        allowed_tokens=tuple(params.allowed_token_ids) if params.allowed_token_ids else None,
+        bad_words=tuple(map(tuple, params.bad_words_token_ids or ())),
+        min_tokens=params.min_tokens,
+        stop_tokens=tuple(params.all_stop_token_ids),
+        logprobs=vocab_size if params.logprobs == -1 else params.logprobs,
+        logprob_tokens=tuple(params.logprob_token_ids or ()),
+        prompt_logprobs=vocab_size if params.prompt_logprobs == -1 else params.prompt_logprobs,
+        prompt_logprobs_start=params.prompt_logprob_start or 0,
+    )

@@ -1,0 +1,142 @@
+"""The worker that vLLM's engine drives: a thin adapter to `vllm_mlx.runtime`."""
+
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.utils import maybe_set_recommended_wired_limit
+from vllm.logger import init_logger
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
+from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
+from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
+
+from vllm_mlx.attention import MLXAttentionBackend
+from vllm_mlx.distributed import MLXCommunicator
+from vllm_mlx.hardware.info import GIB
+from vllm_mlx.runtime.memory import Budget
+from vllm_mlx.runtime.model import ServedModel, prepare, run_one_token
+from vllm_mlx.runtime.pool import BlockPool
+from vllm_mlx.runtime.runner import Runner
+from vllm_mlx.runtime.sampler import SamplerSettings
+from vllm_mlx.runtime.sharding import shard
+from vllm_mlx.serving.budget import plan_budget
+from vllm_mlx.serving.checkpoint import load_checkpoint
+from vllm_mlx.serving.outputs import PendingOutput
+from vllm_mlx.serving.ranks import connect
+from vllm_mlx.serving.requests import to_sequence
+
+logger = init_logger(f"vllm.{__name__}")
+
+
+class MLXWorker(WorkerBase):
+    """The methods stand in the order in which the engine first calls them."""
+
+    _communicator: MLXCommunicator
+    _model: ServedModel
+    _budget: Budget
+    _runner: Runner
+    _scheduled: list[str]
+
+    def init_device(self) -> None:
+        self.current_platform.seed_everything(self.model_config.seed)
+        maybe_set_recommended_wired_limit()
+        self._communicator = connect(
+            self.parallel_config, self.rank, self.local_rank, self.distributed_init_method
+        )
+
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        module = load_checkpoint(self.vllm_config)
+        shard(module, self._communicator.group)
+        self._model = prepare(module)
+        device = "GPU" if mx.default_device() == mx.gpu else "CPU"
+        logger.info("MLX holds %.2f GiB of weights on the %s.", self._model.weight_bytes / GIB, device)
+
+    def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
+        return {
+            f"layers.{index}.attention": MLXAttentionBackend.layer_config(layer, self.cache_config.block_size)
+            for index, layer in enumerate(self._model.layers)
+        }
+
+    def get_supported_kv_cache_layouts(self) -> list[str]:
+        return [MLXAttentionBackend.layout]
+
+    def determine_available_memory(self) -> int:
+        self._budget = plan_budget(self.vllm_config, self._model, self._communicator)
+        pool, workspace = self._budget.pool / GIB, self._budget.workspace / GIB
+        logger.info("KV cache: %.2f GiB of blocks, and up to %.2f GiB for decoding rows.", pool, workspace)
+        return self._budget.pool
+
+    def update_max_model_len(self, max_model_len: int) -> None:
+        self.model_config.max_model_len = max_model_len
+
+    def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
+        options = self.model_config
+        pool = BlockPool(self._model.layers, kv_cache_config.num_blocks, self.cache_config.block_size)
+        settings = SamplerSettings(
+            report_processed=options.logprobs_mode.startswith("processed"),
+            report_logits=options.logprobs_mode.endswith("logits"),
+            masked_tokens=tuple(options.masked_token_ids or ()),
+        )
+        self._runner = Runner(self._model, pool, self._budget.workspace, settings, options.seed)
+        # Left alone, MLX keeps freed buffers of every size until it has all the memory of the machine.
+        mx.set_cache_limit(self._budget.spare_buffers)
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        run_one_token(self._model)
+        return CompilationTimes(language_model=0.0, encoder=0.0)
+
+    def get_supported_tasks(self) -> tuple[str, ...]:
+        return ("generate",)
+
+    def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
+        self._update_sequences(scheduler_output)
+        if not scheduler_output.total_num_scheduled_tokens:
+            return EMPTY_MODEL_RUNNER_OUTPUT
+        self._scheduled = list(scheduler_output.num_scheduled_tokens)
+        self._runner.forward(scheduler_output.num_scheduled_tokens)
+        if scheduler_output.has_structured_output_requests:
+            self._runner.start_forward()
+        return None
+
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> PendingOutput | ModelRunnerOutput:
+        masks = None
+        if grammar_output is not None:
+            masks = dict(
+                zip(grammar_output.structured_output_request_ids, grammar_output.grammar_bitmask, strict=True)
+            )
+        return PendingOutput(self._runner.sample(masks), self._scheduled)
+
+    def _update_sequences(self, step: SchedulerOutput) -> None:
+        for request_id in (*step.finished_req_ids, *(step.preempted_req_ids or ())):
+            self._runner.remove(request_id)
+        for request in step.scheduled_new_reqs:
+            self._runner.add(to_sequence(request, self._model.vocab_size))
+        running = step.scheduled_cached_reqs
+        for request_id, new_blocks in zip(running.req_ids, running.new_block_ids, strict=True):
+            if new_blocks:
+                self._runner.sequences[request_id].blocks += new_blocks[0]
+
+    def probe_forward(self) -> str | None:
+        try:
+            run_one_token(self._model)
+        except RuntimeError as error:
+            return str(error)
+        return None
+
+    def synchronize_device(self) -> None:
+        mx.synchronize()
+
+    def get_model(self) -> Any:
+        return self._model.module
+
+    def take_draft_token_ids(self) -> None:
+        """Speculative decoding is refused at start."""
+
+    def reset_encoder_cache(self) -> None:
+        """There is no encoder."""
+
+    def shutdown(self) -> None:
+        # An engine in the caller's process outlives this call, and would keep the pool and the weights.
+        for name in ("_runner", "_model"):
+            vars(self).pop(name, None)
+        mx.clear_cache()
