@@ -12,6 +12,7 @@ bench: $(VENV)/.base-$(BACKEND)
 	$(BIN)/pytest --mlx-bench --mlx-suite=only $(ARGS)
 
 test: lint
+	.ci/install-tools $(VENV)
 	$(BIN)/pytest $(ARGS)
 
 lint: $(VENV)/.dev-$(BACKEND)
