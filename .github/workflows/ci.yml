@@ -1,0 +1,67 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: ${{ github.event_name == 'pull_request' }}
+
+jobs:
+  test:
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { runner: macos-15, python: "3.11" }
+          - { runner: macos-26, python: "3.13" }
+          - { runner: ubuntu-24.04, python: "3.11" }
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: ${{ matrix.python }}
+      - name: Set up Go, which builds actionlint
+        uses: actions/setup-go@v6
+        with:
+          go-version: stable
+          cache: false
+      - name: Lint and test
+        run: make test
+
+  bench:
+    strategy:
+      fail-fast: false
+      matrix:
+        runner: [macos-15, macos-26, ubuntu-24.04]
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      - name: Run pytest --mlx-bench
+        run: make bench ARGS="--mlx-json=mlx-results/result.json --mlx-html=mlx-results/report.html"
+      - name: Record the machine
+        if: ${{ !cancelled() }}
+        run: |
+          mkdir -p mlx-results
+          .venv/bin/pytest-mlx hardware --raw > mlx-results/machine.json
+      - uses: actions/upload-artifact@v6
+        if: ${{ !cancelled() }}
+        with:
+          name: mlx-${{ matrix.runner }}
+          path: mlx-results
+          overwrite: true
