@@ -7,6 +7,8 @@ import os
 import sys
 from collections.abc import Sequence
 
+from pytest_mlx.conflict import refuse_conflict
+
 __all__ = ["main"]
 
 BAD_INPUT = 2
@@ -31,6 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         for name, text in _COMMANDS.items():
             command = commands.add_parser(name, help=text, description=text)
             if words[:1] == [name]:
+                refuse_conflict()
                 module = importlib.import_module(f"{__name__}.{name}")
                 module.add_arguments(command)
                 command.set_defaults(run=module.run)

@@ -26,8 +26,10 @@ class Anchor:
     """The level that a benchmark is held to, handed from run to run so that small steps cannot add up."""
 
     seconds: float
-    relative: float | None = None  # to the control workload
+    control_seconds: dict[str, float] = field(default_factory=dict, hash=False)
     peak_memory_bytes: int | None = None
+    commit: str | None = None
+    mlx_version: str | None = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Result:
     workload: dict[str, str] = field(default_factory=dict, hash=False)  # when it changes, history starts anew
 
     samples: tuple[float, ...] = ()  # seconds per call, one a round
+    rounds: int | None = None
     calls_per_sample: int | None = None
     spread: float | None = None  # half the samples' interquartile range, as a fraction of their median
     first_call_seconds: float | None = None
@@ -69,7 +72,9 @@ class Result:
     peak_memory_bytes: int | None = None
     leak_bytes_per_call: int | None = None
 
+    # For each control workload: `seconds` over the median ratio of paired rounds, and that ratio's spread.
     control_seconds: dict[str, float] = field(default_factory=dict, hash=False)
+    control_spread: dict[str, float] = field(default_factory=dict, hash=False)
     verdict: str | None = None  # "new", "same", "faster", "slower" or "inconclusive"
     reason: str | None = None  # why, where the verdict needs explaining
     change: Change | None = None

@@ -1,7 +1,7 @@
 """The result file: a Run as JSON."""
 
+import functools
 import json
-from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -18,10 +18,11 @@ _SECONDS = (1e-15, 1e9)
 
 def dump_run(run: Run) -> str:
     """One line a key and a result: compact, yet readable in a diff."""
-    document = asdict(run)
-    results = ",\n".join("  " + json.dumps(result, allow_nan=False) for result in document.pop("results"))
+    dumps = functools.partial(json.dumps, allow_nan=False, default=vars)
+    document = dict(vars(run))
+    results = ",\n".join("  " + dumps(result) for result in document.pop("results"))
     head = {"format": FORMAT, "time": document.pop("time"), **document}
-    lines = "".join(f' "{key}": {json.dumps(value, allow_nan=False)},\n' for key, value in head.items())
+    lines = "".join(f' "{key}": {dumps(value)},\n' for key, value in head.items())
     return f'{{\n{lines} "results": [\n{results}\n ]\n}}\n'
 
 
@@ -52,7 +53,7 @@ def check_result_file(path: Path, document: dict[str, Any]) -> None:
 def check_times(result: Result) -> None:
     times = [result.seconds, *result.samples, *result.control_seconds.values()]
     if result.anchor:
-        times += [result.anchor.seconds, 1 if result.anchor.relative is None else result.anchor.relative]
+        times += [result.anchor.seconds, *result.anchor.control_seconds.values()]
     if not _SECONDS[0] < min(times) <= max(times) < _SECONDS[1]:
         raise ValueError(f"{result.id!r:.80} has a time that is zero, negative or out of range")
 

@@ -1,0 +1,54 @@
+"""Figures as people read them."""
+
+from pytest_mlx.tracking.records import Result
+
+
+def significant(value: float) -> str:
+    """At least three digits, and never an exponent."""
+    decimals = 0 if value >= 999.95 else 1 if value >= 9.995 else 2 if value >= 0.1 else 4
+    return f"{value:,.{decimals}f}"
+
+
+def duration(seconds: float) -> str:
+    for unit, scale in (("s", 1.0), ("ms", 1e-3), ("us", 1e-6)):
+        if seconds >= 0.99995 * scale:
+            return f"{significant(seconds / scale)} {unit}"
+    return f"{significant(seconds / 1e-9)} ns"
+
+
+def size(size_bytes: float) -> str:
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if size_bytes >= scale:
+            return f"{round(size_bytes / scale, 1):g} {unit}"
+    return f"{size_bytes:.0f} B"
+
+
+def rates(result: Result) -> list[str]:
+    """Every rate that applies, the most telling first."""
+    tokens = result.tokens_per_second and f"{significant(result.tokens_per_second)} tokens/s"
+    bandwidth = result.bandwidth_gbs and f"{significant(result.bandwidth_gbs)} GB/s"
+    compute = result.gflops and (
+        f"{significant(result.gflops / 1000)} TFLOP/s"
+        if result.gflops >= 1000
+        else f"{significant(result.gflops)} GFLOP/s"
+    )
+    ordered = (tokens, compute, bandwidth) if result.bound == "compute" else (tokens, bandwidth, compute)
+    return [one for one in ordered if one]
+
+
+def rate(result: Result) -> str:
+    """Empty if the benchmark declares no bytes, flops or tokens."""
+    return next(iter(rates(result)), "")
+
+
+def percent(fraction: float) -> str:
+    return f"{fraction:.0%}" if abs(fraction) >= 0.0995 else f"{fraction:.1%}"
+
+
+def signed_percent(fraction: float) -> str:
+    return f"{fraction:+.0%}" if abs(fraction) >= 0.9995 else f"{fraction:+.1%}"
+
+
+def one_line(text: str) -> str:
+    """With line breaks and a terminal's control characters written as escapes."""
+    return "".join(one if one.isprintable() else repr(one)[1:-1] for one in text)

@@ -1,0 +1,1 @@
+"""Timing MLX code: forcing lazy results, the timing loop, and the bandwidth and compute kernels."""

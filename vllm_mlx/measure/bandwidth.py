@@ -1,0 +1,108 @@
+"""The bandwidth kernels, and the bytes that each moves."""
+
+import functools
+import shutil
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from vllm_mlx.json_file import MIB
+from vllm_mlx.measure.cuda_fill import cuda_fill
+from vllm_mlx.measure.device import CannotMeasureError, Target
+from vllm_mlx.measure.kernel import Kernel
+
+# Every array is rows of this many four-byte numbers. A row holds small whole numbers, so checks are exact.
+WIDTH = 4096
+_ROW_BYTES = 4 * WIDTH
+_SCALAR = 3
+_OUTPUTS_IN_FLIGHT = 3
+_BYTES_PER_STREAM = MIB  # a smaller share costs more to hand to a thread than it saves
+
+
+class _Definition(NamedTuple):
+    reads: int  # arrays
+    writes: int
+    operation: Callable[..., mx.array]  # of the arrays read, or of the shape if there are none
+    expected: Callable[[int, int], int]  # of one number from each input
+    dtype: mx.Dtype = mx.float32
+
+
+def _fill(shape: tuple[int, int]) -> mx.array:
+    if mx.default_device().type == mx.gpu and not mx.metal.is_available():
+        return cuda_fill(shape, _SCALAR)
+    return mx.full(shape, _SCALAR, mx.float32)
+
+
+@functools.cache
+def _fused_triad() -> Callable[..., mx.array]:
+    # Uncompiled, this is two kernels that move five arrays.
+    return mx.compile(lambda a, b: a + _SCALAR * b)
+
+
+DEFINITIONS = {
+    # On a CPU, a sum of floats is bound by the chain of additions rather than by memory.
+    "read": _Definition(1, 0, lambda a: a.sum(axis=1), lambda a, b: a, mx.uint32),
+    "write": _Definition(0, 1, _fill, lambda a, b: _SCALAR),
+    # MLX's copy shares the buffer and moves nothing.
+    "scale": _Definition(1, 1, lambda a: a * _SCALAR, lambda a, b: a * _SCALAR),
+    "add": _Definition(2, 1, lambda a, b: a + b, lambda a, b: a + b),
+    "triad": _Definition(2, 1, lambda a, b: _fused_triad()(a, b), lambda a, b: a + _SCALAR * b),
+}
+_ROWS = ([1 + index % 251 for index in range(WIDTH)], [1 + index % 127 for index in range(WIDTH)])
+
+
+def bandwidth_kernel(name: str, target: Target, array_bytes: int, *, parallel: bool = True) -> Kernel:
+    definition = DEFINITIONS[name]
+    if name == "triad" and target.name == "cpu" and not shutil.which("g++"):
+        raise CannotMeasureError("fusing a kernel on the CPU needs a C++ compiler, and g++ is not on PATH")
+    target.require_free((definition.reads + definition.writes * _OUTPUTS_IN_FLIGHT) * array_bytes)
+
+    streams = target.streams() if parallel else [mx.default_stream(target.device)]
+    streams = streams[: max(1, array_bytes // _BYTES_PER_STREAM)]
+    shape = (array_bytes // _ROW_BYTES // len(streams), WIDTH)
+    inputs: list[list[Any]] = []
+    for stream in streams:
+        with mx.stream(stream):
+            rows = [mx.array(row, definition.dtype) for row in _ROWS[: definition.reads]]
+            inputs.append([mx.contiguous(mx.broadcast_to(row, shape)) for row in rows] or [shape])
+    mx.eval(inputs)
+
+    def run() -> list[mx.array]:
+        outputs = []
+        for stream, arguments in zip(streams, inputs, strict=True):
+            with mx.stream(stream):
+                outputs.append(definition.operation(*arguments))
+                if len(streams) > 1:  # evaluated together, the streams would wait for each other
+                    mx.async_eval(outputs[-1])
+        return outputs
+
+    def is_right(outputs: list[mx.array]) -> bool:
+        row = [definition.expected(a, b) for a, b in zip(*_ROWS, strict=True)]
+        expected = mx.array(row if definition.writes else sum(row), definition.dtype)
+        wanted = shape if definition.writes else shape[:1]
+        return all(output.shape == wanted and mx.all(output == expected).item() for output in outputs)
+
+    exact_bytes = len(streams) * shape[0] * _ROW_BYTES
+    moved = (definition.reads + definition.writes) * exact_bytes
+    return Kernel(run, is_right, bytes=moved, array_bytes=array_bytes)
+
+
+def sweep_sizes(target: Target) -> list[int]:
+    """From arrays whose cost is the launch, through the caches, towards the large arrays."""
+    sizes = [64 * 1024, MIB, 4 * MIB, 16 * MIB, 64 * MIB]
+    return sizes if target.name == "cpu" else [*sizes, 256 * MIB]
+
+
+def dispatch_kernel(operations: int = 1) -> Kernel:
+    """A chain of additions so small that only their dispatch takes time."""
+    one = mx.ones((4,))
+    mx.eval(one)
+
+    def run() -> mx.array:
+        total = one
+        for _ in range(operations):
+            total = total + one
+        return total
+
+    return Kernel(run, lambda total: total.tolist() == [operations + 1] * 4, pipelined=False)

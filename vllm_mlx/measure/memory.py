@@ -1,0 +1,67 @@
+"""A workload's peak device memory, and what it leaks."""
+
+import gc
+import itertools
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import mlx.core as mx
+
+from vllm_mlx.measure.workload import Workload
+
+T = TypeVar("T")
+_CALLS = 3
+_LEAK_CALLS = 5
+_ROUNDING_BYTES = 64 * 1024  # the allocator rounds each buffer up to a page
+
+
+@dataclass(frozen=True)
+class MemoryUse:
+    peak_bytes: int  # the rise above what was in use before the call
+    growth_bytes: int = 0  # per call, whoever holds it
+    leak_bytes: int = 0  # per call, and not held by the state passed in
+
+
+def peak_of(workload: Workload, call: Callable[[], T]) -> tuple[int, T]:
+    workload.synchronize()
+    before = mx.get_active_memory()
+    mx.reset_peak_memory()
+    outcome = call()
+    workload.synchronize()
+    return max(0, mx.get_peak_memory() - before), outcome
+
+
+def forget_earlier_work() -> None:
+    """Garbage that is freed during a call would lower its peak; a roomy cached buffer would raise it."""
+    gc.collect()
+    mx.clear_cache()
+
+
+def measure_memory(workload: Workload) -> MemoryUse:
+    forget_earlier_work()
+    peaks, in_use = [], []
+    for _ in range(_CALLS):
+        workload.prepare()
+        peaks.append(peak_of(workload, lambda: workload.run(1))[0])
+        in_use.append(mx.get_active_memory())
+    peak = statistics.median_low(peaks)
+    if _least_step(in_use) <= 0:
+        return MemoryUse(peak)
+
+    in_use, in_state = [], []
+    for _ in range(_LEAK_CALLS):
+        workload.time_round(1)
+        gc.collect()  # a cycle that is waiting for the collector is no leak
+        workload.synchronize()
+        in_use.append(mx.get_active_memory())
+        in_state.append(workload.state_bytes())
+    growth = max(0, _least_step(in_use))
+    held = max(0, in_state[-1] - in_state[0]) // (_LEAK_CALLS - 1)
+    explained = held and growth <= 1.1 * held + _ROUNDING_BYTES
+    return MemoryUse(peak, growth, 0 if explained else max(0, growth - held))
+
+
+def _least_step(readings: list[int]) -> int:
+    return min(after - before for before, after in itertools.pairwise(readings))

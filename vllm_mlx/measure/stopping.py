@@ -1,0 +1,49 @@
+"""When timings have settled, and when there are enough of them."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+_IQR_PER_SIGMA = 1.349
+MEDIAN_ERROR_FACTOR = math.sqrt(math.pi / 2)  # a median's standard error, over a mean's
+
+
+@dataclass(frozen=True)
+class StoppingRule:
+    max_seconds: float = 1.0
+    min_rounds: int = 5
+    round_seconds: float = 0.001  # shorter calls are batched
+    precision: float = 0.004  # the median's standard error, as a fraction
+    # A few rounds can agree by chance, and a quiet moment says little of the next.
+    precise_after_rounds: int = 20
+    precise_after_seconds: float = 0.1
+    max_rounds: int = 120
+
+    def done(self, samples: Sequence[float], elapsed_seconds: float) -> bool:
+        if len(samples) < max(1, self.min_rounds):
+            return False
+        if elapsed_seconds >= self.max_seconds or len(samples) >= self.max_rounds:
+            return True
+        if len(samples) < self.precise_after_rounds or elapsed_seconds < self.precise_after_seconds:
+            return False
+        return standard_error(relative_spread(samples), len(samples)) <= self.precision
+
+    def warm(self, samples: Sequence[float], elapsed_seconds: float) -> bool:
+        """Warm once the last three rounds are no faster than the three before them."""
+        if elapsed_seconds >= self.max_seconds / 4:
+            return True
+        return len(samples) >= 6 and min(samples[-3:]) >= 0.98 * min(samples[-6:-3])
+
+
+def relative_spread(samples: Sequence[float]) -> float:
+    """Half the interquartile range, as a fraction of the median."""
+    if len(samples) < 2:
+        return 0.0
+    low, middle, high = statistics.quantiles(samples, n=4, method="inclusive")
+    return (high - low) / 2 / middle
+
+
+def standard_error(spread: float, count: int) -> float:
+    """Of the median of `count` samples with that relative spread, as a fraction."""
+    return MEDIAN_ERROR_FACTOR * 2 * spread / _IQR_PER_SIGMA / math.sqrt(count)

@@ -1,0 +1,97 @@
+"""The timing loop that serves both the built-in suite and users' benchmarks."""
+
+import math
+import statistics
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from vllm_mlx.json_file import MIB
+from vllm_mlx.measure.memory import MemoryUse, measure_memory
+from vllm_mlx.measure.stopping import StoppingRule, relative_spread
+from vllm_mlx.measure.workload import Workload
+
+_MAX_CALLS_PER_ROUND = 10_000
+_IN_FLIGHT_BYTES = 64 * MIB
+_MAX_IN_FLIGHT = 32
+# Code whose memory grows with every call is stopped before it exhausts the machine.
+_GROWTH_BYTES = 512 * MIB
+# A call longer than this refills the caches in a negligible part of its time.
+_REWARM_BELOW_SECONDS = 0.02
+
+# Workloads of known speed, each with its calls per round.
+Controls = Mapping[str, tuple[Workload, int]]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    samples: tuple[float, ...]  # seconds per call, one a round
+    calls_per_sample: int
+    warmup_seconds: float
+    memory: MemoryUse
+    controls: Mapping[str, tuple[float, ...]] = field(default_factory=dict)  # one sample a round, too
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.samples)
+
+    @property
+    def spread(self) -> float:
+        return relative_spread(self.samples)
+
+    def ratios_to(self, control: str) -> list[float]:
+        return [own / other for own, other in zip(self.samples, self.controls[control], strict=True)]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What warming up has found."""
+
+    calls: int
+    call_seconds: float
+    max_rounds: float
+    warmup_seconds: float
+    memory: MemoryUse
+
+
+def warm_up(workload: Workload, rule: StoppingRule) -> Plan:
+    start = time.perf_counter()
+    memory = measure_memory(workload)
+    workload.in_flight = max(2, min(_MAX_IN_FLIGHT, _IN_FLIGHT_BYTES // max(1, memory.peak_bytes)))
+    affordable = _GROWTH_BYTES / memory.growth_bytes if memory.growth_bytes else math.inf
+    most_calls = max(1, min(_MAX_CALLS_PER_ROUND if workload.batchable else 1, affordable // 100))
+
+    settling = time.perf_counter()
+    calls, samples = 1, list[float]()
+    # Two rounds at least: the first refills the allocator's cache.
+    while len(samples) < 2 or not rule.warm(samples, time.perf_counter() - settling):
+        samples.append(workload.time_round(calls))
+        calls = int(min(most_calls, 10 * calls, math.ceil(rule.round_seconds / max(samples[-1], 1e-9))))
+        if len(samples) * calls > affordable / 4:
+            break
+    return Plan(calls, samples[-1], affordable / (calls + 1), time.perf_counter() - start, memory)
+
+
+def measure(workload: Workload, rule: StoppingRule, controls: Controls | None = None) -> Measurement:
+    """Time a workload whose first call has been made. The controls run between its rounds."""
+    controls = controls or {}
+    plan = warm_up(workload, rule)
+    for control, calls in controls.values():
+        control.time_round(calls)
+    rewarm = bool(controls) and workload.batchable and plan.call_seconds < _REWARM_BELOW_SECONDS
+
+    samples: list[float] = []
+    control_samples: dict[str, list[float]] = {name: [] for name in controls}
+    elapsed = 0.0
+    while not rule.done(samples, elapsed) and len(samples) < max(1, rule.min_rounds, plan.max_rounds):
+        if rewarm:  # the controls have pushed its data out of the caches
+            workload.run(1)
+        start = time.perf_counter()
+        samples.append(max(workload.time_round(plan.calls), 1e-9))
+        elapsed += time.perf_counter() - start
+        for name, (control, calls) in controls.items():
+            if calls > 1:
+                control.run(1)
+            control_samples[name].append(control.time_round(calls))
+    paired = {name: tuple(times) for name, times in control_samples.items()}
+    return Measurement(tuple(samples), plan.calls, plan.warmup_seconds, plan.memory, paired)
