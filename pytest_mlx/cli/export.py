@@ -1,0 +1,71 @@
+"""pytest-mlx export: results for github-action-benchmark, Bencher or a spreadsheet."""
+
+import argparse
+import sys
+
+from pytest_mlx.cli.conversion import add_sources, check_output, read_sources, typed_path, warn
+from pytest_mlx.files import write_atomically
+from pytest_mlx.machine import describe
+from pytest_mlx.report import exports
+from pytest_mlx.report.findings import is_credible
+from pytest_mlx.report.fleet import by_machine, device_of
+from pytest_mlx.report.formatting import one_line
+from pytest_mlx.tracking.records import Run
+
+_ACTION = "github-action-benchmark"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_sources(parser)
+    parser.add_argument(
+        "--format",
+        required=True,
+        type=str.lower,
+        choices=(_ACTION, "bencher", "csv"),
+        help="CSV has every run; the others have the latest.",
+    )
+    parser.add_argument(
+        "--metric",
+        type=str.lower,
+        choices=("time", "rate"),
+        help=f"For {_ACTION}: time (customSmallerIsBetter, the default) or rate (customBiggerIsBetter).",
+    )
+    parser.add_argument(
+        "--output", type=typed_path, metavar="FILE", help="Write here, not to standard output."
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.metric and arguments.format != _ACTION:
+        raise ValueError(f"--metric is for --format={_ACTION}; the others hold every metric")
+    if arguments.output:
+        check_output(arguments.output, arguments.sources)
+    machines = [group for group in by_machine(read_sources(arguments.sources)[0]) if group[-1].results]
+    if not machines:
+        raise ValueError("these runs timed nothing: make them with --mlx-bench")
+    if arguments.format == "csv":
+        text = exports.spreadsheet([one for group in machines for one in group])
+    else:
+        text = _for_tracker([group[-1] for group in machines], arguments.format, arguments.metric or "time")
+    if arguments.output:
+        write_atomically(arguments.output, text)
+    else:
+        sys.stdout.write(text)
+    return 0
+
+
+def _for_tracker(latest: list[Run], tracker: str, metric: str) -> str:
+    if len(latest) > 1:
+        names = "; ".join(f"{describe(one.hardware)} ({device_of(one)})" for one in latest)
+        raise ValueError(f"{tracker} takes one machine at a time, and these are {len(latest)}: {names}")
+    results = []
+    for result in latest[0].results:
+        if is_credible(result):
+            results.append(result)
+        else:
+            warn(f"{one_line(result.id)} is left out: its test failed, so its figure cannot be trusted")
+    if not results:
+        raise ValueError("no result is left to export")
+    if tracker == _ACTION:
+        return exports.github_action_benchmark(latest[0], results, metric)
+    return exports.bencher(results)

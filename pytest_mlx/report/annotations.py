@@ -1,0 +1,20 @@
+"""GitHub Actions annotations, which show a regression on the line of its test."""
+
+from pytest_mlx.report import findings
+from pytest_mlx.tracking.records import Run
+
+_MESSAGE = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
+_PROPERTY = _MESSAGE | str.maketrans({":": "%3A", ",": "%2C"})
+
+
+def annotations(run: Run) -> list[str]:
+    """One workflow command a problem, each a single line."""
+    commands = []
+    for result, title, message in findings.problems(run):
+        properties = {"file": result.file, "line": result.file and result.line, "title": title}
+        named = ",".join(
+            f"{key}={str(value).translate(_PROPERTY)}" for key, value in properties.items() if value
+        )
+        level = "error" if result.outcome == "failed" else "warning"
+        commands.append(f"::{level} {named}::" + f"{result.id}\n{message}".translate(_MESSAGE))
+    return commands

@@ -1,0 +1,102 @@
+"""Results in the formats of other tools."""
+
+import csv
+import hashlib
+import io
+import json
+from collections.abc import Iterable, Sequence
+
+from pytest_mlx.machine import describe
+from pytest_mlx.tracking.records import Result, Run
+
+BENCHER_MAX_NAME_BYTES = 1024
+_NANOSECONDS = 1e9
+_RESULT_COLUMNS = (
+    "id",
+    "device",
+    "outcome",
+    "verdict",
+    "memory_verdict",
+    "seconds",
+    "spread",
+    "bandwidth_gbs",
+    "efficiency",
+    "gflops",
+    "tokens_per_second",
+    "peak_memory_bytes",
+)
+
+
+def github_action_benchmark(run: Run, results: Iterable[Result], metric: str) -> str:
+    """A file has one direction: "time" is customSmallerIsBetter, "rate" is customBiggerIsBetter."""
+    entries = []
+    for result in results:
+        figures = _rates(result) if metric == "rate" else {"ns": result.seconds * _NANOSECONDS}
+        if figures:
+            unit, value = next(iter(figures.items()))
+            spread = {} if result.spread is None else {"range": f"± {value * result.spread:.3g}"}
+            entries.append(
+                {"name": result.id, "unit": unit, "value": value, **spread, "extra": describe(run.hardware)}
+            )
+    if not entries:
+        raise ValueError("no result has a rate: declare bytes, flops or tokens, or export --metric=time")
+    return _json(entries)
+
+
+def bencher(results: Iterable[Result]) -> str:
+    benchmarks = {}
+    for result in results:
+        latency = {"value": result.seconds * _NANOSECONDS}
+        if result.spread is not None:
+            latency["lower_value"] = latency["value"] * max(0, 1 - result.spread)
+            latency["upper_value"] = latency["value"] * (1 + result.spread)
+        others = {
+            "bandwidth": result.bandwidth_gbs,
+            "gflops": result.gflops,
+            "tokens-per-second": result.tokens_per_second,
+            "peak-memory": result.peak_memory_bytes,
+        }
+        measures = {name: {"value": value} for name, value in others.items() if value is not None}
+        benchmarks[_bencher_name(result.id)] = {"latency": latency, **measures}
+    return _json(benchmarks)
+
+
+def spreadsheet(runs: Sequence[Run]) -> str:
+    """CSV: a row for each result of each run."""
+    output = io.StringIO()
+    writer = csv.writer(output)
+    writer.writerow(("time", "commit", "branch", "machine", "mlx_version", *_RESULT_COLUMNS, "change"))
+    for run in runs:
+        version = run.versions.get("MLX", run.hardware.mlx_version)
+        origin = (run.time, run.commit, run.branch, describe(run.hardware), version)
+        for result in run.results:
+            figures = (getattr(result, name) for name in _RESULT_COLUMNS)
+            writer.writerow(map(_inert, (*origin, *figures, result.change and result.change.estimate)))
+    return output.getvalue()
+
+
+def _rates(result: Result) -> dict[str, float]:
+    rates = {"tokens/s": result.tokens_per_second, "GB/s": result.bandwidth_gbs, "GFLOP/s": result.gflops}
+    # Not by what bounds the work, which may differ from run to run: a series must keep its unit.
+    return {unit: rate for unit, rate in rates.items() if rate is not None}
+
+
+def _bencher_name(name: str) -> str:
+    encoded = name.encode(errors="backslashreplace")
+    if len(encoded) <= BENCHER_MAX_NAME_BYTES:
+        return name
+    # The digest keeps apart long names that differ only at their ends.
+    suffix = "~" + hashlib.sha256(encoded).hexdigest()[:12]
+    return encoded[: BENCHER_MAX_NAME_BYTES - len(suffix)].decode(errors="ignore") + suffix
+
+
+def _inert(cell: object) -> object:
+    """A spreadsheet runs text that starts like a formula, quoted or not, unless an apostrophe leads."""
+    is_formula = isinstance(cell, str) and (
+        cell[:1] in ("\t", "\r") or cell.lstrip().startswith(tuple("=+-@"))
+    )
+    return f"'{cell}" if is_formula else cell
+
+
+def _json(document: object) -> str:
+    return json.dumps(document, indent=1, allow_nan=False) + "\n"

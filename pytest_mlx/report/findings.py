@@ -1,0 +1,116 @@
+"""What every report says about a run, in plain text that each format then escapes."""
+
+from typing import NamedTuple
+
+from pytest_mlx.report import formatting
+from pytest_mlx.tracking.records import Result, Run
+
+COLUMNS = ("Time", "Rate", "Of peak", "Change", "Peak memory", "Verdict")
+
+
+class Problem(NamedTuple):
+    result: Result
+    title: str
+    message: str
+
+
+def is_regression(result: Result) -> bool:
+    return result.verdict == "slower" or result.memory_verdict == "larger"
+
+
+def problems(run: Run) -> list[Problem]:
+    """Regressions, the worst first, and then the other failures."""
+    found = [one for one in run.results if is_regression(one) or one.outcome == "failed"]
+    found.sort(key=lambda one: (not is_regression(one), -one.change.estimate if one.change else 0))
+    return [Problem(one, _title(one), one.failure or _explanation(one)) for one in found]
+
+
+def headline(run: Run) -> str:
+    """Like "1 regression, 2 new and 9 unchanged"."""
+    counts = dict.fromkeys(
+        ("regression", "failed", "inconclusive", "faster", "new", "unchanged", "measured"), 0
+    )
+    for result in run.results:
+        counts[_category(result)] += 1
+    parts = [f"{n} {word}{'s' * (word == 'regression' and n > 1)}" for word, n in counts.items() if n]
+    return ", ".join(parts) or "No benchmark was timed"
+
+
+def best_bandwidth(run: Run) -> Result | None:
+    """The fastest built-in kernel, leaving out a rate that failed for being impossible."""
+    kernels = [one for one in run.results if one.kind == "bandwidth" and one.bandwidth_gbs]
+    return max(filter(is_credible, kernels), key=lambda one: one.bandwidth_gbs or 0, default=None)
+
+
+def is_credible(result: Result) -> bool:
+    """A gate that fails slow work leaves a true figure; a wrong output or a rate above peak does not."""
+    if result.outcome == "passed":
+        return True
+    return (is_regression(result) or result.failure is not None) and (result.efficiency or 0) <= 1
+
+
+def cells(result: Result) -> list[str]:
+    """The text under each of COLUMNS."""
+    return [
+        formatting.duration(result.seconds),
+        formatting.rate(result) or "",
+        "" if result.efficiency is None else formatting.percent(result.efficiency),
+        formatting.signed_percent(result.change.estimate) if result.change else "",
+        formatting.size(result.peak_memory_bytes) if result.peak_memory_bytes else "",
+        _verdict(result),
+    ]
+
+
+def provenance(run: Run) -> list[str]:
+    """When, at which commit and with which versions."""
+    commit = run.commit and f"commit {run.commit[:10]}" + (" (modified)" if run.dirty else "")
+    versions = (f"{name} {version}" for name, version in run.versions.items())
+    return list(filter(None, (run.time, commit, run.branch and f"branch {run.branch}", *versions)))
+
+
+def cautions(run: Run) -> list[str]:
+    """What a reader must know before trusting the figures."""
+    notes = {
+        "The machine is simulated: times are those of the real one.": run.hardware.simulated,
+        "The chip's bin is uncertain: shares of peak are of the highest.": run.hardware.bandwidth_uncertain,
+        "The machine ran on battery.": run.hardware.power_source == "battery",
+        "Low-power mode was on.": run.hardware.low_power_mode,
+        "The run was cut off, so results are missing.": not run.complete,
+    }
+    return [note for note, applies in notes.items() if applies]
+
+
+def _category(result: Result) -> str:
+    if is_regression(result):
+        return "regression"
+    if result.outcome == "failed":
+        return "failed"
+    if result.verdict in ("inconclusive", "faster", "new"):
+        return result.verdict
+    return "unchanged" if result.verdict == "same" else "measured"
+
+
+def _verdict(result: Result) -> str:
+    memory = {"larger": "more memory", "smaller": "less memory"}.get(result.memory_verdict or "")
+    outcome = None if result.outcome == "passed" else result.outcome
+    return ", ".join(filter(None, (result.verdict, memory, outcome)))
+
+
+def _title(result: Result) -> str:
+    if result.verdict == "slower":
+        title = f"Slower ({formatting.signed_percent(result.change.estimate)})" if result.change else "Slower"
+    else:
+        title = "More memory" if result.memory_verdict == "larger" else "Failed"
+    return title + (", expected to fail" if result.outcome == "xfailed" else "")
+
+
+def _explanation(result: Result) -> str:
+    parts = []
+    if result.verdict == "slower" and (change := result.change):
+        before, after = map(formatting.duration, (change.baseline_seconds, result.seconds))
+        low, high = map(formatting.signed_percent, (change.low, change.high))
+        parts += [f"from {before} to {after} (interval {low} to {high})", *change.versions]
+    if result.memory_verdict == "larger" and result.peak_memory_bytes:
+        before = formatting.size(result.baseline_memory_bytes or 0)
+        parts.append(f"peak memory from {before} to {formatting.size(result.peak_memory_bytes)}")
+    return "; ".join(parts) or result.reason or "see the test's own output"

@@ -1,0 +1,91 @@
+"""The Markdown report, in GitHub's dialect."""
+
+import html
+import re
+from collections.abc import Iterator, Sequence
+
+from pytest_mlx.machine import describe
+from pytest_mlx.report import findings
+from pytest_mlx.report.formatting import one_line, percent, rate
+from pytest_mlx.tracking.records import Result, Run
+
+_CUT = "\n_The rest is left out, to fit the size limit._\n"
+
+
+def render_markdown(runs: Sequence[Run], max_bytes: int | None = None) -> str:
+    """A section for each run. To fit max_bytes, each loses its end, where the least news is."""
+    if max_bytes is None:
+        return "".join(f"{line}\n" for run in runs for line in _section(run))
+    return "".join(_within(_section(run), max_bytes // len(runs)) for run in runs)
+
+
+def _within(lines: Iterator[str], max_bytes: int) -> str:
+    kept: list[str] = []
+    room = max_bytes - len(_CUT)
+    for line in lines:
+        room -= len(line.encode(errors="backslashreplace")) + 1
+        if room < 0:
+            return "".join(kept) + _CUT if kept else ""
+        kept.append(f"{line}\n")
+    return "".join(kept)
+
+
+def _section(run: Run) -> Iterator[str]:
+    yield from (f"## MLX on {_text(describe(run.hardware))}", "")
+    yield from (f"**{findings.headline(run)}.**", "")
+    for caution in findings.cautions(run):
+        yield from (f"> {caution}", "")
+    if problems := findings.problems(run):
+        yield from ("### Regressions and failures", "")
+        for problem in problems:
+            yield f"- **{problem.title}**: {_code(problem.result.id)}<br>{_prose(problem.message)}"
+        yield ""
+    if best := findings.best_bandwidth(run):
+        share = "" if best.efficiency is None else f", {percent(best.efficiency)} of peak"
+        yield from (f"Best bandwidth: **{rate(best)}**{share}.", "")
+    if run.judging:
+        yield from (f"Judging: {_text(run.judging)}", "")
+    yield from _table("Your benchmarks", [one for one in run.results if one.kind is None])
+    yield from _table("Built-in suite", [one for one in run.results if one.kind is not None])
+    unsure = [one for one in run.results if one.verdict == "inconclusive" and one.reason]
+    yield from _list("Inconclusive", [f"{_code(one.id)}: {_text(one.reason or '')}" for one in unsure])
+    yield from _list("In the history, but no longer in the project", list(map(_code, run.vanished)))
+    if (log := run.requirements).ran or log.skipped:
+        yield from (f"Tests with hardware markers: {len(log.ran)} ran, {len(log.skipped)} skipped.", "")
+    if provenance := findings.provenance(run):
+        yield from (", ".join(map(_code, provenance)), "")
+
+
+def _table(title: str, results: list[Result]) -> Iterator[str]:
+    if not results:
+        return
+    rows = [findings.cells(one) for one in results]
+    used = [index for index in range(len(findings.COLUMNS)) if any(row[index] for row in rows)]
+    names = [findings.COLUMNS[index] for index in used]
+    yield from (f"### {title}", "")
+    yield f"| Benchmark | {' | '.join(names)} |"
+    yield "|:--|" + "".join(":--|" if name == "Verdict" else "--:|" for name in names)
+    for result, row in zip(results, rows, strict=True):
+        name = _code(result.id.rpartition("::")[2] if result.kind else result.id).replace("|", r"\|")
+        yield f"| {name} | {' | '.join(_text(row[index]) for index in used)} |"
+    yield ""
+
+
+def _list(title: str, entries: list[str]) -> Iterator[str]:
+    if entries:
+        yield from (f"### {title}", "", *(f"- {entry}" for entry in entries), "")
+
+
+def _prose(text: str) -> str:
+    return "<br>".join(_text(line.strip()) for line in text.splitlines() if line.strip())
+
+
+def _code(text: str) -> str:
+    """As code, where GitHub makes no link, mention or emoji of it."""
+    line = one_line(text)
+    return f"`{line}`" if re.fullmatch(r"[^`<>&\\]+", line) else f"<code>{_text(text)}</code>"
+
+
+def _text(text: str) -> str:
+    escaped = html.escape(one_line(text), quote=False)
+    return re.sub(r"[\\`*_\[\]|~$]|:(?=//)|(?<=www)\.", lambda found: f"&#{ord(found[0])};", escaped)

@@ -1,0 +1,34 @@
+"""The HTML report: one file, with its styles, scripts and data inside, that opens offline."""
+
+from collections.abc import Sequence
+from importlib.resources import files
+
+import jinja2
+from plotly.offline import get_plotlyjs
+
+from pytest_mlx.report import findings, formatting
+from pytest_mlx.report.page import charts
+from pytest_mlx.report.page.machines import comparison, machines
+from pytest_mlx.tracking.records import Run
+
+
+def render_html(runs: Sequence[Run], warnings: Sequence[str] = ()) -> str:
+    fleet = machines(runs)
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    return environment.from_string(_asset("page.html")).render(
+        machines=fleet,
+        comparison=comparison(fleet),
+        warnings=warnings,
+        data=[charts.chart_data(machine) for machine in fleet],
+        findings=findings,
+        formatting=formatting,
+        style=_asset("page.css"),
+        scripts=[get_plotlyjs(), _asset("charts.js"), _asset("page.js")],
+    )
+
+
+def _asset(name: str) -> str:
+    return files(__name__).joinpath(name).read_text(encoding="utf-8")

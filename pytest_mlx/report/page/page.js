@@ -1,0 +1,81 @@
+// The page's controls. Only the machine on show is drawn, and one trend at a time, so a long history stays quick.
+"use strict";
+
+const machines = JSON.parse(document.getElementById("data").textContent);
+const sections = [...document.querySelectorAll("section.machine")];
+const chooser = document.getElementById("machine");
+
+function draw(section, name, chart) {
+  const element = section.querySelector(`[data-chart="${name}"]`);
+  element.hidden = !chart;
+  element.nextElementSibling.hidden = Boolean(chart);
+  if (!chart) return;
+  const layout = {
+    margin: { l: 8, r: 12, t: 8, b: 8 },
+    paper_bgcolor: color("card"),
+    plot_bgcolor: color("card"),
+    font: { color: color("muted"), family: "system-ui, sans-serif", size: 12 },
+    legend: { orientation: "h", x: 0, y: 1.02, yanchor: "bottom", itemclick: false, itemdoubleclick: false },
+    hoverlabel: { bgcolor: color("page"), bordercolor: color("line"), font: { color: color("text") }, namelength: -1 },
+    hovermode: "closest",
+    ...chart.layout,
+  };
+  Plotly.react(element, chart.data, layout, { displayModeBar: false, responsive: true });
+}
+
+function describeStep(machine, trend, [start, , seconds, , cause], [, , before]) {
+  const change = (seconds / before - 1).toLocaleString("en", { style: "percent", maximumFractionDigits: 1, signDisplay: "always" });
+  const { time, commit } = machine.runs[trend.runs[start]];
+  const date = time ? ` (${time.slice(0, 10)})` : "";
+  return `${change} at run ${trend.runs[start] + 1}${date}: ${cause ?? commit ?? "no commit recorded"}`;
+}
+
+function showTrend(section, machine) {
+  const trend = machine.trends[section.querySelector(".benchmark").selectedIndex];
+  draw(section, "trend", trendChart(machine, trend));
+  const steps = (trend?.levels ?? []).slice(1).map((level, index) => {
+    const item = document.createElement("li");
+    item.textContent = describeStep(machine, trend, level, trend.levels[index]);
+    return item;
+  });
+  section.querySelector(".steps").replaceChildren(...steps.reverse());
+}
+
+function show() {
+  const [section, machine] = [sections[chooser.selectedIndex], machines[chooser.selectedIndex]];
+  for (const other of sections) other.hidden = other !== section;
+  draw(section, "kernels", kernelsChart(machine));
+  draw(section, "sweep", sweepChart(machine));
+  draw(section, "roofline", rooflineChart(machine));
+  showTrend(section, machine);
+  if (machines.length > 1) {
+    const fleet = document.getElementById("fleet");
+    fleet.querySelector(".chart").style.height = `${90 + 36 * machines.length}px`;
+    draw(fleet, "fleet", fleetChart(machines));
+  }
+}
+
+function connect(section, machine) {
+  const benchmark = section.querySelector(".benchmark");
+  const find = (button) => machine.trends.findLastIndex((trend) => trend.id === JSON.parse(button.dataset.id));
+  benchmark.addEventListener("change", () => showTrend(section, machine));
+  for (const button of section.querySelectorAll("button")) {
+    button.addEventListener("click", () => {
+      benchmark.selectedIndex = find(button);
+      showTrend(section, machine);
+      benchmark.closest("figure").scrollIntoView({ block: "nearest" });
+    });
+  }
+  section.querySelector("input")?.addEventListener("input", ({ target }) => {
+    for (const row of section.querySelectorAll(".results tbody tr")) {
+      row.hidden = !row.textContent.toLowerCase().includes(target.value.trim().toLowerCase());
+    }
+  });
+  const first = section.querySelector("tr.bad button") ?? section.querySelector("button");
+  if (first) benchmark.selectedIndex = Math.max(0, find(first));
+}
+
+sections.forEach((section, index) => connect(section, machines[index]));
+chooser.addEventListener("change", show);
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", show);
+show();
