@@ -6,10 +6,13 @@ BIN := $(VENV)/bin
 BACKEND ?= cpu
 INSTALL := $(BIN)/uv pip install --quiet --system-certs --compile-bytecode --python $(BIN)/python
 
-.PHONY: bench test lint
+.PHONY: bench bench-serving test lint
 
 bench: $(VENV)/.base-$(BACKEND)
 	$(BIN)/pytest --mlx-bench --mlx-suite=only $(ARGS)
+
+bench-serving: $(VENV)/.dev-$(BACKEND)
+	$(BIN)/pytest --mlx-bench --mlx-suite=off benchmarks $(ARGS)
 
 test: lint
 	.ci/install-tools $(VENV)
