@@ -15,7 +15,7 @@ Tensor = TypeVar("Tensor")
 
 
 class MLXCommunicator:
-    """Collectives over an MLX group: the given one, else the one that `mlx.launch` set up, else this process alone.
+    """Collectives over the given MLX group, else the one that `mlx.launch` set up, else this process alone.
 
     Every rank must make the same calls in the same order, and evaluate their results.
     The other arguments are those that vLLM passes; only the size of `cpu_group` is looked at.

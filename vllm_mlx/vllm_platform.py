@@ -97,6 +97,10 @@ class MLXPlatform(Platform):
         return False
 
     @classmethod
+    def device_count(cls) -> int:
+        return 1
+
+    @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:
         hardware = detect_hardware()
         return (
@@ -118,7 +122,7 @@ class MLXPlatform(Platform):
 
     @classmethod
     def get_current_memory_usage(cls, device: torch.types.Device | None = None) -> float:
-        """Bytes that this process holds: its resident set, and MLX's arrays where a GPU keeps them outside it."""
+        """This process's resident bytes, plus MLX's arrays if they are on a GPU."""
         import mlx.core as mx
 
         on_gpu = mx.get_active_memory() if mx.default_device() == mx.gpu else 0

@@ -31,7 +31,7 @@ logger = init_logger(f"vllm.{__name__}")
 class MLXWorker(WorkerBase):
     """The methods stand in the order in which the engine first calls them."""
 
-    _communicator: MLXCommunicator
+    _communicator: MLXCommunicator | None
     _model: ServedModel
     _budget: Budget
     _runner: Runner
@@ -46,7 +46,8 @@ class MLXWorker(WorkerBase):
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         module = load_checkpoint(self.vllm_config)
-        shard(module, self._communicator.group)
+        if self._communicator:
+            shard(module, self._communicator.group)
         self._model = prepare(module)
         device = "GPU" if mx.default_device() == mx.gpu else "CPU"
         logger.info("MLX holds %.2f GiB of weights on the %s.", self._model.weight_bytes / GIB, device)
@@ -138,5 +139,6 @@ class MLXWorker(WorkerBase):
     def shutdown(self) -> None:
         # An engine in the caller's process outlives this call, and would keep the pool and the weights.
         for name in ("_runner", "_model"):
-            vars(self).pop(name, None)
+            if hasattr(self, name):
+                delattr(self, name)
         mx.clear_cache()

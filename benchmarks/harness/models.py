@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import random
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -25,6 +26,8 @@ def llama(layers, hidden, intermediate, heads, kv_heads, vocab):
 
 
 LLAMA_1B = llama(layers=16, hidden=2048, intermediate=8192, heads=32, kv_heads=8, vocab=128256)
+LLAMA_4M = llama(layers=4, hidden=256, intermediate=768, heads=4, kv_heads=2, vocab=4096)
+LLAMA_TINY = llama(layers=2, hidden=64, intermediate=192, heads=2, kv_heads=1, vocab=2048)
 
 
 def build(config, dtype=mx.float32, bits=None, edit=None):
@@ -48,8 +51,14 @@ def build(config, dtype=mx.float32, bits=None, edit=None):
 def save(folder, module, config):
     """Write a checkpoint as mlx_lm.convert does."""
     folder.mkdir(parents=True, exist_ok=True)
-    mx.save_safetensors(str(folder / "model.safetensors"), dict(tree_flatten(module.parameters())))
+    weights = dict(tree_flatten(module.parameters()))
+    mx.save_safetensors(str(folder / "model.safetensors"), weights, metadata={"format": "mlx"})
     if "quantization" in config:
         config = config | {"quantization_config": config["quantization"]}
     (folder / "config.json").write_text(json.dumps(config))
     return folder
+
+
+def random_tokens(config, length, seed=0):
+    """The shorter of two prompts with one seed is a prefix of the longer."""
+    return random.Random(seed).choices(range(3, config["vocab_size"]), k=length)

@@ -23,7 +23,7 @@ class Request:
 
 
 class Blocks:
-    """Reference-counted blocks. A free one keeps its content, and so can be hit, until it is handed out again."""
+    """Reference-counted blocks. A free one keeps its content, and can be hit, until it is reused."""
 
     def __init__(self, count):
         self.free = OrderedDict.fromkeys(range(NULL_BLOCK + 1, count))

@@ -1,4 +1,4 @@
-from tests.runtime.installed import module_needing
+from benchmarks.harness.installed import module_needing
 
 
 def pytest_pycollect_makemodule(module_path, parent):

@@ -66,14 +66,14 @@ class Penalties:
     """Counts stay on the device, so that a step need not wait for the token before it."""
 
     def __init__(self, rows: Seq[Sequence], vocab_size: int) -> None:
-        in_prompt = np.zeros((len(rows), vocab_size), np.bool_)
+        in_prompt = np.zeros((len(rows), vocab_size), np.uint8)
         counts = np.zeros((len(rows), vocab_size), np.int32)
         for index, row in enumerate(rows):
             if row.options.has_penalties:
                 prompt = np.array(row.tokens[: row.prompt_length])
-                in_prompt[index, prompt[prompt < vocab_size]] = True
+                in_prompt[index, prompt[prompt < vocab_size]] = 1
                 np.add.at(counts[index], row.tokens[row.prompt_length :], 1)
-        self._in_prompt = mx.array(in_prompt)
+        self._in_prompt = mx.array(in_prompt) > 0
         self._counts = mx.array(counts)
         self._repetition = column(row.options.repetition_penalty for row in rows)
         self._frequency = column(row.options.frequency_penalty for row in rows)

@@ -19,7 +19,7 @@ MIN_PASS_BYTES = 256 * 2**20
 class DecodeBatch:
     """Lasts as long as its members stay the same.
 
-    Rows stay dense if they fit in the workspace. If not, the batch serves one step, streamed through the pool.
+    Rows stay dense if they fit in the workspace. If not, it serves one step, streamed through the pool.
     """
 
     def __init__(

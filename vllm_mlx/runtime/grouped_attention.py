@@ -14,7 +14,7 @@ from vllm_mlx.runtime.cache import LayerCache
 
 
 def install(module: Any) -> None:
-    """Route the model's attention calls through here. With any cache but ours they go straight on to mlx-lm."""
+    """Route the model's attention calls through here. With any cache but ours they go on to mlx-lm."""
     if mx.metal.is_available():
         return
     for name in {type(layer).__module__ for layer in module.modules()}:

@@ -1,4 +1,4 @@
-"""Joining an `mx.distributed` group, which MLX configures through the environment and makes once a process."""
+"""Joining an `mx.distributed` group, which MLX reads from the environment once a process."""
 
 import json
 import os

@@ -7,7 +7,7 @@ import mlx.core as mx
 
 
 class Logprobs(NamedTuple):
-    """A row for each position. Column 0 is the token that stands there; the others follow, likeliest first."""
+    """A row for each position. Column 0 is the token that stands there; others follow, likeliest first."""
 
     tokens: mx.array
     values: mx.array
@@ -26,7 +26,7 @@ def report(
     named: Seq[tuple[int, ...]] = (),
     normalize: bool = True,
 ) -> Logprobs:
-    """Scores of `chosen` and `count` more tokens a row: the likeliest, unless `named` lists some for the row."""
+    """Scores of `chosen` and `count` more tokens a row: the likeliest, or those that `named` lists."""
     scores = logits.astype(mx.float32)
     if normalize:
         scores = scores - mx.logsumexp(scores, axis=-1, keepdims=True)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
+from mlx.nn.layers.quantized import quantize
 from mlx.utils import tree_flatten
 from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 from mlx_lm.utils import load_model
@@ -57,7 +57,7 @@ def load_weights(
         _quantize(module, bits)
     elif bits not in (None, stored_bits):
         raise UnsupportedModelError(
-            f"{folder} holds {stored_bits}-bit weights, but --quantization asks for {bits} bits. Leave it out."
+            f"{folder} holds {stored_bits}-bit weights, but --quantization asks for {bits}. Leave it out."
         )
     return module
 
@@ -82,7 +82,7 @@ def _quantize(module: Any, bits: int) -> None:
         fits = hasattr(layer, "to_quantized") and layer.weight.shape[-1] % QUANTIZATION_GROUP == 0
         return fits and model_choice(name, layer)
 
-    nn.quantize(module, QUANTIZATION_GROUP, bits, class_predicate=choose)
+    quantize(module, QUANTIZATION_GROUP, bits, class_predicate=choose)
 
 
 def family(module: Any) -> str:
@@ -145,7 +145,7 @@ def _trace_shapes(module: Any) -> tuple[tuple[LayerShape, ...], int]:
     return layers, logits.shape[-1]
 
 
-def _is_plain(cache: object) -> bool:
+def _is_plain(cache: Any) -> bool:
     return type(cache) is KVCache or (type(cache) is RotatingKVCache and cache.keep == 0)
 
 

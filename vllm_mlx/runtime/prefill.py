@@ -19,7 +19,7 @@ SCORED_PASS_TOKENS = 256
 
 
 def _padding_worth_a_pass() -> int:
-    """A CPU pays in full for each padded token. A GPU spends as long on one token as on dozens or hundreds."""
+    """A CPU pays in full for each padded token. A GPU takes as long for one token as for dozens or more."""
     if mx.default_device() == mx.cpu:
         return 0
     return 32 if mx.metal.is_available() else 512
@@ -36,7 +36,7 @@ class Prefiller:
         self._scores: dict[Sequence, list[Logprobs]] = {}
 
     def run(self, ends: dict[Sequence, int]) -> None:
-        """Fill the pool for each sequence, from what it has computed up to its end. Order is the scheduler's."""
+        """Fill the pool from what each sequence has computed up to its end, in the scheduler's order."""
         pieces = [piece for sequence, end in ends.items() for piece in _pieces(sequence, end)]
         for rows in prefill_passes(pieces, self._pool.block_size, self._limits):
             tokens = np.zeros((len(rows), rows[0].size), np.int32)

@@ -10,8 +10,6 @@ from vllm_mlx.runtime.model import UnsupportedModelError, family
 def shard(module: Any, group: mx.distributed.Group) -> None:
     """Keep this rank's part of a lazily loaded module. Embeddings and norms stay whole on every rank."""
     ranks = group.size()
-    if ranks == 1:
-        return
     if not hasattr(module, "shard"):
         raise UnsupportedModelError(
             f"mlx-lm cannot shard {family(module)} models. Leave out --tensor-parallel-size."

@@ -1,6 +1,7 @@
 """vLLM's memory options as a budget for the runtime."""
 
 from dataclasses import astuple
+from typing import cast
 
 import mlx.core as mx
 from vllm.config import VllmConfig
@@ -11,12 +12,14 @@ from vllm_mlx.runtime.memory import Budget, DeviceMemory, Needs
 from vllm_mlx.runtime.model import ServedModel
 
 
-def plan_budget(config: VllmConfig, model: ServedModel, communicator: MLXCommunicator) -> Budget:
-    """The same on every rank: the workspace decides how rows are grouped, and ranks must run the same passes."""
+def plan_budget(config: VllmConfig, model: ServedModel, communicator: MLXCommunicator | None) -> Budget:
+    """The same on every rank: the workspace decides how rows are grouped, and ranks must group alike."""
+    if communicator is None:
+        return _own_budget(config, model, memory.device_memory())
     communicator.barrier()  # what is free is known only once every rank holds its weights
     budget = _own_budget(config, model, memory.device_memory(config.parallel_config.local_world_size))
     budgets = communicator.all_gather(mx.array([astuple(budget)], mx.int64), dim=0)
-    return Budget(*(min(sizes) for sizes in zip(*budgets.tolist(), strict=True)))
+    return Budget(*(min(sizes) for sizes in zip(*cast(list[list[int]], budgets.tolist()), strict=True)))
 
 
 def _own_budget(config: VllmConfig, model: ServedModel, device: DeviceMemory) -> Budget:

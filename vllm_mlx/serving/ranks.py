@@ -1,6 +1,7 @@
 """Bringing vLLM's worker processes together as one MLX group."""
 
 import os
+import socket
 import threading
 import time
 from datetime import timedelta
@@ -8,7 +9,9 @@ from datetime import timedelta
 import torch
 from vllm.config import ParallelConfig
 from vllm.distributed.parallel_state import init_distributed_environment
+from vllm.distributed.utils import create_tcp_store
 from vllm.logger import init_logger
+from vllm.platforms import current_platform
 from vllm.utils.network_utils import get_open_port
 
 from vllm_mlx.distributed import MLXCommunicator
@@ -20,17 +23,18 @@ HEARTBEAT_SECONDS = 1
 SILENCE_LIMIT = timedelta(seconds=15)
 
 
-def connect(parallel: ParallelConfig, rank: int, local_rank: int, init_method: str) -> MLXCommunicator:
+def connect(parallel: ParallelConfig, rank: int, local_rank: int, init_method: str) -> MLXCommunicator | None:
+    """None for a single rank, whatever group the process may belong to for other reasons."""
     size = parallel.tensor_parallel_size
     if size == 1:
-        return MLXCommunicator(group=None)
+        return None
     has_hosts = any(name in os.environ for name in HOSTS_VARIABLES)
     if parallel.nnodes > 1:
         if not has_hosts:
             raise ValueError(
                 f"With --nnodes, tell MLX where its ranks are: set {' or '.join(HOSTS_VARIABLES)}."
             )
-        _join_nodes(size, rank, local_rank, init_method)
+        _join_nodes(parallel, rank, local_rank)
     if has_hosts:
         return MLXCommunicator(group=join_group(rank, size))
     store, _, _ = next(torch.distributed.rendezvous(init_method, rank, size))
@@ -39,11 +43,19 @@ def connect(parallel: ParallelConfig, rank: int, local_rank: int, init_method: s
     return MLXCommunicator(group=join_ring(rank, addresses))
 
 
-def _join_nodes(size: int, rank: int, local_rank: int, init_method: str) -> None:
+def _join_nodes(parallel: ParallelConfig, rank: int, local_rank: int) -> None:
     """vLLM sends its schedules to other machines through queues that it sets up over torch's gloo."""
-    # Its group object names a torch device after the platform, though it puts no tensor there.
-    torch.utils.rename_privateuse1_backend("mlx")
-    init_distributed_environment(size, rank, init_method, local_rank, backend="gloo")
+    size, host, port = parallel.world_size, parallel.master_addr, parallel.master_port
+    # Given no socket, torch would listen on every interface.
+    listener = socket.create_server((host, port)) if rank == 0 else None
+    store = create_tcp_store(host, port, listener, world_size=size, is_master=rank == 0)
+    torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=size)
+    # vLLM's group object makes a torch device of the platform's name, and torch knows no "mlx".
+    current_platform.device_name = "cpu"
+    try:
+        init_distributed_environment(size, rank, local_rank=local_rank, backend="gloo")
+    finally:
+        del current_platform.device_name
     group = torch.distributed.new_group(backend="gloo", timeout=SILENCE_LIMIT)
     threading.Thread(target=_exit_when_a_rank_is_lost, args=(group,), daemon=True).start()
 

@@ -1,4 +1,4 @@
-"""Options that vLLM leaves to the worker and that ours does not carry out. Each is an error, never ignored."""
+"""Options that vLLM leaves to the worker and ours does not carry out. Each is an error, never ignored."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -71,6 +71,7 @@ def _engine_options(config: VllmConfig) -> dict[str, object]:
         "--kv-sharing-fast-prefill": cache.kv_sharing_fast_prefill,
         "--prefix-match-unit": cache.prefix_match_unit not in (None, cache.block_size),
         "--pipeline-parallel-size": parallel.pipeline_parallel_size > 1,
+        "--nnodes with more than one rank on each": 1 < parallel.nnodes < parallel.world_size,
         "--data-parallel-size": parallel.data_parallel_size > 1,
         "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
         "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,

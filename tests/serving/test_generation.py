@@ -1,0 +1,82 @@
+"""Greedy float32 tokens under vLLM's own scheduler equal mlx-lm's."""
+
+import mlx.core as mx
+import mlx_lm
+import pytest
+
+from tests.runtime import families
+from tests.runtime.families import prompt
+from tests.serving.engines import engine, greedy, run, tokens_of
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def check(llm, family, work):
+    results = run(llm, [tokens for tokens, _ in work], [greedy(count) for _, count in work])
+    assert tokens_of(results) == [families.greedy(families.module(family), *job) for job in work]
+    return results
+
+
+def preemptions(llm):
+    return sum(metric.value for metric in llm.get_metrics() if metric.name == "vllm:num_preemptions")
+
+
+@pytest.mark.parametrize(
+    "family", ["llama-4bit", "qwen2-8bit", "gemma3-window", "qwen3-experts", "gpt2-learned-positions"]
+)
+def test_families(start, family):
+    limits = {"num_gpu_blocks_override": 17, "max_num_batched_tokens": 64, "max_num_seqs": 8}
+    llm = start(family, disable_log_stats=False, **limits)
+    check(llm, family, [(prompt(20), 30)])
+    check(llm, family, [(prompt(length), count) for length, count in [(1, 9), (70, 5), (16, 1), (33, 20)]])
+
+    shared = prompt(48)
+    results = check(llm, family, [(shared + prompt(extra), 6) for extra in (0, 1, 20)])
+    assert [result.num_cached_tokens for result in results] == [0, 48, 48]
+
+    check(llm, family, [(prompt(30, seed), 60) for seed in range(5)])
+    assert preemptions(llm) > 0
+
+
+@pytest.mark.parametrize("options", [{"async_scheduling": False}, {"block_size": 24}], ids=str)
+def test_a_prompt_hits_blocks_that_decoding_filled(start, options):
+    llm = start("llama", **options)
+    first = prompt(20)
+    (output,) = tokens_of(check(llm, "llama", [(first, 40)]))
+    (result,) = check(llm, "llama", [(first + output + prompt(3), 8)])
+    assert result.num_cached_tokens == 48
+
+
+def test_blocks_of_requests_that_stop_early_are_reused(start):
+    # The worker runs one step ahead, so such a request has computed a token too many.
+    llm = start("llama", num_gpu_blocks_override=17, max_num_seqs=4)
+    prompts = [prompt(10 + seed, seed) for seed in range(24)]
+    usual = [families.greedy(families.module("llama"), tokens, 24) for tokens in prompts]
+    stops = [tokens[index] for index, tokens in enumerate(usual)]
+    results = run(llm, prompts, [greedy(24, stop_token_ids=[stop]) for stop in stops])
+    assert tokens_of(results) == [
+        tokens[: tokens.index(stop) + 1] for tokens, stop in zip(usual, stops, strict=True)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("stored", "flag", "expected"),
+    [
+        ("llama-4bit", "mlx-4bit", "llama-4bit"),
+        ("qwen2-8bit", "mlx-8bit", "qwen2-8bit"),
+        ("llama", "mlx-4bit", "llama-4bit"),
+    ],
+)
+def test_the_quantization_flag(start, stored, flag, expected):
+    check(start(stored, quantization=flag), expected, [(prompt(12), 10)])
+
+
+@pytest.mark.requires_memory(4)
+def test_smollm2():
+    model, tokenizer = mlx_lm.load(SMOLLM)
+    model.set_dtype(mx.float32)
+    prompts = [tokenizer.encode(text) for text in ("The capital of France is", "One, two,")]
+    with engine(SMOLLM, kv_cache_memory_bytes=2**27) as llm:
+        results = run(llm, prompts, greedy(6))
+    assert tokens_of(results) == [families.greedy(model, tokens, 6) for tokens in prompts]
+    assert "Paris" in results[0].outputs[0].text

@@ -1,0 +1,65 @@
+"""What cannot work is an error at start that names the option."""
+
+import json
+
+import pytest
+
+from tests.serving.engines import engine, greedy, run, tokens_of
+from vllm_mlx.runtime.memory import WORKSPACE_SHARE, device_memory
+
+BY_SHARE = {"kv_cache_memory_bytes": None}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"enable_lora": True}, "--enable-lora is not supported"),
+        ({"kv_cache_dtype": "fp8", "cpu_offload_gb": 1}, "--cpu-offload-gb, --kv-cache-dtype fp8"),
+        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "--speculative-config"),
+        ({"pipeline_parallel_size": 2}, "--pipeline-parallel-size"),
+        ({"runner": "pooling"}, "--runner pooling"),
+        ({"load_format": "dummy"}, "--load-format dummy"),
+        ({"quantization": "fp8"}, "fp8 quantization is not supported"),
+    ],
+)
+def test_unsupported_options(start, options, message):
+    with pytest.raises(ValueError, match=message):
+        start("llama", **options)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "qwen3_next", "architectures": ["Qwen3NextForCausalLM"]}, "keeps recurrent state"),
+        (
+            {"model_type": "llava", "architectures": ["LlavaForConditionalGeneration"]},
+            "--language-model-only",
+        ),
+    ],
+)
+def test_unsupported_models(tmp_path, config, message):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match=message), engine(str(tmp_path), skip_tokenizer_init=True):
+        pass
+
+
+def test_too_small_a_share_of_memory(start):
+    with pytest.raises(
+        MemoryError, match=r"--gpu-memory-utilization 1e-05 allows .* Raise it to 0\.01 or more"
+    ):
+        start("llama", gpu_memory_utilization=1e-5, **BY_SHARE)
+
+
+def test_the_pool_follows_the_share_of_memory(start):
+    def pool_bytes(share):
+        llm = start("llama", gpu_memory_utilization=share, **BY_SHARE)
+        return llm.collective_rpc(lambda worker: worker._runner.pool.nbytes)[0]
+
+    gained = pool_bytes(0.02) - pool_bytes(0.01)
+    assert gained == pytest.approx(0.01 * device_memory().total * (1 - WORKSPACE_SHARE), rel=0.01)
+
+
+def test_the_longest_sequence_can_be_fitted_to_the_pool(start):
+    llm = start("llama", max_model_len=-1, kv_cache_memory_bytes=2**17)
+    assert llm.llm_engine.model_config.max_model_len <= 256
+    assert len(tokens_of(run(llm, [[5]], greedy(200)))[0]) == 200
