@@ -1,0 +1,136 @@
+"""The runtime and the whole engine against mlx-lm's own generation, interleaved, on the same weights.
+
+pytest --mlx-bench --mlx-suite=off benchmarks/peers/serving_mlx_lm.py
+"""
+
+import random
+from itertools import islice
+
+import mlx.core as mx
+import pytest
+from mlx_lm.generate import BatchGenerator, generate_step
+from mlx_lm.models.cache import make_prompt_cache, trim_prompt_cache
+
+from benchmarks.harness.bench import LARGE, bench_for
+from benchmarks.harness.engine import generate_afresh
+from benchmarks.harness.models import LLAMA_4M, random_tokens
+
+DECODE_TOKENS = 128
+
+
+def large(test):
+    for mark in LARGE:
+        test = mark(test)
+    return test
+
+
+def mlx_lm_outputs(module, prompts, counts):
+    if len(prompts) == 1:
+        return [[token for token, _ in generate_step(mx.array(prompts[0]), module, max_tokens=counts[0])]]
+    generator = BatchGenerator(module)
+    outputs = {uid: [] for uid in generator.insert(prompts, counts)}
+    while responses := generator.next_generated():
+        for response in responses:
+            outputs[response.uid].append(response.token)
+    generator.close()
+    return list(outputs.values())
+
+
+def requests_for(bench, work):
+    lengths = random.Random(0)
+    if work == "mixed":
+        prompts = [bench.tokens(lengths.randint(32, 512), row) for row in range(32)]
+        return prompts, [lengths.randint(16, 128) for _ in prompts]
+    if work == "shared-prefix":
+        prefix = bench.tokens(2048, seed=-1)
+        return [prefix + bench.tokens(lengths.randint(16, 64), row) for row in range(32)], [32] * 32
+    return [bench.tokens(int(work))], [32]
+
+
+@pytest.fixture
+def race(mlx_benchmark, note):
+    def run(theirs, ours, tokens, target):
+        mlx_benchmark.configure(tokens=tokens)
+        result = mlx_benchmark.compare(theirs, ours)
+        note(f"{result.speedup:.3f} times mlx-lm ({result.low:.3f} to {result.high:.3f}); target {target}")
+
+    return run
+
+
+@large
+@pytest.mark.parametrize(("context", "target"), [(256, 1.0), (4096, 0.95)])
+def test_decode_alone(race, context, target):
+    """Both sides have the context cached, and run one pass more than the tokens that they count."""
+    bench = bench_for("1b", 16)
+    module, prompt = bench.model.module, bench.tokens(context + 1)
+    cache = make_prompt_cache(module)
+    module(mx.array([prompt[:-1]]), cache=cache)
+    mx.eval([layer.keys_and_values() for layer in cache])
+
+    def theirs():
+        trim_prompt_cache(cache, cache[0].offset - context)
+        steps = generate_step(mx.array(prompt[-1:]), module, max_tokens=-1, prompt_cache=cache)
+        tokens = [token for token, _ in islice(steps, DECODE_TOKENS)]
+        steps.close()
+        mx.eval([layer.keys for layer in cache])
+        return tokens
+
+    def ours():
+        return bench.generate([prompt], [DECODE_TOKENS + 1], cached=True)[0][:-1]
+
+    assert len(theirs()) == len(ours()) == DECODE_TOKENS
+    race(theirs, ours, DECODE_TOKENS, target)
+
+
+@large
+@pytest.mark.parametrize(("work", "target"), [("mixed", 1.2), ("shared-prefix", 3)])
+def test_32_requests(race, work, target):
+    """Both sides start with nothing cached."""
+    bench = bench_for("1b", 16)
+    prompts, counts = requests_for(bench, work)
+
+    def theirs():
+        return mlx_lm_outputs(bench.model.module, prompts, counts)
+
+    def ours():
+        return bench.generate(prompts, counts)
+
+    assert list(map(len, theirs())) == list(map(len, ours())) == counts
+    race(theirs, ours, sum(counts), target)
+
+
+@large
+@pytest.mark.parametrize("work", ["256", "4096", "mixed", "shared-prefix"])
+def test_peak_memory(note, work):
+    """Weights, activations and dense rows: all but the pool, which is there before either side starts."""
+    bench = bench_for("1b", 16)
+    prompts, counts = requests_for(bench, work)
+
+    def peak(generate):
+        mx.synchronize()
+        mx.clear_cache()
+        before = mx.get_active_memory()
+        mx.reset_peak_memory()
+        assert list(map(len, generate(prompts, counts))) == counts
+        mx.synchronize()
+        return bench.model.weight_bytes + mx.get_peak_memory() - before
+
+    theirs = peak(lambda *work: mlx_lm_outputs(bench.model.module, *work))
+    ours = peak(bench.generate)
+    note(f"{ours / theirs:.3f} times mlx-lm ({ours / 1e9:.2f} and {theirs / 1e9:.2f} GB); target 1.1 at most")
+
+
+@pytest.mark.parametrize(("batch", "target"), [(1, 0.9), (8, 1.0)])
+def test_whole_engine(race, served, batch, target):
+    module, llm = served
+    prompts = [random_tokens(LLAMA_4M, 16 + 2 * row, row) for row in range(batch)]
+    count = 64
+
+    def theirs():
+        return mlx_lm_outputs(module, prompts, [count] * batch)
+
+    def ours():
+        return generate_afresh(llm, prompts, count)
+
+    assert theirs() == ours()
+    race(theirs, ours, batch * count, target)
