@@ -14,6 +14,7 @@ T = TypeVar("T")
 SUITES = ("on", "off", "only")
 DEVICES = ("auto", "gpu", "cpu")
 FAIL_ON = ("skip", "new", "inconclusive")
+SUITE_ID = "mlx-suite"  # the first part of every built-in benchmark's id
 DEFAULT_HISTORY = ".mlx-bench"
 DEFAULT_TOLERANCE = 0.05
 

@@ -2,9 +2,13 @@
 
 import pytest
 
-from pytest_mlx.options import add_options, get_options
+from pytest_mlx.options import SUITE_ID, add_options, get_options
 
-pytest_plugins = ["pytest_mlx.selection.hooks", "pytest_mlx.fixtures.hardware"]
+pytest_plugins = [
+    "pytest_mlx.selection.hooks",
+    "pytest_mlx.fixtures.hardware",
+    "pytest_mlx.fixtures.benchmark",
+]
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -12,4 +16,19 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    get_options(config)
+    config.addinivalue_line(
+        "markers",
+        "mlx_benchmark(bytes=, flops=, tokens=, setup=, cold=, pipelined=, tolerance=, min_efficiency=, "
+        "max_memory=, workload=): options for the mlx_benchmark fixture.",
+    )
+
+
+def pytest_sessionstart(session: pytest.Session) -> None:
+    config = session.config
+    options = get_options(config)
+    if not options.bench and any(f"{SUITE_ID}::" in argument for argument in config.args):
+        raise pytest.UsageError(f"{SUITE_ID} is pytest-mlx's built-in suite: add --mlx-bench to run it")
+    if options.given:
+        from pytest_mlx.running.start import start
+
+        start(config)

@@ -15,7 +15,7 @@ _WANTED = {str: "text", bool: "true or false", dict: "an object", list: "a list"
 
 def decode(kind: type[T], value: object) -> T:
     """Unknown keys are ignored, since later releases may add some. Raises ValueError."""
-    decoded: T = _decoder(kind)(value)  # type: ignore[arg-type]
+    decoded: T = _decoder(typing.cast(Any, kind))(value)
     return decoded
 
 
@@ -41,7 +41,7 @@ def _decoder(kind: Any) -> _Decoder:
 
 def _record_decoder(kind: Any) -> _Decoder:
     fields = dataclasses.fields(kind)
-    decoders = {field.name: _decoder(field.type) for field in fields}
+    decoders = {field.name: _decoder(typing.cast(Any, field.type)) for field in fields}
     required = [field for field in fields if field.default is field.default_factory is dataclasses.MISSING]
     nullable = {field.name: None for field in required if isinstance(field.type, types.UnionType)}
 

@@ -1,4 +1,4 @@
-"""How much a figure has changed from earlier runs, and how sure that is. All values are natural logarithms."""
+"""How much a figure has changed from earlier runs, and how sure that is. Values are natural logarithms."""
 
 import itertools
 import math

@@ -40,7 +40,7 @@ class Result:
     seconds: float  # the median per call
     device: str | None = None  # "gpu" or "cpu"
     outcome: str = "passed"  # or "failed", "xfailed"
-    # Of the built-in suite: "bandwidth", "sweep", "dispatch", "matmul" or "quantized". None for a user's test.
+    # Built in: "bandwidth", "sweep", "dispatch", "matmul" or "quantized". None for a user's test.
     kind: str | None = None
     name: str | None = None  # a built-in benchmark's short name, like "triad" or "float16"
     file: str | None = None  # from the repository's root, or else from the rootdir

@@ -20,6 +20,7 @@ class Rules:
     tolerance: float
     benchmarks: int = 1  # how many are judged in this run
     versions: Mapping[str, str] = field(default_factory=dict)
+    large_change: float = LARGE_CHANGE
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def judge(result: Result, baseline: Baseline, rules: Rules) -> Judgement:
         return Judgement(replace(result, verdict="new", memory_verdict=memory, reason=reason or None))
 
     few = len(baseline.good) < FEW_RUNS
-    tolerance = max(rules.tolerance, LARGE_CHANGE) if few else rules.tolerance
+    tolerance = max(rules.tolerance, rules.large_change) if few else rules.tolerance
     threshold = math.log1p(tolerance)
     views = compute_views(result, baseline, rules.versions.get("MLX"), tolerance, rules.benchmarks)
     machine_slow = _machine_slow(views, threshold)

@@ -42,7 +42,7 @@ def reachable(root: object) -> Iterator[object]:
 
 
 def _parts(one: Any) -> Iterable[object]:
-    kind: type = type(one)
+    kind: Any = type(one)
     if issubclass(kind, _OPAQUE):
         return ()
     parts: list[object] = []
@@ -99,7 +99,7 @@ def drain(value: Any, depth: int = 8) -> Any:
             raise ValueError(f"the function returned a generator of over {MAX_GENERATED_ITEMS:,} items")
         return drain(items, depth)
     if isinstance(value, list | tuple):
-        parts = dict(enumerate(value))
+        parts: dict[Any, Any] = dict(enumerate(value))
     elif type(value) is dict:
         parts = value
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):

@@ -6,8 +6,9 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from vllm_mlx.measure.memory import forget_earlier_work
 from vllm_mlx.measure.stopping import StoppingRule
-from vllm_mlx.measure.timing import Measurement, warm_up
+from vllm_mlx.measure.timing import warm_up
 from vllm_mlx.measure.workload import Workload
 
 _TRIMMED_SHARE = 0.2
@@ -38,9 +39,10 @@ def estimate_speedup(log_ratios: Sequence[float]) -> Comparison:
     return Comparison(math.exp(centre), math.exp(centre - half_width), math.exp(centre + half_width))
 
 
-def compare(baseline: Workload, candidate: Workload, rule: StoppingRule) -> tuple[Comparison, Measurement]:
-    """Also returns the candidate's own measurement."""
+def compare(baseline: Workload, candidate: Workload, rule: StoppingRule) -> tuple[Comparison, int]:
+    """Also returns the baseline's peak memory, which shows whether it does any work."""
     sides = (baseline, candidate)
+    forget_earlier_work()
     plans = [warm_up(side, rule) for side in sides]
     # Unequal batches would favour one of two equal workloads.
     alike = max(plan.calls for plan in plans) <= 2 * min(plan.calls for plan in plans)
@@ -62,4 +64,4 @@ def compare(baseline: Workload, candidate: Workload, rule: StoppingRule) -> tupl
         comparison = estimate_speedup(log_ratios)
         if comparison.high / comparison.speedup - 1 <= _WANTED_HALF_WIDTH:
             break
-    return comparison, Measurement(tuple(samples[1]), calls[1], plans[1].warmup_seconds, plans[1].memory)
+    return comparison, plans[0].memory.peak_bytes

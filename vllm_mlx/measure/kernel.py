@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vllm_mlx.measure.device import Target
+from vllm_mlx.measure.memory import forget_earlier_work
 from vllm_mlx.measure.stopping import StoppingRule
 from vllm_mlx.measure.timing import Controls, Measurement, measure
 from vllm_mlx.measure.workload import Workload
@@ -12,7 +13,7 @@ from vllm_mlx.measure.workload import Workload
 _RULES = {
     # A long round spreads the cost of starting and draining the queue.
     "gpu": StoppingRule(max_seconds=0.5, round_seconds=0.05, precision=0.001, precise_after_rounds=6),
-    "cpu": StoppingRule(max_seconds=0.4, round_seconds=0.01),
+    "cpu": StoppingRule(max_seconds=0.25, min_rounds=12, round_seconds=0.005),
 }
 
 
@@ -49,6 +50,7 @@ class KernelMeasurement:
 
 def measure_kernel(kernel: Kernel, target: Target, controls: Controls | None = None) -> KernelMeasurement:
     """Call this inside measuring_on(target)."""
+    forget_earlier_work()
     workload = Workload(kernel.run, pipelined=kernel.pipelined)
     first_call_seconds = workload.first_call().seconds
     rule = _RULES[target.name] if kernel.pipelined else StoppingRule(max_seconds=0.2)

@@ -40,7 +40,7 @@ def forget_earlier_work() -> None:
 
 
 def measure_memory(workload: Workload) -> MemoryUse:
-    forget_earlier_work()
+    """Call forget_earlier_work() first, at any time since the last workload."""
     peaks, in_use = [], []
     for _ in range(_CALLS):
         workload.prepare()

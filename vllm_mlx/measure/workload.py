@@ -88,6 +88,14 @@ class Workload:
     def run(self, calls: int) -> float:
         return self._run_queued(calls) if self.pipelined else sum(self._run_one() for _ in range(calls))
 
+    def builds_new_work(self) -> bool:
+        """Whether a call after the first leaves anything to evaluate. A cached result does not."""
+        self.prepare()
+        arrays = self._arrays(self._call())
+        pending = pending_operations(arrays)
+        self._wait(arrays)
+        return pending > 0
+
     @property
     def arguments(self) -> dict[str, object]:
         return {str(position): one for position, one in enumerate(self._args)} | self._kwargs

@@ -1,0 +1,58 @@
+"""pytest-mlx accept: make an intended change the new baseline."""
+
+import argparse
+import difflib
+import sys
+from pathlib import Path
+
+from pytest_mlx.cli.folders import default_history
+from pytest_mlx.report.formatting import one_line
+from pytest_mlx.tracking.acceptance import selects, write_acceptance
+from pytest_mlx.tracking.records import Result
+from pytest_mlx.tracking.sources import load_run, load_runs
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "ids", nargs="*", metavar="ID", help="a benchmark's id, or its function, class or file"
+    )
+    parser.add_argument(
+        "--from", dest="source", type=Path, metavar="RESULT.json", help="the regressions in this file"
+    )
+    parser.add_argument("--reason", required=True, help="why the change is intended")
+    parser.add_argument("--history", type=Path, metavar="DIR", help="the history (default: the project's)")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    history, reason = arguments.history or default_history(), arguments.reason.strip()
+    if not reason:
+        raise ValueError("--reason needs a few words on why the change is intended")
+    ids = [one.strip() for one in arguments.ids if one.strip()]
+    if ids and history.is_dir():
+        _warn_of_unknown(ids, history)
+    if arguments.source:
+        regressions = [result.id for result in load_run(arguments.source).results if _regressed(result)]
+        if not regressions:
+            raise ValueError(f"{arguments.source}: holds no regression to accept")
+        ids += regressions
+    if not ids:
+        raise ValueError("name the benchmarks to accept, or give a result file with --from=RESULT.json")
+    path = write_acceptance(history, tuple(dict.fromkeys(ids)), reason)
+    print(f"Wrote {path}\nCommit it with the change. Each machine starts a new baseline for:")
+    for one in dict.fromkeys(ids):
+        print(f"  {one_line(one)}")
+    return 0
+
+
+def _regressed(result: Result) -> bool:
+    stuck = result.verdict == "inconclusive" and result.outcome == "failed"
+    return result.verdict == "slower" or result.memory_verdict == "larger" or stuck
+
+
+def _warn_of_unknown(ids: list[str], history: Path) -> None:
+    """Only a warning: the benchmark may have run on other machines alone."""
+    known = {result.id for one in load_runs([history], lambda message: None) for result in one.results}
+    for given in ids:
+        if known and not any(selects(given, one) for one in known):
+            near = "".join(f"; did you mean {one}?" for one in difflib.get_close_matches(given, known, n=1))
+            print(one_line(f"warning: {history} has no benchmark {given}{near}"), file=sys.stderr)

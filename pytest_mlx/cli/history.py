@@ -1,0 +1,79 @@
+"""pytest-mlx history: each benchmark's trend on each machine, and where its steps began."""
+
+import argparse
+import itertools
+import statistics
+import sys
+from pathlib import Path
+
+from pytest_mlx.cli.folders import default_history
+from pytest_mlx.report.formatting import duration, one_line, rate, signed_percent
+from pytest_mlx.tracking.identity import machine_label
+from pytest_mlx.tracking.sources import load_runs
+from pytest_mlx.tracking.trends import NEW_WORKLOAD, Trend, build_trends
+
+_BARS = "▁▂▃▄▅▆▇█"
+_PLAIN_BARS = "_.-=+*#@"
+_SPARK_WIDTH = 30
+_LEAST_RANGE = 1.25  # or noise alone would fill the height
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "paths",
+        nargs="*",
+        type=Path,
+        metavar="PATH",
+        help="history folders, result files or pytest-benchmark's JSON",
+    )
+    parser.add_argument("--history", type=Path, metavar="DIR", help="the history (default: the project's)")
+    parser.add_argument("-k", metavar="TEXT", default="", help="only benchmarks whose id contains this")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    paths = [*arguments.paths, *filter(None, [arguments.history])] or [default_history()]
+    for path in paths:
+        if not path.exists():
+            raise ValueError(f"{path}: does not exist; `pytest --mlx-bench --mlx-save` starts a history")
+    runs = load_runs(paths, lambda message: print(f"warning: {one_line(message)}", file=sys.stderr))
+    wanted = arguments.k.strip().casefold()
+    trends = [trend for trend in build_trends(runs) if wanted in trend.id.casefold()]
+    if not trends:
+        matching = f" whose id contains {arguments.k!r}" if wanted else ""
+        raise ValueError(f"{', '.join(map(str, paths))}: holds no results{matching}")
+    trends.sort(key=lambda trend: trend.machine)
+    for _, group in itertools.groupby(trends, key=lambda trend: trend.machine):
+        of_machine = list(group)
+        print(one_line(machine_label(of_machine[0].hardware)))
+        for trend in of_machine:
+            _print_trend(trend)
+    return 0
+
+
+def _print_trend(trend: Trend) -> None:
+    latest, count = trend.points[-1].result, len(trend.points)
+    figures = ", ".join(filter(None, [duration(latest.seconds), rate(latest), latest.verdict]))
+    print(f"  {one_line(trend.id)}" + (f" ({trend.device})" if trend.device else ""))
+    print(f"    {_sparkline(trend)}  {count} run{'s' * (count != 1)}; last {one_line(figures)}")
+    for before, level in itertools.pairwise(trend.levels):
+        cause = level.cause or ""
+        change = (
+            "restart"
+            if NEW_WORKLOAD in cause
+            else f"step {signed_percent(level.seconds / before.seconds - 1)}"
+        )
+        date = (trend.points[level.start].run.time or "")[:10]
+        print(
+            f"    {change} to {duration(level.seconds)} at {one_line(', '.join(filter(None, [date, cause])))}"
+        )
+
+
+def _sparkline(trend: Trend) -> str:
+    seconds = [point.result.seconds for point in trend.points]
+    width = min(_SPARK_WIDTH, len(seconds))
+    edges = [index * len(seconds) // width for index in range(width + 1)]
+    medians = [statistics.median(seconds[start:stop]) for start, stop in itertools.pairwise(edges)]
+    low = min(medians)
+    span = max(max(medians), low * _LEAST_RANGE) - low
+    bars = _BARS if "utf" in (sys.stdout.encoding or "").lower() else _PLAIN_BARS
+    return "".join(bars[round((one - low) / span * (len(bars) - 1))] for one in medians)

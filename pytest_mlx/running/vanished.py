@@ -1,0 +1,40 @@
+"""Telling a benchmark that is gone from one that this run did not select."""
+
+from collections.abc import Iterable
+
+import pytest
+
+from pytest_mlx.options import SUITE_ID
+
+
+class Collected:
+    """The children of each file and class that pytest has looked into, selected or not."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._rootdir = config.rootpath
+        # Under --lf, pytest answers for some files without looking into them.
+        self._trusted = not config.getoption("lf", False)
+        self._children: dict[str, set[str]] = {}
+
+    def add(self, report: pytest.CollectReport) -> None:
+        if report.passed and self._trusted:
+            self._children.setdefault(report.nodeid, set()).update(child.nodeid for child in report.result)
+
+    def vanished(self, ids: Iterable[str]) -> tuple[str, ...]:
+        return tuple(sorted(filter(self._is_gone, ids)))
+
+    def _is_gone(self, result_id: str) -> bool:
+        parent = result_id.partition("::")[0]
+        if parent == SUITE_ID:
+            return False
+        if parent not in self._children:
+            try:
+                return not (self._rootdir / parent).exists()
+            except (OSError, ValueError):  # no file can have that name
+                return True
+        while (children := self._children.get(parent)) is not None and result_id not in children:
+            inner = next((child for child in children if result_id.startswith(f"{child}::")), None)
+            if inner is None:
+                return True
+            parent = inner
+        return False

@@ -1,0 +1,1 @@
+"""The built-in benchmarks that --mlx-bench adds to a run."""

@@ -1,0 +1,44 @@
+"""The list of built-in benchmarks. Their names are ids in stored histories: never rename one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from pytest_mlx.report.formatting import size
+from vllm_mlx.measure.bandwidth import DEFINITIONS, bandwidth_kernel, dispatch_kernel, sweep_sizes
+from vllm_mlx.measure.compute import MATMUL_DTYPES, QUANTIZED_BITS, matmul_kernel, quantized_kernel
+from vllm_mlx.measure.device import Target
+from vllm_mlx.measure.kernel import Kernel
+
+
+@dataclass(frozen=True)
+class Case:
+    kind: str
+    name: str
+    build: Callable[[], Kernel]
+    controls: tuple[str, ...]
+
+    @property
+    def test_name(self) -> str:
+        return f"test_{self.kind}[{self.name.replace(' ', '')}]"
+
+
+def cases(target: Target) -> list[Case]:
+    memory = "parallel" if target.name == "cpu" else "memory"
+
+    def large(name: str) -> Kernel:
+        return bandwidth_kernel(name, target, target.array_bytes)
+
+    return [
+        *(Case("bandwidth", name, partial(large, name), (memory,)) for name in DEFINITIONS),
+        *(
+            Case("sweep", size(one), partial(bandwidth_kernel, "add", target, one), (memory, "dispatch"))
+            for one in sweep_sizes(target)
+        ),
+        Case("dispatch", "latency", dispatch_kernel, ("latency",)),
+        *(Case("matmul", one, partial(matmul_kernel, target, one), ("compute",)) for one in MATMUL_DTYPES),
+        *(
+            Case("quantized", f"{bits}-bit", partial(quantized_kernel, target, bits), ("compute", memory))
+            for bits in QUANTIZED_BITS
+        ),
+    ]
