@@ -46,12 +46,15 @@ def pytest_sessionstart(session: pytest.Session) -> None:
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
-    plugins = session.config.pluginmanager
-    marked = any(mark.name in MARKERS for item in session.items for mark in item.iter_markers())
-    if marked and not plugins.has_plugin(_GATE):
-        from pytest_mlx.selection.gate import Gate
+    config, items = session.config, session.items
+    if config.option.collectonly or not any(
+        mark.name in MARKERS for item in items for mark in item.iter_markers()
+    ):
+        return
+    from pytest_mlx.selection.gate import Gate, evaluate
 
-        plugins.register(Gate(MARKERS), _GATE)
+    if evaluate(config, items, MARKERS) and not config.pluginmanager.has_plugin(_GATE):
+        config.pluginmanager.register(Gate(), _GATE)
 
 
 @pytest.hookimpl(optionalhook=True)
