@@ -1,11 +1,13 @@
 """What every report says about a run, in plain text that each format then escapes."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from pytest_mlx.report import formatting
 from pytest_mlx.tracking.records import Result, Run
+from pytest_mlx.tracking.result_file import parse_time
 
-COLUMNS = ("Time", "Rate", "Of peak", "Change", "Peak memory", "Verdict")
+_SAME = "with no clear change"
 
 
 class Problem(NamedTuple):
@@ -26,10 +28,8 @@ def problems(run: Run) -> list[Problem]:
 
 
 def headline(run: Run) -> str:
-    """Like "1 regression, 2 new and 9 unchanged"."""
-    counts = dict.fromkeys(
-        ("regression", "failed", "inconclusive", "faster", "new", "unchanged", "measured"), 0
-    )
+    """Like "1 regression, 2 new, 9 with no clear change"."""
+    counts = dict.fromkeys(("regression", "failed", "inconclusive", "faster", "new", _SAME, "measured"), 0)
     for result in run.results:
         counts[_category(result)] += 1
     parts = [f"{n} {word}{'s' * (word == 'regression' and n > 1)}" for word, n in counts.items() if n]
@@ -49,23 +49,35 @@ def is_credible(result: Result) -> bool:
     return (is_regression(result) or result.failure is not None) and (result.efficiency or 0) <= 1
 
 
-def cells(result: Result) -> list[str]:
-    """The text under each of COLUMNS."""
-    return [
-        formatting.duration(result.seconds),
-        formatting.rate(result) or "",
-        "" if result.efficiency is None else formatting.percent(result.efficiency),
-        formatting.signed_percent(result.change.estimate) if result.change else "",
-        formatting.size(result.peak_memory_bytes) if result.peak_memory_bytes else "",
-        _verdict(result),
-    ]
+def label(result: Result) -> str:
+    """The id on one line; a built-in benchmark's without its file."""
+    return formatting.one_line(result.id.rpartition("::")[2] if result.kind else result.id)
+
+
+def table(results: Sequence[Result]) -> dict[str, list[str]]:
+    """The cells under each heading, leaving out a column that would be empty."""
+    rows = [_cells(result) for result in results]
+    columns = {heading: [row[heading] for row in rows] for heading in (rows[0] if rows else ())}
+    return {heading: cells for heading, cells in columns.items() if any(cells)}
+
+
+def judgement(run: Run) -> str | None:
+    """How the bandwidth was judged, as a sentence."""
+    return run.judging and run.judging[0].upper() + run.judging[1:].removesuffix(".") + "."
+
+
+def moment(run: Run) -> str | None:
+    if not run.time:
+        return None
+    time = parse_time(run.time)
+    return f"{time:%Y-%m-%d %H:%M} {time.tzname()}"
 
 
 def provenance(run: Run) -> list[str]:
     """When, at which commit and with which versions."""
     commit = run.commit and f"commit {run.commit[:10]}" + (" (modified)" if run.dirty else "")
     versions = (f"{name} {version}" for name, version in run.versions.items())
-    return list(filter(None, (run.time, commit, run.branch and f"branch {run.branch}", *versions)))
+    return list(filter(None, (moment(run), commit, run.branch and f"branch {run.branch}", *versions)))
 
 
 def cautions(run: Run) -> list[str]:
@@ -80,6 +92,18 @@ def cautions(run: Run) -> list[str]:
     return [note for note, applies in notes.items() if applies]
 
 
+def _cells(result: Result) -> dict[str, str]:
+    return {
+        "Time": formatting.duration(result.seconds),
+        "Rate": formatting.rate(result),
+        "Of peak": "" if result.efficiency is None else formatting.percent(result.efficiency),
+        "Time change": formatting.signed_percent(result.change.estimate) if result.change else "",
+        "Speedup": f"{formatting.significant(result.speedup)}x" if result.speedup else "",
+        "Peak memory": formatting.size(result.peak_memory_bytes) if result.peak_memory_bytes else "",
+        "Verdict": _verdict(result),
+    }
+
+
 def _category(result: Result) -> str:
     if is_regression(result):
         return "regression"
@@ -87,7 +111,7 @@ def _category(result: Result) -> str:
         return "failed"
     if result.verdict in ("inconclusive", "faster", "new"):
         return result.verdict
-    return "unchanged" if result.verdict == "same" else "measured"
+    return _SAME if result.verdict == "same" else "measured"
 
 
 def _verdict(result: Result) -> str:

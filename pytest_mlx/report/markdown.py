@@ -40,11 +40,11 @@ def _section(run: Run) -> Iterator[str]:
         for problem in problems:
             yield f"- **{problem.title}**: {_code(problem.result.id)}<br>{_prose(problem.message)}"
         yield ""
-    if best := findings.best_bandwidth(run):
+    if judgement := findings.judgement(run):
+        yield from (_text(judgement), "")
+    elif best := findings.best_bandwidth(run):
         share = "" if best.efficiency is None else f", {percent(best.efficiency)} of peak"
         yield from (f"Best bandwidth: **{rate(best)}**{share}.", "")
-    if run.judging:
-        yield from (f"Judging: {_text(run.judging)}", "")
     yield from _table("Your benchmarks", [one for one in run.results if one.kind is None])
     yield from _table("Built-in suite", [one for one in run.results if one.kind is not None])
     unsure = [one for one in run.results if one.verdict == "inconclusive" and one.reason]
@@ -59,15 +59,13 @@ def _section(run: Run) -> Iterator[str]:
 def _table(title: str, results: list[Result]) -> Iterator[str]:
     if not results:
         return
-    rows = [findings.cells(one) for one in results]
-    used = [index for index in range(len(findings.COLUMNS)) if any(row[index] for row in rows)]
-    names = [findings.COLUMNS[index] for index in used]
+    columns = findings.table(results)
     yield from (f"### {title}", "")
-    yield f"| Benchmark | {' | '.join(names)} |"
-    yield "|:--|" + "".join(":--|" if name == "Verdict" else "--:|" for name in names)
-    for result, row in zip(results, rows, strict=True):
-        name = _code(result.id.rpartition("::")[2] if result.kind else result.id).replace("|", r"\|")
-        yield f"| {name} | {' | '.join(_text(row[index]) for index in used)} |"
+    yield f"| Benchmark | {' | '.join(columns)} |"
+    yield "|:--|" + "".join(":--|" if heading == "Verdict" else "--:|" for heading in columns)
+    for result, cells in zip(results, zip(*columns.values(), strict=True), strict=True):
+        name = _code(findings.label(result)).replace("|", r"\|")
+        yield f"| {name} | {' | '.join(map(_text, cells))} |"
     yield ""
 
 

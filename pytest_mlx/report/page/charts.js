@@ -13,6 +13,11 @@ function axis(title, more = {}) {
   return { title: { text: title, standoff: 8 }, automargin: true, fixedrange: true, ...lines, ...more };
 }
 
+function logAxis(title, values) {
+  const dtick = largest(values) / Math.min(...values) > 100 ? 1 : "D2"; // decades, or 1, 2 and 5 of each
+  return axis(title, { type: "log", dtick, minorloglabels: "complete", exponentformat: "none" });
+}
+
 function bars(rows) {
   if (!rows.length) return null;
   const y = rows.map((_, index) => index);
@@ -113,8 +118,8 @@ function rooflineChart({ roofline: { gbs, roofs, points } }) {
       return `${plain(point.id)}<br>${number(point.gflops)} GFLOP/s${bound}`;
     }),
   });
-  const log = { type: "log", dtick: 1, exponentformat: "none", separatethousands: true };
-  return { data, layout: { xaxis: axis("FLOP per byte", log), yaxis: axis("GFLOP/s", log) } };
+  const [x, y] = [data.flatMap((trace) => trace.x), data.flatMap((trace) => trace.y)];
+  return { data, layout: { xaxis: logAxis("FLOP per byte", x), yaxis: logAxis("GFLOP/s", y) } };
 }
 
 function trendChart({ runs }, trend) {

@@ -60,7 +60,11 @@ def _roofline(results: list[Result], best: Result | None) -> dict[str, Any]:
 
 
 def _stamp(run: Run) -> dict[str, str | None]:
-    return {"time": run.time, "commit": run.commit and run.commit[:10], "mlx": run.versions.get("MLX")}
+    return {
+        "time": findings.moment(run),
+        "commit": run.commit and run.commit[:10],
+        "mlx": run.versions.get("MLX"),
+    }
 
 
 def _trend(trend: Trend, positions: dict[int, int]) -> dict[str, Any]:
