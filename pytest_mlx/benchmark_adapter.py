@@ -10,6 +10,9 @@ if TYPE_CHECKING:
     from pytest_mlx.tracking.records import Result
 
 _MODE = "mlx_benchmark(...)"
+_TABLE_FLAGS = tuple(
+    f"--benchmark-{name}" for name in ("only", "enable", "columns", "sort", "group-by", "name", "time-unit")
+)
 _FIGURES = (
     "device",
     "bandwidth_gbs",
@@ -69,7 +72,7 @@ def hand_over(benchmark: Any, result: Result) -> None:
 def hide_table(config: pytest.Config, ours: set[str]) -> None:
     """Its table needs 200 columns and repeats ours. It stays if it has more to say, or was asked for."""
     session = _session(config)
-    asked = any(str(argument).startswith("--benchmark-") for argument in config.invocation_params.args)
+    asked = any(str(argument).startswith(_TABLE_FLAGS) for argument in config.invocation_params.args)
     if session is None or asked or session.compare or session.compare_fail or session.histogram:
         return
     if all(benchmark.fullname in ours for benchmark in session.benchmarks):

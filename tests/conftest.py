@@ -16,3 +16,12 @@ def _no_outer_settings(monkeypatch):
 @pytest.fixture
 def project(pytester, monkeypatch):
     return Project(pytester, monkeypatch)
+
+
+@pytest.fixture
+def broken_mlx(tmp_path, monkeypatch):
+    """Child processes find an MLX whose library is missing."""
+    package = tmp_path / "broken" / "mlx"
+    package.mkdir(parents=True)
+    (package / "__init__.py").write_text("raise ImportError('libmlx.so: cannot open shared object file')")
+    monkeypatch.setenv("PYTHONPATH", str(package.parent), prepend=os.pathsep)

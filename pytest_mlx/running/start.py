@@ -31,9 +31,10 @@ def start(config: pytest.Config) -> None:
     if config.getoption("mlx_save") and not is_timing(config):
         raise pytest.UsageError("--mlx-save needs --mlx-bench: without it there is nothing to save")
     if options.bench:
+        session = benchmarking(config)
         from pytest_mlx.suite.collection import SuiteCollection
 
-        config.pluginmanager.register(SuiteCollection(config, benchmarking(config)), "mlx-suite")
+        config.pluginmanager.register(SuiteCollection(config, session), "mlx-suite")
     elif options.device != "auto" and not mlx_problem(real_machine(config)):
         benchmarking(config)  # it sets the default device
     if writes_files(config):

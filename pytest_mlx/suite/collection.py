@@ -89,6 +89,9 @@ def _item(module: pytest.Module, name: str, body: _Body) -> pytest.Function:
         body(request.node, benchmark)
 
     item = pytest.Function.from_parent(module, name=name, callobj=built_in_benchmark)
+    # From 9.2, pytest holds an id in parts, and --lf compares them with those that it parses from text.
+    if parts := getattr(item, "_id", None):
+        setattr(item, "_id", parts.parse(item.nodeid))  # noqa: B010
     # The project's autouse fixtures could change the device, or need things that the suite does not have.
     item.fixturenames[:] = ["request", "benchmark"]
     item.add_marker("mlx_benchmark")

@@ -36,6 +36,8 @@ def settle(
     """A clean measurement ends the matter. Otherwise the middle one stands, so that no single one decides."""
     attempts = [judge(first, baseline, rules)]
     while attempts[-1].doubtful and len(attempts) < ATTEMPTS:
+        if sum(one.result.verdict == "slower" for one in attempts) >= 2:
+            break
         if attempts[-1].machine_slow and not patience.pause():
             break
         attempts.append(judge(measure_again(), baseline, rules))

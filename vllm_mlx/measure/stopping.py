@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 _IQR_PER_SIGMA = 1.349
@@ -19,15 +19,23 @@ class StoppingRule:
     precise_after_rounds: int = 20
     precise_after_seconds: float = 0.1
     max_rounds: int = 120
+    # A drifting machine never gives precise times, but its ratios to a control workload do settle.
+    ratio_precision: float = 0.01
+    ratio_after_rounds: int = 50
 
-    def done(self, samples: Sequence[float], elapsed_seconds: float) -> bool:
+    def done(
+        self, samples: Sequence[float], elapsed_seconds: float, ratios: Iterable[Sequence[float]] = ()
+    ) -> bool:
         if len(samples) < max(1, self.min_rounds):
             return False
         if elapsed_seconds >= self.max_seconds or len(samples) >= self.max_rounds:
             return True
         if len(samples) < self.precise_after_rounds or elapsed_seconds < self.precise_after_seconds:
             return False
-        return standard_error(relative_spread(samples), len(samples)) <= self.precision
+        if _error_of(samples) <= self.precision:
+            return True
+        enough = len(samples) >= self.ratio_after_rounds
+        return enough and any(_error_of(series) <= self.ratio_precision for series in ratios)
 
     def warm(self, samples: Sequence[float], elapsed_seconds: float) -> bool:
         """Warm once the last three rounds are no faster than the three before them."""
@@ -42,6 +50,10 @@ def relative_spread(samples: Sequence[float]) -> float:
         return 0.0
     low, middle, high = statistics.quantiles(samples, n=4, method="inclusive")
     return (high - low) / 2 / middle
+
+
+def _error_of(samples: Sequence[float]) -> float:
+    return standard_error(relative_spread(samples), len(samples))
 
 
 def standard_error(spread: float, count: int) -> float:

@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from vllm_mlx.json_file import MIB
@@ -40,7 +40,11 @@ class Measurement:
         return relative_spread(self.samples)
 
     def ratios_to(self, control: str) -> list[float]:
-        return [own / other for own, other in zip(self.samples, self.controls[control], strict=True)]
+        return _ratios(self.samples, self.controls[control])
+
+
+def _ratios(samples: Sequence[float], control: Sequence[float]) -> list[float]:
+    return [own / other for own, other in zip(samples, control, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -83,7 +87,9 @@ def measure(workload: Workload, rule: StoppingRule, controls: Controls | None = 
     samples: list[float] = []
     control_samples: dict[str, list[float]] = {name: [] for name in controls}
     elapsed = 0.0
-    while not rule.done(samples, elapsed) and len(samples) < max(1, rule.min_rounds, plan.max_rounds):
+    while len(samples) < max(1, rule.min_rounds, plan.max_rounds):
+        if rule.done(samples, elapsed, (_ratios(samples, times) for times in control_samples.values())):
+            break
         if rewarm:  # the controls have pushed its data out of the caches
             workload.run(1)
         start = time.perf_counter()

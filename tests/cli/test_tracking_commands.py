@@ -1,0 +1,155 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+from pytest_mlx.cli import main
+from pytest_mlx.tracking.acceptance import read_acceptance, selects
+from pytest_mlx.tracking.history import file_name
+from pytest_mlx.tracking.result_file import dump_run
+from tests.tracking.series import ID, MAC, result, run
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def call(*words):
+        status = main([str(word) for word in words])
+        return status, "".join(capsys.readouterr())
+
+    return call
+
+
+@pytest.fixture
+def save(tmp_path):
+    def write(one, folder=".mlx-bench"):
+        path = tmp_path / folder / file_name(one)
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(dump_run(one))
+        return path
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("new", "flags", "status", "text"),
+    [
+        (result(1.02), [], 0, "same"),
+        (result(1.5), [], 1, "1.00 s -> 1.50 s, +50.0%"),
+        (result(0.5), [], 0, "faster"),
+        (result(1.15), [], 0, "only a change over 20% counts"),
+        (result(1.15), ["--tolerance=10%"], 1, "slower"),
+        (result(1.5), ["--tolerance=60"], 0, "same"),
+        (result(2, control=2), [], 0, "the machine itself is slow"),
+        (result(peak_memory_bytes=10**9), [], 1, "peak memory is larger"),
+        (result(9, workload={"bytes": "9"}), [], 0, "workload changed"),
+        (result(9, id="renamed"), [], 0, f"vanished     {ID}"),
+        (result(), ["--tolerance=0.05"], 2, "ambiguous"),
+    ],
+)
+def test_compare(command, save, new, flags, status, text):
+    found, output = command("compare", save(run(1, result())), save(run(2, new)), *flags)
+    assert (found, text in output) == (status, True), output
+
+
+def test_compare_with_a_history_sees_smaller_changes(command, save):
+    for index in range(5):
+        save(run(index, result()))
+    assert command("compare", ".mlx-bench", save(run(9, result(1.1)), "new"))[0] == 1
+
+
+def test_unlike_machines_are_refused_unless_forced(command, save):
+    files = save(run(1, result())), save(run(2, result(2, control=2), hardware=replace(MAC, chip_name="M1")))
+    status, output = command("compare", *files)
+    assert (status, "M3 Max against M1" in output) == (2, True)
+    assert command("compare", *files, "--force")[0] == 1
+
+
+@pytest.mark.parametrize("content", [None, "", "[]", '{"format": 2}', '{"benchmarks": [{"name": "x"}]}'])
+def test_compare_names_a_bad_file(command, save, tmp_path, content):
+    if content is not None:
+        (tmp_path / "bad.json").write_text(content)
+    status, output = command("compare", "bad.json", save(run(1, result())))
+    assert (status, "bad.json" in output) == (2, True)
+
+
+def test_files_with_only_the_documented_keys_compare(command, tmp_path):
+    for name, seconds in (("old", 1), ("new", 2)):
+        document = {
+            "format": 1,
+            "hardware": {"chip_name": "M1"},
+            "results": [{"id": "x", "seconds": seconds}],
+        }
+        (tmp_path / name).write_text(json.dumps(document))
+    assert [command("compare", "old", other)[0] for other in ("old", "new")] == [0, 1]
+
+
+def test_pytest_benchmarks_own_files_are_read(project, capsys):
+    project.pytester.makepyfile(test_it="def test_it(benchmark):\n    benchmark(sorted, range(100))")
+    project.run("--benchmark-json=old.json", "--benchmark-autosave", "--benchmark-max-time=0.01")
+    document = json.loads((project.path / "old.json").read_text())
+    document["benchmarks"][0]["stats"]["median"] *= 9
+    (project.path / "new.json").write_text(json.dumps(document))
+    assert [main(["compare", "old.json", other]) for other in ("old.json", "new.json")] == [0, 1]
+    capsys.readouterr()
+    assert main(["history", ".benchmarks"]) == 0
+    assert "test_it.py::test_it" in capsys.readouterr().out
+
+
+def test_history_shows_each_machine_and_where_a_step_began(command, save, tmp_path):
+    for index in range(10):
+        save(run(index, result(1.3 if index >= 6 else 1, id="a\x1b[2J\nb")))
+    save(run(1, result(), hardware=replace(MAC, chip_name="M1")))
+    (tmp_path / ".mlx-bench" / "stray").write_text("?")
+    status, output = command("history")
+    assert status == 0
+    for text in (
+        "M3 Max, 40 GPU",
+        "M1, 40",
+        "10 runs",
+        "step +30.0% to 1.30 s at 2026-01-01, commit c0006",
+        "stray",
+    ):
+        assert text in output
+    assert r"a\x1b[2J\nb" in output
+    assert "M3 Max" not in command("history", "-k", "TEST_IT")[1]
+
+
+def test_history_without_one_says_how_to_start(command):
+    status, output = command("history")
+    assert (status, "--mlx-save" in output) == (2, True)
+
+
+def test_accept_finds_the_projects_history_from_a_subfolder(command, tmp_path, monkeypatch):
+    (tmp_path / "pyproject.toml").write_text('[tool.pytest.ini_options]\nmlx_history = "perf"')
+    (tmp_path / "inner").mkdir()
+    monkeypatch.chdir(tmp_path / "inner")
+    assert command("accept", ID, "--reason", "more precise")[0] == 0
+    [accepted] = map(read_acceptance, tmp_path.glob("perf/accepted/*"))
+    assert (accepted.ids, accepted.reason) == ((ID,), "more precise")
+
+
+def test_accept_warns_of_a_mistyped_id(command, save):
+    save(run(1, result()))
+    assert f"did you mean {ID}?" in command("accept", "test_it.py::test_ti", "--reason=x")[1]
+
+
+@pytest.mark.parametrize("words", [["--reason=x"], [ID, "--reason= "], ["--from=missing.json", "--reason=x"]])
+def test_accept_refuses_to_write_an_empty_acceptance(command, tmp_path, words):
+    assert command("accept", *words)[0] == 2
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("given", "covered"),
+    [
+        ("a/b.py::test_x[1]", True),
+        ("a/b.py::test_x", True),
+        ("a/b.py", True),
+        ("a/", True),
+        ("a/b.py::test", False),
+    ],
+)
+def test_an_id_covers_what_it_would_select(given, covered):
+    assert selects(given, "a/b.py::test_x[1]") is covered
