@@ -15,16 +15,17 @@ def matrix(pytester):
         """
     )
 
-    def run(*chips):
+    def run(*chips, flags=()):
         for chip in chips:
-            pytester.runpytest(f"--mlx-simulate={chip}", f"--mlx-json={chip}.json")
+            pytester.runpytest_subprocess(f"--mlx-simulate={chip}", f"--mlx-json={chip}.json", *flags)
         return [f"{chip}.json" for chip in chips]
 
     return run
 
 
-def test_a_test_that_every_runner_skipped_is_named(matrix, capsys):
-    files = matrix("M1", "M3Max")
+@pytest.mark.parametrize("flags", [(), ("-n2",), ("--setup-plan",)])
+def test_a_test_that_every_runner_skipped_is_named(matrix, capsys, flags):
+    files = matrix("M1", "M3Max", flags=flags)
     capsys.readouterr()
     assert main(["coverage", *files]) == 1
     output = capsys.readouterr().out
