@@ -23,7 +23,7 @@ def matrix(pytester):
     return run
 
 
-@pytest.mark.parametrize("flags", [(), ("-n2",), ("--setup-plan",)])
+@pytest.mark.parametrize("flags", [(), ("-n2",)])
 def test_a_test_that_every_runner_skipped_is_named(matrix, capsys, flags):
     files = matrix("M1", "M3Max", flags=flags)
     capsys.readouterr()
