@@ -1,5 +1,6 @@
 """The worker that vLLM's engine drives: a thin adapter to `vllm_mlx.runtime`."""
 
+import os
 from typing import Any
 
 import mlx.core as mx
@@ -40,6 +41,8 @@ class MLXWorker(WorkerBase):
     def init_device(self) -> None:
         self.current_platform.seed_everything(self.model_config.seed)
         maybe_set_recommended_wired_limit()
+        # MLX's CUDA build raises once it has seen many shapes, as a server does in the end.
+        os.environ.setdefault("MLX_ENABLE_CACHE_THRASHING_CHECK", "0")
         self._communicator = connect(
             self.parallel_config, self.rank, self.local_rank, self.distributed_init_method
         )

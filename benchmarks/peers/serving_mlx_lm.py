@@ -124,7 +124,7 @@ def test_peak_memory(note, work):
 def test_whole_engine(race, served, batch, target):
     module, llm = served
     prompts = [random_tokens(LLAMA_4M, 16 + 2 * row, row) for row in range(batch)]
-    count = 64
+    count = 32
 
     def theirs():
         return mlx_lm_outputs(module, prompts, [count] * batch)

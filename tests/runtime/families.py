@@ -35,6 +35,7 @@ CONFIGS = {
         sliding_window_pattern=2,
         query_pre_attn_scalar=16,
     ),
+    "gemma2-one-mask": _family("gemma2", "Gemma2ForCausalLM", num_attention_heads=6, num_key_value_heads=3),
     "qwen3-experts": _family(
         "qwen3_moe",
         "Qwen3MoeForCausalLM",

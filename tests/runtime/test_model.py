@@ -23,7 +23,10 @@ def test_shapes_come_from_the_model():
 
 
 def test_only_models_that_need_it_give_up_ragged_rows():
-    assert [name for name in CONFIGS if not prepare(families.module(name)).ragged] == ["llama-dynamic-rope"]
+    assert [name for name in CONFIGS if not prepare(families.module(name)).ragged] == [
+        "llama-dynamic-rope",
+        "gemma2-one-mask",
+    ]
 
 
 @pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16])

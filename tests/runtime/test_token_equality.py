@@ -60,7 +60,7 @@ def test_preemption(module):
 
 
 def test_rows_outgrow_their_dense_columns():
-    check(families.module("gemma3-window"), [(prompt(240), 40), (prompt(200), 70)])
+    check(families.module("gemma3-window"), [(prompt(240), 50), (prompt(200), 90)])
 
 
 def test_padded_prefill(module, monkeypatch):

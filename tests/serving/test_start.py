@@ -4,6 +4,10 @@ import json
 
 import pytest
 
+from benchmarks.harness.engine import add_tokenizer
+from benchmarks.harness.models import save
+from tests.runtime import families
+from tests.runtime.families import prompt
 from tests.serving.engines import engine, greedy, run, tokens_of
 from vllm_mlx.runtime.memory import WORKSPACE_SHARE, device_memory
 
@@ -59,7 +63,26 @@ def test_the_pool_follows_the_share_of_memory(start):
     assert gained == pytest.approx(0.01 * device_memory().total * (1 - WORKSPACE_SHARE), rel=0.01)
 
 
+def test_a_small_model_does_not_take_all_memory_unasked(start):
+    cache = start("llama", **BY_SHARE).llm_engine.vllm_config.cache_config
+    assert cache.num_gpu_blocks * cache.block_size == 131_072
+
+
 def test_the_longest_sequence_can_be_fitted_to_the_pool(start):
     llm = start("llama", max_model_len=-1, kv_cache_memory_bytes=2**17)
     assert llm.llm_engine.model_config.max_model_len <= 256
     assert len(tokens_of(run(llm, [[5]], greedy(200)))[0]) == 200
+
+
+def test_the_text_half_of_a_model_that_takes_images(tmp_path):
+    text = families.CONFIGS["gemma3-window"]
+    config = {
+        "model_type": "gemma3",
+        "architectures": ["Gemma3ForConditionalGeneration"],
+        "text_config": text,
+    }
+    config |= {"vocab_size": families.VOCAB}
+    module = families.sensitive(config)
+    folder = add_tokenizer(save(tmp_path, module, config))
+    with engine(str(folder), language_model_only=True) as llm:
+        assert tokens_of(run(llm, [prompt(30)], greedy(8))) == [families.greedy(module, prompt(30), 8)]

@@ -103,7 +103,9 @@ def prepare(module: Any) -> ServedModel:
         mx.eval(weight)
     mx.clear_cache()
     weight_bytes = sum(weight.nbytes for weight in weights)
-    return ServedModel(module, layers, vocab_size, weight_bytes, _takes_row_offsets(module, layers))
+    # Two sizes: a model that lays the mask's rows over its heads gets by when the two counts are equal.
+    ragged = all(_takes_row_offsets(module, layers, rows) for rows in (2, 3))
+    return ServedModel(module, layers, vocab_size, weight_bytes, ragged)
 
 
 def run_one_token(model: ServedModel) -> None:
@@ -149,13 +151,12 @@ def _is_plain(cache: Any) -> bool:
     return type(cache) is KVCache or (type(cache) is RotatingKVCache and cache.keep == 0)
 
 
-def _takes_row_offsets(module: Any, layers: tuple[LayerShape, ...]) -> bool:
-    rows = 3
+def _takes_row_offsets(module: Any, layers: tuple[LayerShape, ...], rows: int) -> bool:
     caches = _blank_caches(layers, Positions(mx.arange(rows), rows), rows)
     try:
         logits = module(mx.zeros((rows, 1), mx.int32), cache=caches)
     except (TypeError, ValueError):
-        # The model does Python arithmetic on its position, as dynamic RoPE scaling does.
+        # The model takes no mask for each row, or does Python arithmetic on its position.
         return False
     return tuple(logits.shape[:2]) == (rows, 1)
 

@@ -1,6 +1,6 @@
 """vLLM's memory options as a budget for the runtime."""
 
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from typing import cast
 
 import mlx.core as mx
@@ -10,6 +10,10 @@ from vllm_mlx.distributed import MLXCommunicator
 from vllm_mlx.runtime import memory
 from vllm_mlx.runtime.memory import Budget, DeviceMemory, Needs
 from vllm_mlx.runtime.model import ServedModel
+
+# The memory is the user's desktop too. Unless asked for a share, stop at the larger of these.
+DEFAULT_POOL_TOKENS = 2**17
+DEFAULT_POOL_SEQUENCES = 4
 
 
 def plan_budget(config: VllmConfig, model: ServedModel, communicator: MLXCommunicator | None) -> Budget:
@@ -42,4 +46,8 @@ def _own_budget(config: VllmConfig, model: ServedModel, device: DeviceMemory) ->
         return memory.around_pool(blocks * block_bytes, device, needs, "--num-gpu-blocks-override")
     if cache.kv_cache_memory_bytes:
         return memory.around_pool(cache.kv_cache_memory_bytes, device, needs, "--kv-cache-memory-bytes")
-    return memory.from_utilization(cache.resolved_gpu_memory_utilization, device, needs)
+    budget = memory.from_utilization(cache.resolved_gpu_memory_utilization, device, needs)
+    if cache.gpu_memory_utilization is not None:
+        return budget
+    tokens = max(DEFAULT_POOL_TOKENS, DEFAULT_POOL_SEQUENCES * options.max_model_len)
+    return replace(budget, pool=min(budget.pool, tokens * model.kv_bytes_per_token))
