@@ -84,7 +84,7 @@ def test_the_charts_hold_the_runs_figures(open_page, run):
     sweep = traces(page, "sweep")["measured"]
     assert (sweep["x"], sweep["y"]) == ([2**20, 2**26], [90, 340])
     roofline = traces(page, "roofline")
-    assert (roofline["your benchmarks"]["x"], roofline["your benchmarks"]["y"]) == ([10], [333])
+    assert (roofline["yours"]["x"], roofline["yours"]["y"]) == ([10], [333])
     ridge = (roofline["memory"]["x"][-1], roofline["memory"]["y"][-1])
     assert (
         ridge

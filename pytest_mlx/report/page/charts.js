@@ -15,7 +15,7 @@ function axis(title, more = {}) {
 
 function logAxis(title, values) {
   const dtick = largest(values) / Math.min(...values) > 100 ? 1 : "D2"; // decades, or 1, 2 and 5 of each
-  return axis(title, { type: "log", dtick, minorloglabels: "complete", exponentformat: "none" });
+  return axis(title, { type: "log", dtick, minorloglabels: "complete", exponentformat: "none", separatethousands: true });
 }
 
 function bars(rows) {
@@ -23,10 +23,11 @@ function bars(rows) {
   const y = rows.map((_, index) => index);
   const common = { type: "bar", orientation: "h", y, hoverinfo: "text", textposition: "none" };
   const labels = rows.map((row) => number(row.gbs) + (row.share ? ` (${row.share})` : ""));
-  const peaks = [...new Set(rows.map((row) => row.peak).filter(Boolean))];
+  const peaks = [...new Set(rows.map((row) => row.peak))];
+  const known = peaks.some(Boolean);
   const peak = {
     ...common,
-    name: peaks.length === 1 ? `peak, ${number(peaks[0])} GB/s` : "peak",
+    name: known && peaks.length === 1 ? `peak, ${number(peaks[0])} GB/s` : "peak",
     x: rows.map((row) => row.peak),
     hovertext: rows.map((row) => row.peak && `peak ${number(row.peak)} GB/s`),
     marker: { color: color("line") },
@@ -45,10 +46,10 @@ function bars(rows) {
   };
   const names = rows.map((row) => plain(short(row.name)));
   return {
-    data: peaks.length ? [peak, measured] : [measured],
+    data: known ? [peak, measured] : [measured],
     layout: {
       barmode: "overlay",
-      showlegend: peaks.length > 0,
+      showlegend: known,
       xaxis: axis("GB/s", { rangemode: "tozero" }),
       yaxis: axis("", { tickvals: y, ticktext: names, ticklabelstandoff: 6, autorange: "reversed", showgrid: false }),
     },
@@ -78,6 +79,7 @@ function sweepChart({ sweep, peak }) {
     y: sweep.map((point) => point.gbs),
     mode: "lines+markers",
     line: { color: color("accent") },
+    cliponaxis: false,
     hoverinfo: "text",
     hovertext: sweep.map((point) => `${point.size}: ${number(point.gbs)} GB/s`),
   };
@@ -107,7 +109,7 @@ function rooflineChart({ roofline: { gbs, roofs, points } }) {
     data.unshift(rule("memory", [left, end], [left * gbs, end * gbs], { color: color("accent"), width: 2 }));
   }
   data.push({
-    name: "your benchmarks",
+    name: "yours",
     x: points.map((point) => point.intensity),
     y: points.map((point) => point.gflops),
     mode: "markers",
