@@ -15,7 +15,7 @@ def fast_distances(points, centres):
 
 @pytest.fixture
 def points():
-    return mx.random.normal((512, 64), key=mx.random.key(0))
+    return mx.random.normal((2048, 64), key=mx.random.key(0))
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def centres():
     return mx.random.normal((128, 64), key=mx.random.key(1))
 
 
-@pytest.mark.mlx_benchmark(flops=2 * 512 * 128 * 64, max_memory="4MB")
+@pytest.mark.mlx_benchmark(flops=2 * 2048 * 128 * 64, max_memory="16MB")
 def test_distances(mlx_benchmark, points, centres):
     distances = mlx_benchmark(fast_distances, points, centres)
     assert mx.allclose(distances, reference_distances(points, centres), rtol=1e-2)

@@ -32,6 +32,7 @@ def to_result(result_id: str, target: Target, timing: Measurement) -> Result:
         leak_bytes_per_call=timing.memory.leak_bytes,
         control_seconds={name: _rounded(seconds / statistics.median(one)) for name, one in ratios.items()},
         control_spread={name: _rounded(relative_spread(one)) for name, one in ratios.items()},
+        control_response={name: tuple(round(one, 4) for one in timing.response_to(name)) for name in ratios},
     )
 
 

@@ -27,6 +27,7 @@ class Point:
     value: float
     error: float = 0.0  # the standard error within the run
     machine: float = 0.0
+    response: tuple[float, ...] = (0.0, 0.0)  # how `machine` and `value` moved together within the run
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def estimate_change(
 
     least = _ASSUMED_SPREAD if len(earlier) >= FEW_RUNS else _ASSUMED_SPREAD_OF_FEW
     assumed = max(least, statistics.median(point.error for point in earlier))
-    slope, slope_variance, residuals = _fit(earlier, assumed)
+    slope, slope_variance, residuals = _fit(earlier, now.response, assumed)
     degrees = _ASSUMED_RUNS + len(residuals)
     variance = (_ASSUMED_RUNS * assumed**2 + sum(one**2 for one in residuals) / 2) / degrees
 
@@ -70,11 +71,13 @@ def estimate_change(
     return Estimate(now.value - level, quantile * error, math.sqrt(variance), anchored)
 
 
-def _fit(points: Sequence[Point], assumed_spread: float) -> tuple[float, float, list[float]]:
+def _fit(
+    points: Sequence[Point], response: tuple[float, ...], assumed_spread: float
+) -> tuple[float, float, list[float]]:
     """A ridge regression of the value on the machine's speed: slope, its variance, and residuals.
 
     It works on the differences between successive runs, clipped, so that a step or a stray run is not
-    taken for noise.
+    taken for noise; and on the differences within each run, the present one included.
     """
     pairs = list(itertools.pairwise(points))
     moves = [after.machine - before.machine for before, after in pairs]
@@ -83,7 +86,8 @@ def _fit(points: Sequence[Point], assumed_spread: float) -> tuple[float, float, 
         limit = 3 * max(_MAD_TO_SIGMA * statistics.median_low(map(abs, steps)), math.sqrt(2) * assumed_spread)
         steps = [max(-limit, min(limit, step)) for step in steps]
     ridge = 2 * (assumed_spread / _ASSUMED_MISMATCH) ** 2
-    weight = ridge + sum(move**2 for move in moves)
-    slope = sum(move * step for move, step in zip(moves, steps, strict=True)) / weight
+    evidence = [*zip(moves, steps, strict=True), *(point.response for point in points), response]
+    weight = ridge + sum(move**2 for move, _ in evidence)
+    slope = sum(move * step for move, step in evidence) / weight
     residuals = [step - slope * move for move, step in zip(moves, steps, strict=True)]
     return slope, _ASSUMED_MISMATCH**2 * ridge / weight, residuals

@@ -75,6 +75,8 @@ class Result:
     # For each control workload: `seconds` over the median ratio of paired rounds, and that ratio's spread.
     control_seconds: dict[str, float] = field(default_factory=dict, hash=False)
     control_spread: dict[str, float] = field(default_factory=dict, hash=False)
+    # How the control, and the ratio to it, changed from the fast rounds to the slow ones: two logarithms.
+    control_response: dict[str, tuple[float, ...]] = field(default_factory=dict, hash=False)
     verdict: str | None = None  # "new", "same", "faster", "slower" or "inconclusive"
     reason: str | None = None  # why, where the verdict needs explaining
     change: Change | None = None

@@ -14,6 +14,7 @@ from vllm_mlx.json_file import MIB, BadFileError, check_format, read_json_object
 MAX_FILE_BYTES = 64 * MIB
 # Nothing real is outside these, and inside them no ratio or square of two times overflows.
 _SECONDS = (1e-15, 1e9)
+_LARGEST_LOG = 100
 
 
 def dump_run(run: Run) -> str:
@@ -54,6 +55,8 @@ def check_times(result: Result) -> None:
     times = [result.seconds, *result.samples, *result.control_seconds.values()]
     if result.anchor:
         times += [result.anchor.seconds, *result.anchor.control_seconds.values()]
+    if any(len(pair) != 2 or max(map(abs, pair)) > _LARGEST_LOG for pair in result.control_response.values()):
+        raise ValueError(f'{result.id!r:.80} has a "control_response" that is not two logarithms')
     if not _SECONDS[0] < min(times) <= max(times) < _SECONDS[1]:
         raise ValueError(f"{result.id!r:.80} has a time that is zero, negative or out of range")
 

@@ -79,8 +79,8 @@ def _verdict(views: Views, shown: Estimate, threshold: float, machine_slow: bool
     )
     if machine_slow:
         return "inconclusive", f"the machine itself is slow: {control}"
-    # A control that sped up alone raises the ratio too.
-    if absolute.change + absolute.margin > threshold:
+    # A control that sped up alone raises the ratio too, unless the two are known to move together.
+    if views.in_step or absolute.change + absolute.margin > threshold:
         if shown.rose(threshold) and steadiest.rose(threshold):
             allowed = shown is views.relative and views.control and abs(views.control.change) > threshold / 2
             return "slower", f"{control}, which is allowed for" if allowed else None

@@ -12,6 +12,7 @@ from vllm_mlx.measure.stopping import relative_spread, standard_error
 
 # Work that is this much steadier than its ratio to any control does not feel what the controls feel.
 _INDEPENDENT_BELOW = 0.4
+_CLEAR_MOVE = 0.1  # of a control's time within one run, as a logarithm
 # Neighbouring rounds share the machine's mood, so they count for less than independent ones.
 _ROUNDS_PER_INDEPENDENT_SAMPLE = 1.5
 
@@ -22,6 +23,7 @@ class Views:
     control_name: str | None = None
     control: Estimate | None = None  # the control's own change
     relative: Estimate | None = None  # None unless the workload follows the control
+    in_step: bool = False  # whether they were seen to speed up and slow down together
     anchor: Anchor | None = None  # to hand on to the next run
 
 
@@ -48,7 +50,11 @@ def compute_views(
         return views
     level = _level(anchor, name) if anchor and anchor.mlx_version == mlx_version else None
     ratios = [_point(one, name) for one in alike]
-    return replace(views, relative=estimate_change(_point(result, name), ratios, level, benchmarks))
+    now = _point(result, name)
+    in_step = any(
+        move > _CLEAR_MOVE and abs(step) < move / 3 for move, step in (one.response for one in [*ratios, now])
+    )
+    return replace(views, relative=estimate_change(now, ratios, level, benchmarks), in_step=in_step)
 
 
 def _steadiest_control(results: Sequence[Result]) -> str | None:
@@ -80,7 +86,8 @@ def _point(result: Result, control: str | None = None) -> Point:
     if control is None:
         return Point(math.log(result.seconds), _error(result, _spread(result)))
     machine = math.log(result.control_seconds[control])
-    return Point(math.log(result.seconds) - machine, _error(result, result.control_spread[control]), machine)
+    error, response = _error(result, result.control_spread[control]), result.control_response.get(control)
+    return Point(math.log(result.seconds) - machine, error, machine, response or Point.response)
 
 
 def _control_point(result: Result, control: str) -> Point:

@@ -114,7 +114,7 @@ def test_setup_may_supply_lazy_arguments(clock, arguments):
 
 def test_queued_calls_hold_a_bounded_amount_of_memory():
     a = mx.ones(1 << 20)
-    workload = Workload(lambda: a + a, pipelined=True)
+    workload = Workload(lambda: mx.add(a, a, stream=mx.cpu), pipelined=True)
     workload.first_call()
     before = mx.get_active_memory()
     mx.reset_peak_memory()

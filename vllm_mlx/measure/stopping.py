@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 _IQR_PER_SIGMA = 1.349
 MEDIAN_ERROR_FACTOR = math.sqrt(math.pi / 2)  # a median's standard error, over a mean's
@@ -36,6 +36,17 @@ class StoppingRule:
             return True
         enough = len(samples) >= self.ratio_after_rounds
         return enough and any(_error_of(series) <= self.ratio_precision for series in ratios)
+
+    def shared_by(self, parts: int) -> "StoppingRule":
+        """The rule for each of several stretches that together make one measurement."""
+        return replace(
+            self,
+            max_seconds=self.max_seconds / parts,
+            min_rounds=math.ceil(self.min_rounds / parts),
+            max_rounds=self.max_rounds // parts,
+            precise_after_rounds=self.precise_after_rounds // 2,
+            precise_after_seconds=self.precise_after_seconds / parts,
+        )
 
     def warm(self, samples: Sequence[float], elapsed_seconds: float) -> bool:
         """Warm once the last three rounds are no faster than the three before them."""

@@ -3,17 +3,24 @@
 import math
 import statistics
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import mlx.core as mx
 
 from vllm_mlx.json_file import MIB
-from vllm_mlx.measure.memory import MemoryUse, measure_memory
+from vllm_mlx.measure.device import Target, default_device_name
+from vllm_mlx.measure.memory import MemoryUse, forget_earlier_work, measure_memory
+from vllm_mlx.measure.placement import movable, moving
 from vllm_mlx.measure.stopping import StoppingRule, relative_spread
 from vllm_mlx.measure.workload import Workload
 
 _MAX_CALLS_PER_ROUND = 10_000
-_IN_FLIGHT_BYTES = 64 * MIB
+# A GPU needs a deep queue of short calls to stay busy; on a CPU it would only spill the caches.
+_IN_FLIGHT_BYTES = {"gpu": 512 * MIB, "cpu": 64 * MIB}
 _MAX_IN_FLIGHT = 32
+_PLACEMENTS = 4
+_MIN_ROUNDS_PER_QUARTER = 8
 # Code whose memory grows with every call is stopped before it exhausts the machine.
 _GROWTH_BYTES = 512 * MIB
 # A call longer than this refills the caches in a negligible part of its time.
@@ -42,6 +49,21 @@ class Measurement:
     def ratios_to(self, control: str) -> list[float]:
         return _ratios(self.samples, self.controls[control])
 
+    def response_to(self, control: str) -> tuple[float, float]:
+        """From the machine's fast rounds to its slow ones: the control's change, and the ratio's, as logs."""
+        times, ratios = self.controls[control], self.ratios_to(control)
+        # A round is ranked by its neighbours, or its own noise would pass for a response.
+        ranked = sorted(range(1, len(times) - 1), key=lambda index: times[index - 1] * times[index + 1])
+        quarter = len(ranked) // 4
+        if quarter < _MIN_ROUNDS_PER_QUARTER:
+            return 0.0, 0.0
+
+        def change(series: Sequence[float]) -> float:
+            fast, slow = ([series[index] for index in part] for part in (ranked[:quarter], ranked[-quarter:]))
+            return math.log(statistics.median(slow) / statistics.median(fast))
+
+        return change(times), change(ratios)
+
 
 def _ratios(samples: Sequence[float], control: Sequence[float]) -> list[float]:
     return [own / other for own, other in zip(samples, control, strict=True)]
@@ -61,7 +83,8 @@ class Plan:
 def warm_up(workload: Workload, rule: StoppingRule) -> Plan:
     start = time.perf_counter()
     memory = measure_memory(workload)
-    workload.in_flight = max(2, min(_MAX_IN_FLIGHT, _IN_FLIGHT_BYTES // max(1, memory.peak_bytes)))
+    fitting = _IN_FLIGHT_BYTES[default_device_name()] // max(1, memory.peak_bytes)
+    workload.in_flight = max(2, min(_MAX_IN_FLIGHT, fitting))
     affordable = _GROWTH_BYTES / memory.growth_bytes if memory.growth_bytes else math.inf
     most_calls = max(1, min(_MAX_CALLS_PER_ROUND if workload.batchable else 1, affordable // 100))
 
@@ -78,8 +101,38 @@ def warm_up(workload: Workload, rule: StoppingRule) -> Plan:
 
 def measure(workload: Workload, rule: StoppingRule, controls: Controls | None = None) -> Measurement:
     """Time a workload whose first call has been made. The controls run between its rounds."""
-    controls = controls or {}
+    return _sample(workload, warm_up(workload, rule), rule, controls or {})
+
+
+def measure_in_placements(
+    workload: Workload, rule: StoppingRule, target: Target, build_controls: Callable[[], Controls]
+) -> Measurement:
+    """As measure(), with the rounds shared among several placements of large inputs and of the controls."""
+    controls = build_controls()
+    forget_earlier_work()
     plan = warm_up(workload, rule)
+    # Inputs that setup makes, or that grow, do not stay in one place anyway.
+    arrays = [] if workload.has_setup or plan.memory.growth_bytes else movable(workload.inputs(), target)
+    if not arrays:
+        return _sample(workload, plan, rule, controls)
+    parts = []
+    with moving(arrays) as move:
+        for placement in range(_PLACEMENTS):
+            if placement:
+                move()
+                mx.clear_cache()
+                controls = build_controls()
+                workload.time_round(1)  # its outputs' new buffers are touched for the first time
+            parts.append(_sample(workload, plan, rule.shared_by(_PLACEMENTS), controls))
+    names = [name for name in controls if all(name in part.controls for part in parts)]
+    return replace(
+        parts[0],
+        samples=sum((part.samples for part in parts), ()),
+        controls={name: sum((part.controls[name] for part in parts), ()) for name in names},
+    )
+
+
+def _sample(workload: Workload, plan: Plan, rule: StoppingRule, controls: Controls) -> Measurement:
     for control, calls in controls.values():
         control.time_round(calls)
     rewarm = bool(controls) and workload.batchable and plan.call_seconds < _REWARM_BELOW_SECONDS

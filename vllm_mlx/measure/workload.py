@@ -51,6 +51,13 @@ class Workload:
     def batchable(self) -> bool:
         return not (self._setup or self._flush)
 
+    @property
+    def has_setup(self) -> bool:
+        return self._setup is not None
+
+    def inputs(self) -> list[mx.array]:
+        return [one for one in self._within_reach() if type(one) is mx.array]
+
     def first_call(self) -> FirstCall:
         self.prepare_first()
         return self.run_first()
@@ -115,15 +122,18 @@ class Workload:
             paired = len(given) == 2 and isinstance(given[0], tuple | list) and type(given[1]) is dict
             self._args, self._kwargs = (tuple(given[0]), given[1]) if paired else (given, self._kwargs)
         if first or self._setup:
-            nearby = list(itertools.islice(reachable(captured(self._fn)), _MAX_CAPTURED_OBJECTS))
-            passed = list(reachable([given, self._passed()]))
-            self._streams = [one for one in passed + nearby if type(one) is mx.Stream]
-            mx.eval([one for one in passed + nearby if type(one) is mx.array])
+            objects = self._within_reach()
+            self._streams = [one for one in objects if type(one) is mx.Stream]
+            mx.eval([one for one in objects if type(one) is mx.array], find_arrays(given))
             if self._state:
                 self._state = self._passed()
             self.synchronize()
         if self._flush:
             self._flush()
+
+    def _within_reach(self) -> list[object]:
+        nearby = itertools.islice(reachable(captured(self._fn)), _MAX_CAPTURED_OBJECTS)
+        return list({id(one): one for one in (*reachable(self._passed()), *nearby)}.values())
 
     def _passed(self) -> list[object]:
         return [*self._args, *self._kwargs.values(), *bound_state(self._fn)]

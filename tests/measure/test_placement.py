@@ -1,0 +1,54 @@
+import ctypes
+
+import mlx.core as mx
+import pytest
+
+from vllm_mlx.measure.device import Target
+from vllm_mlx.measure.placement import movable, moving
+from vllm_mlx.measure.stopping import StoppingRule
+from vllm_mlx.measure.timing import measure_in_placements
+from vllm_mlx.measure.workload import Workload
+
+
+def address(array):
+    return ctypes.addressof(ctypes.c_char.from_buffer(array))
+
+
+@pytest.fixture
+def cpu(hardware):
+    with mx.stream(mx.cpu):
+        yield Target(hardware, "cpu")
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16, mx.uint32, mx.bool_])
+def test_an_array_moves_keeps_its_contents_and_comes_back(cpu, dtype):
+    array = (mx.arange(2**20) % 7).astype(dtype).reshape(1024, 1024)
+    contents, first = bytes(memoryview(array)), address(array)
+    with moving(movable([array], cpu)) as move:
+        move()
+        assert address(array) != first
+        assert (array.dtype, array.shape, bytes(memoryview(array))) == (dtype, (1024, 1024), contents)
+    assert address(array) == first
+
+
+@pytest.mark.parametrize(
+    "views", [lambda a: [a.T], lambda a: [a[1:], a[:-1]], lambda a: [a, a.reshape(-1)], lambda a: [a[:1]]]
+)
+def test_what_a_copy_would_change_stays_where_it_is(cpu, views):
+    base = mx.random.normal((1024, 1024))
+    mx.eval(base)
+    assert movable(views(base), cpu) == []
+
+
+def test_every_placement_is_timed_and_no_update_is_lost(cpu):
+    counter, constant, places = mx.arange(2**18), mx.arange(2**18), []
+
+    def count(state):
+        places.append(address(constant))
+        state += 1
+
+    workload = Workload(count, [counter])
+    workload.first_call()
+    found = measure_in_placements(workload, StoppingRule(max_seconds=0, min_rounds=8), cpu, dict)
+    assert (len(found.samples), counter[0].item()) == (8, len(places))
+    assert len(set(places)) >= 3
