@@ -112,3 +112,27 @@ def test_engine_wide_settings(start, usual):
     result = output(llm, SamplingParams(top_k=1, max_tokens=1, logprobs=0))
     assert result.token_ids != usual[:1]
     assert result.cumulative_logprob == 0
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"top_k": 2**40, "seed": -(2**63)},
+        {"repetition_penalty": 1e300, "top_p": 1e-300, "min_p": 1e-300},
+        {"repetition_penalty": 1e-300, "logprobs": 2, "top_p": 0.5},
+        {"allowed_token_ids": [END], "min_tokens": 2, "logprobs": 1, "top_k": 3},
+        {"prompt_logprobs": 0, "prompt_logprob_start": 38},
+    ],
+    ids=str,
+)
+def test_extreme_options_do_not_harm_other_requests(llm, usual, options):
+    params = [SamplingParams(max_tokens=4, ignore_eos=True, **options), greedy(4)]
+    extreme, plain = tokens_of(run(llm, [PROMPT] * 2, params))
+    assert max(extreme) < families.VOCAB
+    assert plain == usual[:4]
+
+
+@pytest.mark.parametrize("token", [-1, families.VOCAB])
+def test_a_token_outside_the_vocabulary_never_reaches_the_worker(llm, token):
+    with pytest.raises(VLLMValidationError):
+        run(llm, [[5, token]], greedy(1))
