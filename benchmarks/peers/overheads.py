@@ -49,9 +49,8 @@ def unused(folder: Path) -> None:
     ]
     times = [[seconds_of(run) for run in runs] for _ in range(PAIRS)]
     added = statistics.median(loaded - bare for loaded, bare in times)
-    print(
-        f"unused: adds {added * 1e3:.1f} ms to {statistics.median(one[1] for one in times) * 1e3:.0f} ms; target 10 ms"
-    )
+    bare = statistics.median(one[1] for one in times)
+    print(f"unused: adds {added * 1e3:.1f} ms to {bare * 1e3:.0f} ms; target 10 ms")
 
 
 def suite(folder: Path) -> None:
@@ -81,9 +80,7 @@ def history(folder: Path) -> None:
 
         command = [sys.executable, "-m", "pytest_mlx", "history", runs]
         listing = seconds_of(partial(subprocess.run, command, check=True, capture_output=True))
-        print(
-            f"{count} runs: a run spends {seconds_of(consult):.2f} s on them (target 1 s); `history` {listing:.1f} s"
-        )
+        print(f"{count} runs: {seconds_of(consult):.2f} s a run (target 1 s); `history` {listing:.1f} s")
 
 
 def main() -> None:

@@ -98,10 +98,12 @@ class Recorder:
     # Outermost, to see the outcome once xfail has had its say.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
-        self, item: pytest.Item
+        self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         held = item.stash.get(_HELD, None)
+        if held and report.when == "call" and call.excinfo and str(call.excinfo.value) != held.failure:
+            held.survived = False  # unittest reports a failure or a skip without raising it
         if held and held.result and not report.passed:
             held.result = replace(held.result, outcome="xfailed" if hasattr(report, "wasxfail") else "failed")
         if held and report.when == "teardown":

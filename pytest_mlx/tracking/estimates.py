@@ -52,8 +52,8 @@ def estimate_change(
 
     least = _ASSUMED_SPREAD if len(earlier) >= FEW_RUNS else _ASSUMED_SPREAD_OF_FEW
     assumed = max(least, statistics.median(point.error for point in earlier))
-    slope, slope_variance, residuals = _fit(earlier, now.response, assumed)
-    degrees = _ASSUMED_RUNS + len(residuals)
+    slope, slope_variance, residuals, spent = _fit(earlier, now.response, assumed)
+    degrees = _ASSUMED_RUNS + len(residuals) - spent
     variance = (_ASSUMED_RUNS * assumed**2 + sum(one**2 for one in residuals) / 2) / degrees
 
     machine = statistics.fmean(point.machine for point in earlier)
@@ -73,9 +73,10 @@ def estimate_change(
 
 def _fit(
     points: Sequence[Point], response: tuple[float, ...], assumed_spread: float
-) -> tuple[float, float, list[float]]:
-    """A ridge regression of the value on the machine's speed: slope, its variance, and residuals.
+) -> tuple[float, float, list[float], float]:
+    """A ridge regression of the value on the machine's speed.
 
+    Returns the slope, its variance, the residuals, and the degrees of freedom that it took from them.
     It works on the differences between successive runs, clipped, so that a step or a stray run is not
     taken for noise; and on the differences within each run, the present one included.
     """
@@ -90,4 +91,4 @@ def _fit(
     weight = ridge + sum(move**2 for move, _ in evidence)
     slope = sum(move * step for move, step in evidence) / weight
     residuals = [step - slope * move for move, step in zip(moves, steps, strict=True)]
-    return slope, _ASSUMED_MISMATCH**2 * ridge / weight, residuals
+    return slope, _ASSUMED_MISMATCH**2 * ridge / weight, residuals, sum(move**2 for move in moves) / weight

@@ -13,6 +13,9 @@ from vllm_mlx.measure.stopping import relative_spread, standard_error
 # Work that is this much steadier than its ratio to any control does not feel what the controls feel.
 _INDEPENDENT_BELOW = 0.4
 _CLEAR_MOVE = 0.1  # of a control's time within one run, as a logarithm
+# On a CPU, the pages that a process gets move memory-bound work by this much, and no round shows it.
+_PLACEMENT_ERROR = 0.015
+_MEMORY_CONTROLS = ("memory", "parallel")
 # Neighbouring rounds share the machine's mood, so they count for less than independent ones.
 _ROUNDS_PER_INDEPENDENT_SAMPLE = 1.5
 
@@ -87,6 +90,8 @@ def _point(result: Result, control: str | None = None) -> Point:
         return Point(math.log(result.seconds), _error(result, _spread(result)))
     machine = math.log(result.control_seconds[control])
     error, response = _error(result, result.control_spread[control]), result.control_response.get(control)
+    if result.device == "cpu" and control in _MEMORY_CONTROLS:
+        error = math.hypot(error, _PLACEMENT_ERROR)
     return Point(math.log(result.seconds) - machine, error, machine, response or Point.response)
 
 

@@ -49,6 +49,8 @@ def module_holding(array):
         lambda x: collections.deque([x]),
         lambda x: types.MappingProxyType({"key": x}),
         lambda x: types.SimpleNamespace(value=x),
+        lambda x: {"key": x}.values(),
+        lambda x: {"key": x}.items(),
         Frozen,
         Slotted,
         WithProperty,

@@ -120,3 +120,21 @@ def test_queued_calls_hold_a_bounded_amount_of_memory():
     mx.reset_peak_memory()
     workload.time_round(40)
     assert mx.get_peak_memory() - before <= 5 * a.nbytes
+
+
+@pytest.mark.parametrize("pipelined", [False, True])
+def test_the_parts_of_an_argument_without_arrays_are_not_searched_again(pipelined):
+    class Vocabulary(list):
+        searches = 0
+
+        def __iter__(self):
+            self.searches += 1
+            return super().__iter__()
+
+    engine = Box(mx.ones(2))
+    engine.vocabulary = Vocabulary(Box(index) for index in range(100))
+    workload = Workload(Box.double, [engine], pipelined=pipelined)
+    workload.first_call()
+    engine.vocabulary.searches = 0
+    workload.time_round(3)
+    assert (engine.vocabulary.searches, pending_operations([engine.value])) == (0, 0)

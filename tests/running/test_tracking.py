@@ -61,7 +61,11 @@ def test_xfail_and_a_tests_own_tolerance(project):
 
 
 def test_an_inserted_case_does_not_inherit_anothers_numbers(project):
-    source = "@pytest.mark.parametrize('shape', {})\ndef test_it(mlx_benchmark, shape):\n    mlx_benchmark(mx.ones, shape)"
+    source = """
+        @pytest.mark.parametrize("shape", {})
+        def test_it(mlx_benchmark, shape):
+            mlx_benchmark(mx.ones, shape)
+    """
     project.write(source.format([(2, 2)]))
     save_a_fast_past(project)
     project.write(source.format([(8, 8), (2, 2)]))

@@ -8,8 +8,8 @@ import io
 import itertools
 import logging
 import types
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import mlx.core as mx
@@ -18,32 +18,45 @@ MAX_GENERATED_ITEMS = 1_000_000
 _PLAIN = frozenset({int, float, complex, bool, str, bytes, type(None)})
 # Through these, everything in the process could be reached.
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.FrameType, logging.Logger)
-_SEQUENCES = (list, tuple, set, frozenset, deque)
+_SEQUENCES = (list, tuple, set, frozenset, deque, type({}.values()), type({}.items()))
 
 
-def find_arrays(root: object) -> list[mx.array]:
+def find_arrays(root: object, skipped: Container[int] = ()) -> list[mx.array]:
     if type(root) is mx.array:
         return [root]
-    return [one for one in reachable(root) if isinstance(one, mx.array)]
+    return [one for one in reachable(root, skipped) if isinstance(one, mx.array)]
 
 
-def reachable(root: object) -> Iterator[object]:
-    """Each object under `root` once, the nearest first. No property is run."""
-    seen: set[int] = set()
+def barren_parts(root: object) -> dict[int, object]:
+    """By id, the objects under `root` from which no array can be reached."""
+    objects = {id(one): one for one in reachable(root)}
+    holders = defaultdict(list)
+    for key, one in objects.items():
+        for part in _parts(one):
+            holders[id(part)].append(key)
+    fruitful = [key for key, one in objects.items() if isinstance(one, mx.array)]
+    while fruitful:
+        if objects.pop(key := fruitful.pop(), None) is not None:
+            fruitful += holders[key]
+    return objects
+
+
+def reachable(root: object, skipped: Container[int] = ()) -> Iterator[object]:
+    """Each object under `root` once, the nearest first, less those with a skipped id. No property is run."""
+    seen: dict[int, object] = {}  # held, or a later object could take a dead one's id
     queue = deque([root])
     while queue:
         one = queue.popleft()
-        if type(one) in _PLAIN or id(one) in seen:
+        if type(one) in _PLAIN or id(one) in seen or id(one) in skipped:
             continue
-        seen.add(id(one))
+        seen[id(one)] = one
         yield one
-        if type(one) is not mx.array:
-            queue.extend(_parts(one))
+        queue.extend(_parts(one))
 
 
 def _parts(one: Any) -> Iterable[object]:
     kind: Any = type(one)
-    if issubclass(kind, _OPAQUE):
+    if kind is mx.array or issubclass(kind, _OPAQUE):
         return ()
     parts: list[object] = []
     if issubclass(kind, dict):
@@ -100,7 +113,7 @@ def drain(value: Any, depth: int = 8) -> Any:
         return drain(items, depth)
     if isinstance(value, list | tuple):
         parts: dict[Any, Any] = dict(enumerate(value))
-    elif type(value) is dict:
+    elif type(value) in (dict, OrderedDict, defaultdict):
         parts = value
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         parts = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}

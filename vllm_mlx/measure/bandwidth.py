@@ -17,7 +17,8 @@ WIDTH = 4096
 _ROW_BYTES = 4 * WIDTH
 _SCALAR = 3
 _OUTPUTS_IN_FLIGHT = 3
-_BYTES_PER_STREAM = MIB  # a smaller share costs more to hand to a thread than it saves
+# A smaller share costs more to hand to a stream than it saves.
+_BYTES_PER_STREAM = {"cpu": MIB, "gpu": 256 * MIB}
 
 
 class _Definition(NamedTuple):
@@ -59,7 +60,7 @@ def bandwidth_kernel(name: str, target: Target, array_bytes: int, *, parallel: b
     target.require_free((definition.reads + definition.writes * _OUTPUTS_IN_FLIGHT) * array_bytes)
 
     streams = target.streams() if parallel else [mx.default_stream(target.device)]
-    streams = streams[: max(1, array_bytes // _BYTES_PER_STREAM)]
+    streams = streams[: max(1, array_bytes // _BYTES_PER_STREAM[target.name])]
     shape = (array_bytes // _ROW_BYTES // len(streams), WIDTH)
     inputs: list[list[Any]] = []
     for stream in streams:

@@ -5,8 +5,8 @@ from typing import Any
 
 import mlx.core as mx
 
-_THREADS_PER_BLOCK = 128
-_STORES_PER_THREAD = 2
+_THREADS_PER_BLOCK = 256
+_STORES_PER_THREAD = 1
 _SOURCE = """
     float4* block = reinterpret_cast<float4*>(out) + size_t(blockIdx.x) * blockDim.x * STORES;
     #pragma unroll

@@ -15,6 +15,7 @@ from vllm_mlx.json_file import MIB
 _MEMORY_PER_ARRAY = 26
 _LARGEST_ARRAY_BYTES = {"gpu": 4 * GIB, "cpu": 256 * MIB}
 _SMALLEST_ARRAY_BYTES = 64 * MIB
+_CUDA_STREAMS = 2  # one stream leaves the card idle between two kernels
 _threads = threading.local()
 
 
@@ -56,11 +57,11 @@ class Target:
 
     def streams(self) -> list[mx.Stream]:
         """Enough to fill the device: a CPU stream is one thread."""
-        if self.name == "gpu":
+        if self.name == "gpu" and not self.discrete:
             return [mx.default_stream(self.device)]
         # MLX never frees a stream, and one works only in the thread that made it.
-        pool: list[mx.Stream] = vars(_threads).setdefault("cpu_streams", [])
-        count = self.hardware.cpu_cores or 1
+        pool: list[mx.Stream] = vars(_threads).setdefault(self.name, [])
+        count = _CUDA_STREAMS if self.discrete else self.hardware.cpu_cores or 1
         pool += [mx.new_stream(self.device) for _ in range(count - len(pool))]
         return pool[:count]
 

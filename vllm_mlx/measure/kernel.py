@@ -4,17 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from vllm_mlx.hardware.info import GIB
 from vllm_mlx.measure.device import Target
 from vllm_mlx.measure.memory import forget_earlier_work
 from vllm_mlx.measure.stopping import StoppingRule
 from vllm_mlx.measure.timing import Controls, Measurement, measure
 from vllm_mlx.measure.workload import Workload
-
-_RULES = {
-    # A long round spreads the cost of starting and draining the queue.
-    "gpu": StoppingRule(max_seconds=0.5, round_seconds=0.05, precision=0.001, precise_after_rounds=6),
-    "cpu": StoppingRule(max_seconds=0.25, min_rounds=12, round_seconds=0.005),
-}
 
 
 class WrongOutputError(RuntimeError):
@@ -53,8 +48,17 @@ def measure_kernel(kernel: Kernel, target: Target, controls: Controls | None = N
     forget_earlier_work()
     workload = Workload(kernel.run, pipelined=kernel.pipelined)
     first_call_seconds = workload.first_call().seconds
-    rule = _RULES[target.name] if kernel.pipelined else StoppingRule(max_seconds=0.2)
-    timing = measure(workload, rule, controls)
+    timing = measure(workload, _rule(kernel, target), controls)
     if not kernel.is_right(kernel.run()):
         raise WrongOutputError("the kernel's output is wrong, so its time is not reported")
     return KernelMeasurement(timing, first_call_seconds, kernel.bytes, kernel.flops, kernel.array_bytes)
+
+
+def _rule(kernel: Kernel, target: Target) -> StoppingRule:
+    if not kernel.pipelined:
+        return StoppingRule(max_seconds=0.2)
+    if target.name == "cpu":
+        return StoppingRule(max_seconds=0.25, min_rounds=12, round_seconds=0.005)
+    # A long round spreads the cost of starting and draining the queue, 0.1 ms, which shows at full speed.
+    round_seconds = 0.15 if (kernel.array_bytes or 0) >= GIB else 0.02
+    return StoppingRule(max_seconds=0.4, round_seconds=round_seconds, precision=0.001, precise_after_rounds=8)

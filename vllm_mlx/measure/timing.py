@@ -83,6 +83,7 @@ class Plan:
 def warm_up(workload: Workload, rule: StoppingRule) -> Plan:
     start = time.perf_counter()
     memory = measure_memory(workload)
+    workload.watch_state()  # some state appears only after the first call
     fitting = _IN_FLIGHT_BYTES[default_device_name()] // max(1, memory.peak_bytes)
     workload.in_flight = max(2, min(_MAX_IN_FLIGHT, fitting))
     affordable = _GROWTH_BYTES / memory.growth_bytes if memory.growth_bytes else math.inf

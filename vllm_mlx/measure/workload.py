@@ -9,11 +9,20 @@ from typing import Any
 
 import mlx.core as mx
 
-from vllm_mlx.measure.arrays import bound_state, captured, drain, find_arrays, pending_operations, reachable
+from vllm_mlx.measure.arrays import (
+    barren_parts,
+    bound_state,
+    captured,
+    drain,
+    find_arrays,
+    pending_operations,
+    reachable,
+)
 
 Clock = Callable[[], float]
 # A closure can lead to a whole application; its own inputs are among the nearest objects.
 _MAX_CAPTURED_OBJECTS = 20_000
+_SMALL_STATE_OBJECTS = 50
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,7 @@ class Workload:
         self._fn, self._args, self._kwargs = fn, tuple(args), dict(kwargs or {})
         self._setup, self._flush, self._clock = setup, flush, clock
         self._state: list[object] = []
+        self._barren: dict[int, object] = {}
         self._streams: list[mx.Stream] = []
         self._lazy = self._generates = False
         self.pipelined = pipelined
@@ -69,10 +79,10 @@ class Workload:
         start = self._clock()
         returned = self._fn(*self._args, **self._kwargs)
         output = drain(returned)
-        outputs = find_arrays(output)
-        self._watch_state()
-        arrays = outputs + find_arrays(self._state)
         paused = self._clock()
+        outputs = find_arrays(output)
+        self.watch_state()
+        arrays = self._arrays(output)
         operations = pending_operations(arrays)
         start += self._clock() - paused
         self._generates, self._lazy = output is not returned, operations > 0
@@ -95,13 +105,22 @@ class Workload:
     def run(self, calls: int) -> float:
         return self._run_queued(calls) if self.pipelined else sum(self._run_one() for _ in range(calls))
 
-    def builds_new_work(self) -> bool:
-        """Whether a call after the first leaves anything to evaluate. A cached result does not."""
+    def inspect_call(self) -> tuple[int, float]:
+        """One more call: the operations that it leaves to evaluate, and how long it takes to return."""
         self.prepare()
-        arrays = self._arrays(self._call())
+        start = self._clock()
+        output = self._call()
+        seconds = self._clock() - start
+        arrays = self._arrays(output)
         pending = pending_operations(arrays)
         self._wait(arrays)
-        return pending > 0
+        return pending, seconds
+
+    def watch_state(self) -> None:
+        """Note where the arguments hold arrays, so that a call need not search all of a large object."""
+        barren = barren_parts(self._passed())
+        self._barren = barren if len(barren) > _SMALL_STATE_OBJECTS else {}
+        self._state = [one for one in self._passed() if find_arrays(one, barren)]
 
     @property
     def arguments(self) -> dict[str, object]:
@@ -138,29 +157,28 @@ class Workload:
     def _passed(self) -> list[object]:
         return [*self._args, *self._kwargs.values(), *bound_state(self._fn)]
 
-    def _watch_state(self) -> None:
-        self._state = [one for one in self._passed() if find_arrays(one)]
-
     def _call(self) -> object:
         output = self._fn(*self._args, **self._kwargs)
         return drain(output) if self._generates else output
 
     def _arrays(self, output: object) -> list[mx.array]:
-        return find_arrays([output, self._state] if self._state else output)
+        return find_arrays([output, self._state] if self._state else output, self._barren)
 
     def _run_one(self) -> float:
         start = self._clock()
         output = self._call()
+        if not self._lazy:  # the function may have queued work that it did not return
+            self.synchronize()
+        # The device is idle now, so our search for arrays is not the code's time.
         returned = self._clock()
         arrays = self._arrays(output)
-        # While the graph is still lazy the device is idle, so our search for arrays is not the code's time.
-        searching = self._clock() - returned if self._lazy else 0.0
-        self._wait(arrays)
-        return self._clock() - start - searching
+        found = self._clock()
+        mx.eval(arrays)
+        return self._clock() - found + returned - start
 
     def _wait(self, arrays: list[mx.array]) -> None:
         mx.eval(arrays)
-        if not self._lazy:  # the function may have queued work that it did not return
+        if not self._lazy:
             self.synchronize()
 
     def _run_queued(self, calls: int) -> float:
