@@ -5,7 +5,7 @@ import difflib
 import sys
 from pathlib import Path
 
-from pytest_mlx.cli.folders import default_history
+from pytest_mlx.cli.folders import default_history, from_rootdir
 from pytest_mlx.report.formatting import one_line
 from pytest_mlx.tracking.acceptance import selects, write_acceptance
 from pytest_mlx.tracking.records import Result
@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
     history, reason = arguments.history or default_history(), arguments.reason.strip()
     if not reason:
         raise ValueError("--reason needs a few words on why the change is intended")
-    ids = [one.strip() for one in arguments.ids if one.strip()]
+    ids = [from_rootdir(one.strip()) for one in arguments.ids if one.strip()]
     if ids and history.is_dir():
         _warn_of_unknown(ids, history)
     if arguments.source:

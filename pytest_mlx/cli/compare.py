@@ -11,6 +11,7 @@ from pytest_mlx.report.formatting import duration, one_line, percent, signed_per
 from pytest_mlx.tracking.baseline import Baseline, Past, find_baseline
 from pytest_mlx.tracking.estimates import FEW_RUNS
 from pytest_mlx.tracking.gate import describe_memory
+from pytest_mlx.tracking.history import History
 from pytest_mlx.tracking.identity import machine_facts, machine_key, same_workload
 from pytest_mlx.tracking.records import Result, Run
 from pytest_mlx.tracking.sources import load_run, load_runs
@@ -48,11 +49,17 @@ def run(arguments: argparse.Namespace) -> int:
     # Someone who names a tolerance for two files means it.
     rules = replace(rules, large_change=LARGE_CHANGE if tolerance is None else 0)
     stored = [({result.id: result for result in one.results}, one) for one in reversed(old)]
+    acceptances = (
+        History(arguments.old, "", lambda message: None).acceptances if arguments.old.is_dir() else []
+    )
     judged = []
     for result in new.results:
         pasts = [Past(by_id[result.id], one) for by_id, one in stored if result.id in by_id]
         pasts = [past for past in pasts if _comparable(past.result, result, arguments.force)]
-        baseline = find_baseline(pasts) if arguments.old.is_dir() else Baseline(tuple(pasts))
+        # A run that has honoured an acceptance starts anew, whether or not its file is at hand.
+        pasts = [past for past in pasts if set(result.acceptances) <= set(past.result.acceptances)]
+        covering = [one for one in acceptances if one.covers(result.id)]
+        baseline = find_baseline(pasts, covering) if arguments.old.is_dir() else Baseline(tuple(pasts))
         # Between unlike machines the controls would hide the very difference that was asked for.
         plain = replace(
             result, change=None, reason=None, control_seconds=result.control_seconds if alike else {}
@@ -95,7 +102,7 @@ def _print(judged: list[Result], old: Run, new: Run) -> None:
                 f"({signed_percent(change.low)} to {signed_percent(change.high)})"
             ]
         elif result.id in earlier:
-            details.append("its device or workload changed, or it has no good earlier run")
+            details.append("its device or workload changed, it was accepted, or no earlier run is good")
         if result.memory_verdict in ("smaller", "larger"):
             details.append(describe_memory(result))
         for detail in filter(None, details):

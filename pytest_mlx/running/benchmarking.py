@@ -54,15 +54,13 @@ class Benchmarking:
     def ceilings(self, target: Target) -> Ceilings:
         return self._ceilings.setdefault(target.name, Ceilings(target))
 
-    def judged(self, first: Result, measure_again: Callable[[], Result], tolerance: float | None) -> Result:
+    def judged(self, first: Result, measure_again: Callable[[], Result]) -> Result:
         if not self._tracking:
             return first
         history, run = self._history, self.recorder.run
         acceptances = [one for one in history.acceptances if one.covers(first.id)]
         baseline = find_baseline(history.past(first), acceptances)
-        rules = Rules(
-            self.options.tolerance if tolerance is None else tolerance, self._benchmarks, run.versions
-        )
+        rules = Rules(self.options.tolerance, self._benchmarks, run.versions)
         result = settle(first, measure_again, baseline, rules, self._patience)
         if result.verdict in ("slower", "inconclusive") and (known := handicaps(run.conditions)):
             result = replace(result, reason="; ".join(filter(None, [result.reason, *known])))

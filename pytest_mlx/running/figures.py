@@ -29,6 +29,7 @@ def to_result(result_id: str, target: Target, timing: Measurement) -> Result:
         warmup_seconds=_rounded(timing.warmup_seconds),
         dispatch_seconds=_rounded(statistics.median(latency)) if latency else None,
         peak_memory_bytes=timing.memory.peak_bytes,
+        peak_memory_wander=_rounded(timing.memory.wander),
         leak_bytes_per_call=timing.memory.leak_bytes,
         control_seconds={name: _rounded(seconds / statistics.median(one)) for name, one in ratios.items()},
         control_spread={name: _rounded(relative_spread(one)) for name, one in ratios.items()},

@@ -14,6 +14,7 @@ from pytest_mlx.suite import cases, runner
 
 # Away from the rootdir, pytest prints ids with a relative path in front.
 _PASTED_ID = re.compile(rf"(?:\.\./)*{SUITE_ID}(?:::(.+))?", re.DOTALL)
+_FLOOR_TEST = "test_best_bandwidth"
 _Body = Callable[[pytest.Item, Any], None]
 
 
@@ -25,10 +26,13 @@ class SuiteCollection:
             case.test_name: partial(suite.run_case, case) for case in cases.cases(session.target)
         }
         if suite.floors.best is not None:
-            self._bodies["test_best_bandwidth"] = lambda item, benchmark: suite.check_best(benchmark)
+            self._bodies[_FLOOR_TEST] = lambda item, benchmark: suite.check_best(benchmark)
 
         pasted = [match[1] for match in map(_PASTED_ID.fullmatch, config.args) if match]
         self._names = self._chosen(pasted) if pasted else [] if options.suite == "off" else list(self._bodies)
+        self._module: pytest.Module | None = None
+        if not self._names and config.getoption("mlx_min_efficiency") and options.min_efficiency:
+            raise pytest.UsageError("--mlx-min-efficiency judges the built-in suite, which is off")
         self._user_args = [word for word in config.args if not _PASTED_ID.fullmatch(word)]
         if self._names and options.min_efficiency and suite.floors.peak is None and options.simulate is None:
             raise pytest.UsageError(
@@ -65,7 +69,7 @@ class SuiteCollection:
     def pytest_collection_modifyitems(self, session: pytest.Session, items: list[pytest.Item]) -> None:
         # Made by hand rather than collected, which the project's naming options and --lf could prevent.
         module = pytest.Module.from_parent(session, path=Path(runner.__file__), nodeid=SUITE_ID)
-        module.name, module.obj = SUITE_ID, runner
+        module.name, module.obj, self._module = SUITE_ID, runner, module
         added: list[Any] = [_item(module, name, self._bodies[name]) for name in self._names]
         hooks = session.config.hook
         hooks.pytest_collectreport(report=pytest.CollectReport(SUITE_ID, "passed", None, added))
@@ -73,7 +77,7 @@ class SuiteCollection:
             hooks.pytest_itemcollected(item=item)
         items[:0] = added
 
-    # Last, because the floor is for the best kernel that ran, and another plugin may have shuffled them.
+    # Another plugin may have shuffled them, and the floor's test must come after the kernels.
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         ours = [index for index, item in enumerate(session.items) if item.nodeid.startswith(f"{SUITE_ID}::")]
@@ -82,6 +86,11 @@ class SuiteCollection:
         )
         for index, item in zip(ours, ordered, strict=True):
             session.items[index] = item
+        # A floor that was asked for holds for whichever kernels were selected.
+        names = [item.name for item in ordered]
+        asked = self._options.min_efficiency and _FLOOR_TEST in self._bodies and _FLOOR_TEST not in names
+        if asked and self._module and any(name.startswith("test_bandwidth[") for name in names):
+            session.items.insert(ours[-1] + 1, _item(self._module, _FLOOR_TEST, self._bodies[_FLOOR_TEST]))
 
 
 def _item(module: pytest.Module, name: str, body: _Body) -> pytest.Function:

@@ -35,7 +35,7 @@ class Suite:
         benchmark_adapter.claim(benchmark)
         benchmark.group = f"mlx {case.kind}"
         try:
-            result = session.judged(self._measure(case, item), lambda: self._measure(case, item), None)
+            result = session.judged(self._measure(case, item), lambda: self._measure(case, item))
         except CannotMeasureError as error:
             session.recorder.warn(f"{case.test_name} was skipped: {error}")
             raise pytest.skip.Exception(str(error), _use_item_location=True) from None

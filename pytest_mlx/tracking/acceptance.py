@@ -9,6 +9,7 @@ from pathlib import Path
 from pytest_mlx.files import write_atomically
 from pytest_mlx.tracking.codec import decode
 from pytest_mlx.tracking.context import now
+from pytest_mlx.tracking.result_file import parse_time
 from vllm_mlx.json_file import MIB, BadFileError, check_format, read_json_object
 
 FOLDER = "accepted"
@@ -45,6 +46,8 @@ def read_acceptance(path: Path) -> Acceptance:
     document = read_json_object(path, MIB)
     check_format(path, document, "acceptance file", FORMAT)
     try:
-        return decode(Acceptance, {"name": path.stem, **document})
+        acceptance = decode(Acceptance, {"name": path.stem, **document})
+        parse_time(acceptance.time)
     except ValueError as error:
         raise BadFileError(path, f"is not an acceptance file: {error}") from None
+    return acceptance

@@ -4,21 +4,14 @@ import math
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
+from pytest_mlx.tracking.acceptance import Acceptance
 from pytest_mlx.tracking.records import Anchor, Result, Run
+from pytest_mlx.tracking.result_file import parse_time
 
 RECENT_RUNS = 10
 ANCHOR_RUNS = 5
 _MAX_RUNS_WITHOUT_ANCHOR = 50
-
-
-class Accepted(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def reason(self) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -48,29 +41,36 @@ def is_good(result: Result) -> bool:
     )
 
 
-def find_baseline(newest_first: Iterable[Past], acceptances: Sequence[Accepted] = ()) -> Baseline:
+def find_baseline(newest_first: Iterable[Past], acceptances: Sequence[Acceptance] = ()) -> Baseline:
     """Results from before an acceptance do not count: that is how each machine honours it once."""
     honoured = {one.name for one in acceptances}
     good: list[Past] = []
     anchor, reason, streak, streak_ended = None, None, 0, False
+    failed_as_new = 0  # each of these has already searched the runs before it
     for past in newest_first:
         result = past.result
         if not honoured.issubset(result.acceptances):
-            reasons = [one.reason for one in acceptances if one.name not in result.acceptances]
-            reason = None if good else "; ".join(reasons)
-            break
+            missed = [one for one in acceptances if one.name not in result.acceptances]
+            reason = "; ".join(one.reason for one in missed)
+            started_anew = good and good[-1].result.verdict == "new"
+            if started_anew or any(parse_time(past.run.time) < parse_time(one.time) for one in missed):
+                break
+            continue  # a late run of a commit from before the acceptance
+        failed_as_new += result.verdict == "new" and not is_good(result)
         streak_ended = streak_ended or result.verdict != "inconclusive"
         streak += not streak_ended
         if is_good(result):
             honoured.update(result.acceptances)  # deleting an acceptance's file does not undo it
             anchor = anchor or result.anchor
             good.append(past)
-        if len(good) >= (RECENT_RUNS if anchor else _MAX_RUNS_WITHOUT_ANCHOR):
+        if (anchor and len(good) >= RECENT_RUNS) or max(len(good), failed_as_new) >= _MAX_RUNS_WITHOUT_ANCHOR:
             break
     good.reverse()
     if anchor is None and len(good) >= ANCHOR_RUNS:
         anchor = summarise(good[:ANCHOR_RUNS])
-    return Baseline(tuple(good[-RECENT_RUNS:]), anchor, streak, tuple(sorted(honoured)), reason)
+    return Baseline(
+        tuple(good[-RECENT_RUNS:]), anchor, streak, tuple(sorted(honoured)), None if good else reason
+    )
 
 
 def summarise(runs: Sequence[Past]) -> Anchor:

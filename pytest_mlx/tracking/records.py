@@ -70,6 +70,7 @@ class Result:
     bound: str | None = None  # "memory", "compute" or "dispatch"
 
     peak_memory_bytes: int | None = None
+    peak_memory_wander: float | None = None  # how far below it the lowest call's peak was, as a fraction
     leak_bytes_per_call: int | None = None
 
     # For each control workload: `seconds` over the median ratio of paired rounds, and that ratio's spread.
@@ -77,6 +78,7 @@ class Result:
     control_spread: dict[str, float] = field(default_factory=dict, hash=False)
     # How the control, and the ratio to it, changed from the fast rounds to the slow ones: two logarithms.
     control_response: dict[str, tuple[float, ...]] = field(default_factory=dict, hash=False)
+    tolerance: float | None = None  # the test's own, if it has one
     verdict: str | None = None  # "new", "same", "faster", "slower" or "inconclusive"
     reason: str | None = None  # why, where the verdict needs explaining
     change: Change | None = None

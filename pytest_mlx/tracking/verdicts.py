@@ -1,5 +1,6 @@
 """From a result and its baseline to a verdict."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Mapping
@@ -38,14 +39,15 @@ def judge(result: Result, baseline: Baseline, rules: Rules) -> Judgement:
         return Judgement(replace(result, verdict="new", memory_verdict=memory, reason=reason or None))
 
     few = len(baseline.good) < FEW_RUNS
-    tolerance = max(rules.tolerance, rules.large_change) if few else rules.tolerance
+    asked = rules.tolerance if result.tolerance is None else result.tolerance
+    tolerance = max(asked, rules.large_change) if few else asked
     threshold = math.log1p(tolerance)
     views = compute_views(result, baseline, rules.versions.get("MLX"), tolerance, rules.benchmarks)
     machine_slow = _machine_slow(views, threshold)
     # The built-in suite measures the machine itself, so it is never credited for a slow control.
     shown = views.relative if views.relative and result.kind is None else views.absolute
     verdict, reason = _verdict(views, shown, threshold, machine_slow)
-    memory_verdict, baseline_memory = _memory_verdict(result, baseline, views.anchor, rules.tolerance)
+    memory_verdict, baseline_memory = _memory_verdict(result, baseline, views.anchor, asked)
 
     judged = replace(
         result,
@@ -132,9 +134,9 @@ def _memory_verdict(
     level = statistics.median_high(peaks)
     if anchor and anchor.peak_memory_bytes is not None:
         level = min(level, anchor.peak_memory_bytes)
-    # When temporaries are freed depends on a race between two threads, so the peak may wander.
-    wander = statistics.median_low(
-        abs(after - before) for before, after in zip([peaks[0], *peaks], peaks, strict=False)
-    )
-    allowed = max(tolerance * level, 3 * wander, _MEMORY_SLACK_BYTES)
+    # A peak that differs from call to call, or from run to run, has to move further.
+    wander = max(one.peak_memory_wander or 0 for one in (result, *(past.result for past in baseline.good)))
+    moves = [abs(after - before) for before, after in itertools.pairwise(peaks)]
+    between_runs = 3 * statistics.median_low(moves) if len(moves) > 1 else 0
+    allowed = max((tolerance + 2 * wander) * level, between_runs, _MEMORY_SLACK_BYTES)
     return "larger" if peak > level + allowed else "smaller" if peak < level - allowed else "same", level

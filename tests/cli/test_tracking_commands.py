@@ -41,6 +41,8 @@ def save(tmp_path):
         (result(1.15), [], 0, "only a change over 20% counts"),
         (result(1.15), ["--tolerance=10%"], 1, "slower"),
         (result(1.5), ["--tolerance=60"], 0, "same"),
+        (result(1.5, tolerance=0.6), [], 0, "same"),
+        (result(1.5, acceptances=("one",)), [], 0, "it was accepted"),
         (result(2, control=2), [], 0, "the machine itself is slow"),
         (result(peak_memory_bytes=10**9), [], 1, "peak memory is larger"),
         (result(9, workload={"bytes": "9"}), [], 0, "workload changed"),
@@ -125,7 +127,8 @@ def test_accept_finds_the_projects_history_from_a_subfolder(command, tmp_path, m
     (tmp_path / "pyproject.toml").write_text('[tool.pytest.ini_options]\nmlx_history = "perf"')
     (tmp_path / "inner").mkdir()
     monkeypatch.chdir(tmp_path / "inner")
-    assert command("accept", ID, "--reason", "more precise")[0] == 0
+    (tmp_path / "test_it.py").touch()
+    assert command("accept", f"../{ID}", "--reason", "more precise")[0] == 0
     [accepted] = map(read_acceptance, tmp_path.glob("perf/accepted/*"))
     assert (accepted.ids, accepted.reason) == ((ID,), "more precise")
 

@@ -1,3 +1,4 @@
+import itertools
 import math
 import random
 
@@ -130,3 +131,14 @@ def test_a_leak_is_stopped_before_it_exhausts_the_machine():
     a, hidden = mx.ones(4 * MIB), []
     measure(started(lambda: hidden.append(a + a) or hidden[-1]), StoppingRule(max_seconds=60, precision=0))
     assert len(hidden) * a.nbytes < 1024 * MIB
+
+
+def test_a_leak_on_every_other_call_is_found():
+    a, hidden, turns = mx.ones(MIB), [], itertools.count()
+
+    def sometimes():
+        output = a + a
+        hidden.extend([output] * (next(turns) % 2))
+        return output
+
+    assert measure_memory(started(sometimes)).leak_bytes == a.nbytes // 2

@@ -138,3 +138,11 @@ def test_the_parts_of_an_argument_without_arrays_are_not_searched_again(pipeline
     engine.vocabulary.searches = 0
     workload.time_round(3)
     assert (engine.vocabulary.searches, pending_operations([engine.value])) == (0, 0)
+
+
+def test_a_result_that_is_stored_in_the_closure_is_evaluated():
+    store = {}
+    workload = Workload(lambda: store.update(latest=mx.ones(2) * 2))
+    workload.first_call()
+    workload.time_round(1)
+    assert pending_operations([store["latest"]]) == 0

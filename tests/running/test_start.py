@@ -18,6 +18,7 @@ BENCHMARK = "def test_it(mlx_benchmark):\n    open('ran', 'w').close()\n    mlx_
         ("--mlx-tolerance=0.05", "*--mlx-tolerance: 0.05 is ambiguous*"),
         ("--mlx-min-efficiency=150", "*more than 100%"),
         ("--mlx-peak-bandwidth=0", "*--mlx-peak-bandwidth: must be more than 0"),
+        ("--mlx-suite=off --mlx-min-efficiency=50", "*judges the built-in suite, which is off"),
         ("--mlx-fail-on=new,slow", "*'slow' is not one of*"),
         ("-o mlx_tolerance=lots", "*mlx_tolerance: 'lots' is not a percentage*"),
         ("--mlx-json=test_it.py/out.json", "*--mlx-json: cannot write*not a folder"),

@@ -26,7 +26,7 @@ def test_the_main_job_in_an_empty_folder(project):
 
 def test_a_floor_fails_as_a_test_and_reruns_alone(project):
     flags = ("--mlx-bench", "--mlx-min-efficiency=50", "--mlx-peak-bandwidth=1e6")
-    outcome = project.record(*flags, "-k", "read or best", "--mlx-device=cpu")
+    outcome = project.record(*flags, "-k", "read", "--mlx-device=cpu")
     outcome.assert_outcomes(passed=1, failed=1)
     outcome.stdout.fnmatch_lines(
         ["the best kernel, read, measured *expected at least 500,000 GB/s*", "Likely causes*"]

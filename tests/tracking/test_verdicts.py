@@ -1,7 +1,10 @@
+import itertools
+
 import pytest
 
 from pytest_mlx.tracking.acceptance import Acceptance
-from tests.tracking.series import ID, Series
+from pytest_mlx.tracking.baseline import Past, find_baseline
+from tests.tracking.series import ID, Series, result, run
 
 
 def test_no_history_is_new_and_passes_unless_asked():
@@ -162,3 +165,26 @@ def test_error_rates_with_a_spread_of_one_and_a_half_percent(drift):
     caught = sum(series.step(1.1).verdict == "slower" for series in histories)
     assert false_failures <= 3  # of 300 runs of three benchmarks
     assert caught >= 285
+
+
+def test_a_late_run_from_before_an_acceptance_does_not_reopen_it():
+    series = Series()
+    late = series.past[-1].result
+    series.acceptances = [Acceptance("one", (ID,), "why", time=series.past[-1].run.time)]
+    for _ in range(3):
+        series.step(2, save=True)
+    series.past.append(Past(late, run(99, late)))
+    assert (series.step(2).verdict, series.step(4).verdict) == ("same", "slower")
+
+
+def test_a_peak_that_wanders_between_calls_has_to_move_further():
+    series = Series(saved=1, peak_memory_wander=0.3)
+    assert [series.step(peak_memory_bytes=peak).memory_verdict for peak in (15 * 10**7, 2 * 10**8)] == [
+        "same",
+        "larger",
+    ]
+
+
+def test_a_benchmark_that_has_never_passed_does_not_read_its_whole_past():
+    failed = result(verdict="new", outcome="xfailed")
+    assert not find_baseline(itertools.repeat(Past(failed, run(1, failed)))).good

@@ -2,9 +2,9 @@
 
 import gc
 import itertools
-import statistics
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import mlx.core as mx
@@ -13,13 +13,16 @@ from vllm_mlx.measure.workload import Workload
 
 T = TypeVar("T")
 _CALLS = 3
+_WANDER_CALLS = 30
+_WANDER_SECONDS = 0.3
 _LEAK_CALLS = 5
 _ROUNDING_BYTES = 64 * 1024  # the allocator rounds each buffer up to a page
 
 
 @dataclass(frozen=True)
 class MemoryUse:
-    peak_bytes: int  # the rise above what was in use before the call
+    peak_bytes: int  # the rise above what was in use before the call; the highest seen
+    wander: float = 0.0  # how far below that the lowest was, as a fraction
     growth_bytes: int = 0  # per call, whoever holds it
     leak_bytes: int = 0  # per call, and not held by the state passed in
 
@@ -41,14 +44,18 @@ def forget_earlier_work() -> None:
 
 def measure_memory(workload: Workload) -> MemoryUse:
     """Call forget_earlier_work() first, at any time since the last workload."""
-    peaks, in_use = [], []
-    for _ in range(_CALLS):
+    peaks, in_use = list[int](), []
+    deadline = time.perf_counter() + _WANDER_SECONDS
+    # When temporaries are freed is a race between two threads. If that shows, find the ends of the range.
+    while len(peaks) < _CALLS or (
+        max(peaks) > min(peaks) and len(peaks) < _WANDER_CALLS and time.perf_counter() < deadline
+    ):
         workload.prepare()
         peaks.append(peak_of(workload, lambda: workload.run(1))[0])
         in_use.append(mx.get_active_memory())
-    peak = statistics.median_low(peaks)
-    if _least_step(in_use) <= 0:
-        return MemoryUse(peak)
+    found = MemoryUse(max(peaks), 1 - min(peaks) / max(peaks) if max(peaks) else 0.0)
+    if in_use[-1] <= in_use[0]:
+        return found
 
     in_use, in_state = [], []
     for _ in range(_LEAK_CALLS):
@@ -57,11 +64,13 @@ def measure_memory(workload: Workload) -> MemoryUse:
         workload.synchronize()
         in_use.append(mx.get_active_memory())
         in_state.append(workload.state_bytes())
-    growth = max(0, _least_step(in_use))
+    growth = _growth_per_call(in_use)
     held = max(0, in_state[-1] - in_state[0]) // (_LEAK_CALLS - 1)
     explained = held and growth <= 1.1 * held + _ROUNDING_BYTES
-    return MemoryUse(peak, growth, 0 if explained else max(0, growth - held))
+    return replace(found, growth_bytes=growth, leak_bytes=0 if explained else max(0, growth - held))
 
 
-def _least_step(readings: list[int]) -> int:
-    return min(after - before for before, after in itertools.pairwise(readings))
+def _growth_per_call(readings: list[int]) -> int:
+    """0 unless memory rose more than once and never fell."""
+    steps = [after - before for before, after in itertools.pairwise(readings)]
+    return sum(steps) // len(steps) if min(steps) >= 0 and sum(map(bool, steps)) > 1 else 0

@@ -115,7 +115,9 @@ def measure_in_placements(
     # Inputs that setup makes, or that grow, do not stay in one place anyway.
     arrays = [] if workload.has_setup or plan.memory.growth_bytes else movable(workload.inputs(), target)
     if not arrays:
-        return _sample(workload, plan, rule, controls)
+        found = _sample(workload, plan, rule, controls)
+        # A bounded cache looks like a leak until it is full.
+        return replace(found, memory=measure_memory(workload)) if plan.memory.leak_bytes else found
     parts = []
     with moving(arrays) as move:
         for placement in range(_PLACEMENTS):

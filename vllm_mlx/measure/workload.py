@@ -51,6 +51,7 @@ class Workload:
         self._fn, self._args, self._kwargs = fn, tuple(args), dict(kwargs or {})
         self._setup, self._flush, self._clock = setup, flush, clock
         self._state: list[object] = []
+        self._enclosed: list[object] = []  # evaluated like state, but what it gathers is a leak
         self._barren: dict[int, object] = {}
         self._streams: list[mx.Stream] = []
         self._lazy = self._generates = False
@@ -81,6 +82,7 @@ class Workload:
         output = drain(returned)
         paused = self._clock()
         outputs = find_arrays(output)
+        self._enclosed = self._enclosed_with_pending_work()
         self.watch_state()
         arrays = self._arrays(output)
         operations = pending_operations(arrays)
@@ -118,7 +120,7 @@ class Workload:
 
     def watch_state(self) -> None:
         """Note where the arguments hold arrays, so that a call need not search all of a large object."""
-        barren = barren_parts(self._passed())
+        barren = barren_parts([self._passed(), self._enclosed])
         self._barren = barren if len(barren) > _SMALL_STATE_OBJECTS else {}
         self._state = [one for one in self._passed() if find_arrays(one, barren)]
 
@@ -162,7 +164,15 @@ class Workload:
         return drain(output) if self._generates else output
 
     def _arrays(self, output: object) -> list[mx.array]:
-        return find_arrays([output, self._state] if self._state else output, self._barren)
+        changing = self._state or self._enclosed
+        return find_arrays([output, self._state, self._enclosed] if changing else output, self._barren)
+
+    def _enclosed_with_pending_work(self) -> list[object]:
+        def nearby_arrays(value: object) -> list[mx.array]:
+            nearby = itertools.islice(reachable(value), _MAX_CAPTURED_OBJECTS)
+            return [one for one in nearby if type(one) is mx.array]
+
+        return [value for value in captured(self._fn) if pending_operations(nearby_arrays(value))]
 
     def _run_one(self) -> float:
         start = self._clock()
