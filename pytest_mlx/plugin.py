@@ -2,17 +2,16 @@
 
 import pytest
 
+from pytest_mlx.fixtures import benchmark, hardware
 from pytest_mlx.options import SUITE_ID, add_options, get_options
-
-pytest_plugins = [
-    "pytest_mlx.selection.hooks",
-    "pytest_mlx.fixtures.hardware",
-    "pytest_mlx.fixtures.benchmark",
-]
+from pytest_mlx.selection import hooks as selection
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
     add_options(parser)
+    # Not through pytest_plugins, for each entry of which pytest searches every installed package.
+    for module in (selection, hardware, benchmark):
+        pluginmanager.register(module)
 
 
 def pytest_configure(config: pytest.Config) -> None:

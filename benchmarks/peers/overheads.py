@@ -43,10 +43,9 @@ def seconds_of(work) -> float:
 
 def unused(folder: Path) -> None:
     (folder / "test_plain.py").write_text("def test_plain():\n    assert [1] + [2] == [1, 2]\n")
-    runs = [
-        partial(run_pytest, folder),
-        partial(run_pytest, folder, PYTEST_PLUGINS="pytest_benchmark.plugin"),
-    ]
+    # As installed: found by its entry point, with its bytecode cached.
+    usual = dict.fromkeys(["PYTEST_PLUGINS", "PYTEST_DISABLE_PLUGIN_AUTOLOAD", "PYTHONDONTWRITEBYTECODE"], "")
+    runs = [partial(run_pytest, folder, "-p", f"no:{name}", **usual) for name in ("nothing", "mlx")]
     times = [[seconds_of(run) for run in runs] for _ in range(PAIRS)]
     added = statistics.median(loaded - bare for loaded, bare in times)
     bare = statistics.median(one[1] for one in times)
