@@ -47,8 +47,9 @@ def unused(folder: Path) -> None:
     usual = dict.fromkeys(["PYTEST_PLUGINS", "PYTEST_DISABLE_PLUGIN_AUTOLOAD", "PYTHONDONTWRITEBYTECODE"], "")
     runs = [partial(run_pytest, folder, "-p", f"no:{name}", **usual) for name in ("nothing", "mlx")]
     times = [[seconds_of(run) for run in runs] for _ in range(PAIRS)]
-    added = statistics.median(loaded - bare for loaded, bare in times)
-    bare = statistics.median(one[1] for one in times)
+    # The machine's moods are larger than the difference, so the undisturbed runs are compared.
+    loaded, bare = (statistics.quantiles(side, n=10)[0] for side in zip(*times, strict=True))
+    added = loaded - bare
     print(f"unused: adds {added * 1e3:.1f} ms to {bare * 1e3:.0f} ms; target 10 ms")
 
 
