@@ -1,5 +1,7 @@
 """The summary at the end of a run, made for 80 columns."""
 
+from __future__ import annotations  # pytest 8.1 does not export TerminalReporter
+
 import textwrap
 from collections.abc import Iterator, Sequence
 

@@ -1,5 +1,7 @@
 """The record of a run: each result once its test has ended, then the files and the summary."""
 
+from __future__ import annotations  # pytest 8.1 does not export TerminalReporter
+
 import functools
 import os
 from collections.abc import Generator
