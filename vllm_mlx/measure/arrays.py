@@ -18,7 +18,7 @@ MAX_GENERATED_ITEMS = 1_000_000
 _PLAIN = frozenset({int, float, complex, bool, str, bytes, type(None)})
 # Through these, everything in the process could be reached.
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.FrameType, logging.Logger)
-_SEQUENCES = (list, tuple, set, frozenset, deque, type({}.values()), type({}.items()))
+_SEQUENCES: tuple[Any, ...] = (list, tuple, set, frozenset, deque, type({}.values()), type({}.items()))
 
 
 def find_arrays(root: object, skipped: Container[int] = ()) -> list[mx.array]:
