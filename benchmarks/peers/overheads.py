@@ -44,7 +44,8 @@ def seconds_of(work) -> float:
 def unused(folder: Path) -> None:
     (folder / "test_plain.py").write_text("def test_plain():\n    assert [1] + [2] == [1, 2]\n")
     # As installed: found by its entry point, with its bytecode cached.
-    usual = dict.fromkeys(["PYTEST_PLUGINS", "PYTEST_DISABLE_PLUGIN_AUTOLOAD", "PYTHONDONTWRITEBYTECODE"], "")
+    names = ["PYTEST_PLUGINS", "PYTEST_DISABLE_PLUGIN_AUTOLOAD", "PYTHONDONTWRITEBYTECODE", "PYTHONPATH"]
+    usual = dict.fromkeys(names, "")
     runs = [partial(run_pytest, folder, "-p", f"no:{name}", **usual) for name in ("nothing", "mlx")]
     times = [[seconds_of(run) for run in runs] for _ in range(PAIRS)]
     # The machine's moods are larger than the difference, so the undisturbed runs are compared.

@@ -3,7 +3,7 @@
     pytest --mlx-bench --mlx-suite=off benchmarks/peers/test_accuracy.py -s
 
 Each case prints a ratio and asserts nothing about time. The machine's speed drifts, so a case is repeated
-with its peer timed just before and after, and the median ratio is printed at the end.
+with its peer timed just before and after. The figure is the median of the turns in which those two agree.
 """
 
 import statistics
@@ -23,7 +23,7 @@ def ratios():
     found = defaultdict(list)
     yield found
     for name, values in found.items():
-        print(f"\n{name}: {statistics.median(values):.3f} of the peer's time; target 0.97 to 1.03", end="")
+        print(f"\n{name}, {len(values)} turns: {statistics.median(values):.3f}; target 0.97 to 1.03", end="")
 
 
 def eval_loop_seconds(work):
@@ -51,8 +51,9 @@ def test_against_an_eval_loop(mlx_benchmark, ratios, name, turn):
     a = mx.random.normal(shape)
     before = eval_loop_seconds(lambda: operation(a))
     output = mlx_benchmark(operation, a)
-    peer = statistics.geometric_mean([before, eval_loop_seconds(lambda: operation(a))])
-    ratios[f"{name} against an eval loop"].append(mlx_benchmark.result.seconds / peer)
+    after = eval_loop_seconds(lambda: operation(a))
+    if abs(after / before - 1) < 0.1:
+        ratios[f"{name} against an eval loop"].append(2 * mlx_benchmark.result.seconds / (before + after))
     assert output.shape == shape
 
 

@@ -23,8 +23,9 @@ _PLACEMENTS = 4
 _MIN_ROUNDS_PER_QUARTER = 8
 # Code whose memory grows with every call is stopped before it exhausts the machine.
 _GROWTH_BYTES = 512 * MIB
-# A call longer than this refills the caches in a negligible part of its time.
 _REWARM_BELOW_SECONDS = 0.02
+_REWARM_SECONDS = 0.009
+_MAX_REWARMING_CALLS = 7
 
 # Workloads of known speed, each with its calls per round.
 Controls = Mapping[str, tuple[Workload, int]]
@@ -138,7 +139,7 @@ def measure_in_placements(
 def _sample(workload: Workload, plan: Plan, rule: StoppingRule, controls: Controls) -> Measurement:
     for control, calls in controls.values():
         control.time_round(calls)
-    rewarm = bool(controls) and workload.batchable and plan.call_seconds < _REWARM_BELOW_SECONDS
+    rewarming_calls = _rewarming_calls(plan.call_seconds) if controls and workload.batchable else 0
 
     samples: list[float] = []
     control_samples: dict[str, list[float]] = {name: [] for name in controls}
@@ -146,8 +147,8 @@ def _sample(workload: Workload, plan: Plan, rule: StoppingRule, controls: Contro
     while len(samples) < max(1, rule.min_rounds, plan.max_rounds):
         if rule.done(samples, elapsed, (_ratios(samples, times) for times in control_samples.values())):
             break
-        if rewarm:  # the controls have pushed its data out of the caches
-            workload.run(1)
+        if rewarming_calls:
+            workload.run(rewarming_calls)
         start = time.perf_counter()
         samples.append(max(workload.time_round(plan.calls), 1e-9))
         elapsed += time.perf_counter() - start
@@ -157,3 +158,11 @@ def _sample(workload: Workload, plan: Plan, rule: StoppingRule, controls: Contro
             control_samples[name].append(control.time_round(calls))
     paired = {name: tuple(times) for name, times in control_samples.items()}
     return Measurement(tuple(samples), plan.calls, plan.warmup_seconds, plan.memory, paired)
+
+
+def _rewarming_calls(call_seconds: float) -> int:
+    """The controls push a workload's data out of the caches, and a last-level cache takes several passes to
+    let it back in. A long call refills the caches in a negligible part of its time."""
+    if call_seconds >= _REWARM_BELOW_SECONDS:
+        return 0
+    return max(1, min(_MAX_REWARMING_CALLS, int(_REWARM_SECONDS / max(call_seconds, 1e-9))))
