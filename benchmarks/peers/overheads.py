@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -48,8 +47,8 @@ def unused(folder: Path) -> None:
     usual = dict.fromkeys(names, "")
     runs = [partial(run_pytest, folder, "-p", f"no:{name}", **usual) for name in ("nothing", "mlx")]
     times = [[seconds_of(run) for run in runs] for _ in range(PAIRS)]
-    # The machine's moods are larger than the difference, so the undisturbed runs are compared.
-    loaded, bare = (statistics.quantiles(side, n=10)[0] for side in zip(*times, strict=True))
+    # The machine's moods are larger than the difference, so the fastest runs are compared.
+    loaded, bare = map(min, zip(*times, strict=True))
     added = loaded - bare
     print(f"unused: adds {added * 1e3:.1f} ms to {bare * 1e3:.0f} ms; target 10 ms")
 

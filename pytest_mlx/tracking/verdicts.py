@@ -13,6 +13,7 @@ from pytest_mlx.tracking.records import Anchor, Change, Result
 from pytest_mlx.tracking.views import Views, compute_views
 
 LARGE_CHANGE = 0.2  # the least that counts with fewer than FEW_RUNS saved runs
+_UNEVEN_SHARE = 0.3
 _MEMORY_SLACK_BYTES = 64 * 1024
 
 
@@ -69,7 +70,9 @@ def _machine_slow(views: Views, threshold: float) -> bool:
     if control is None or not absolute.rose(threshold):
         return False
     if views.relative:
-        return control.change > threshold / 2 and not views.relative.rose(threshold)
+        # A busy neighbour slows no two workloads quite alike, so a small rest is no evidence.
+        explained = max(threshold, _UNEVEN_SHARE * control.change) if control.rose(threshold) else threshold
+        return control.change > threshold / 2 and not views.relative.rose(explained)
     return control.rose(threshold / 2) and control.change > absolute.change / 2
 
 

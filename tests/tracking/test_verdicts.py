@@ -188,3 +188,8 @@ def test_a_peak_that_wanders_between_calls_has_to_move_further():
 def test_a_benchmark_that_has_never_passed_does_not_read_its_whole_past():
     failed = result(verdict="new", outcome="xfailed")
     assert not find_baseline(itertools.repeat(Past(failed, run(1, failed)))).good
+
+
+def test_a_small_rest_on_a_much_slower_machine_is_inconclusive():
+    series = Series(control_response={"memory": (0.5, 0.0)})
+    assert (series.step(1.12, machine=1.63).verdict, series.step(1.12).verdict) == ("inconclusive", "slower")
