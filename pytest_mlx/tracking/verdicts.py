@@ -14,6 +14,7 @@ from pytest_mlx.tracking.views import Views, compute_views
 
 LARGE_CHANGE = 0.2  # the least that counts with fewer than FEW_RUNS saved runs
 _UNEVEN_SHARE = 0.3
+_MUCH_SLOWER = math.log(1.5)
 _MEMORY_SLACK_BYTES = 64 * 1024
 
 
@@ -71,7 +72,9 @@ def _machine_slow(views: Views, threshold: float) -> bool:
         return False
     if views.relative:
         # A busy neighbour slows no two workloads quite alike, so a small rest is no evidence.
-        explained = max(threshold, _UNEVEN_SHARE * control.change) if control.rose(threshold) else threshold
+        explained = (
+            max(threshold, _UNEVEN_SHARE * control.change) if control.rose(_MUCH_SLOWER) else threshold
+        )
         return control.change > threshold / 2 and not views.relative.rose(explained)
     return control.rose(threshold / 2) and control.change > absolute.change / 2
 
