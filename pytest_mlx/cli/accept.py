@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from pytest_mlx.cli.folders import default_history, from_rootdir
+from pytest_mlx.report.findings import is_regression
 from pytest_mlx.report.formatting import one_line
 from pytest_mlx.tracking.acceptance import selects, write_acceptance
 from pytest_mlx.tracking.records import Result
@@ -46,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _regressed(result: Result) -> bool:
     stuck = result.verdict == "inconclusive" and result.outcome == "failed"
-    return result.verdict == "slower" or result.memory_verdict == "larger" or stuck
+    return is_regression(result) or stuck
 
 
 def _warn_of_unknown(ids: list[str], history: Path) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pytest_mlx import values
 from pytest_mlx.options import DEFAULT_TOLERANCE
+from pytest_mlx.report.findings import is_regression
 from pytest_mlx.report.formatting import duration, one_line, percent, signed_percent
 from pytest_mlx.tracking.baseline import Baseline, Past, find_baseline
 from pytest_mlx.tracking.estimates import FEW_RUNS
@@ -69,7 +70,7 @@ def run(arguments: argparse.Namespace) -> int:
     _print(judged, old[-1], new)
     if tolerance is None and any(one.change and one.change.baseline_runs < FEW_RUNS for one in judged):
         print(f"With fewer than {FEW_RUNS} earlier runs, only a change over {percent(LARGE_CHANGE)} counts.")
-    return int(any(one.verdict == "slower" or one.memory_verdict == "larger" for one in judged))
+    return int(any(map(is_regression, judged)))
 
 
 def _differences(old: Run, new: Run) -> list[str]:

@@ -65,7 +65,7 @@ class History:
         for parent, name, accepted in walk(folder, warn) if folder.exists() else ():
             try:
                 if accepted:
-                    self.acceptances.append(acceptance.read_acceptance(_regular(Path(parent, name))))
+                    self.acceptances.append(acceptance.read_acceptance(regular_file(Path(parent, name))))
                 elif not (named := _NAME.fullmatch(name)):
                     self._unread.append((_stamp(_time_inside(Path(parent, name))), name, parent))
                 elif named[2] == machine:
@@ -126,7 +126,7 @@ class History:
 
 
 def _read(path: Path) -> tuple[Run, dict[str, Any]]:
-    document = read_json_object(_regular(path), MAX_FILE_BYTES)
+    document = read_json_object(regular_file(path), MAX_FILE_BYTES)
     results = document.get("results")
     run = decode_run(path, {**document, "results": [] if isinstance(results, list) else None})
     if not all(isinstance(one, dict) and isinstance(one.get("id"), str) for one in document["results"]):
@@ -136,7 +136,7 @@ def _read(path: Path) -> tuple[Run, dict[str, Any]]:
     return run, {one["id"]: one for one in document["results"]}
 
 
-def _regular(path: Path) -> Path:
+def regular_file(path: Path) -> Path:
     if not path.is_file():  # reading a pipe would wait for ever
         raise BadFileError(path, "is not a regular file")
     return path
@@ -145,7 +145,7 @@ def _regular(path: Path) -> Path:
 def _time_inside(path: Path) -> datetime:
     """For a file that was renamed, or written by --mlx-json."""
     try:
-        with _regular(path).open("rb", buffering=0) as file:
+        with regular_file(path).open("rb", buffering=0) as file:
             if leading := _LEADING_TIME.match(file.read(128)):
                 return parse_time(leading[1].decode())
     except (OSError, ValueError):

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from pytest_mlx.tracking.foreign import from_pytest_benchmark, is_pytest_benchmark
-from pytest_mlx.tracking.history import Warn, walk
+from pytest_mlx.tracking.history import Warn, regular_file, walk
 from pytest_mlx.tracking.identity import machine_key
 from pytest_mlx.tracking.records import Run
 from pytest_mlx.tracking.result_file import MAX_FILE_BYTES, decode_run, parse_time
@@ -28,9 +28,7 @@ def load_runs(paths: Iterable[Path], warn: Warn) -> list[Run]:
             continue
         for file in (Path(parent, name) for parent, name, accepted in walk(path, warn) if not accepted):
             try:
-                if not file.is_file():
-                    raise BadFileError(file, "is not a regular file")
-                runs.append(load_run(file))
+                runs.append(load_run(regular_file(file)))
             except BadFileError as error:
                 warn(f"{error}; skipped")
     distinct = {
