@@ -1,4 +1,5 @@
 import ctypes
+import random
 
 import mlx.core as mx
 import pytest
@@ -52,3 +53,15 @@ def test_every_placement_is_timed_and_no_update_is_lost(cpu):
     found = measure_in_placements(workload, StoppingRule(max_seconds=0, min_rounds=8), cpu, dict)
     assert (len(found.samples), counter[0].item()) == (8, len(places))
     assert len(set(places)) >= 3
+
+
+def test_arrays_do_not_come_to_lie_at_the_same_distance_again(cpu):
+    arrays = [mx.full((2**23,), value) for value in (1.0, 2.0)]
+    mx.eval(arrays)
+    state, distances = random.getstate(), set()
+    with moving(arrays) as move:
+        for _ in range(8):
+            move()
+            distances.add((address(arrays[0]) - address(arrays[1])) % 2**20)
+    assert len(distances) >= 5
+    assert random.getstate() == state

@@ -11,6 +11,7 @@ from vllm_mlx.json_file import MIB
 from vllm_mlx.measure.cuda_fill import cuda_fill
 from vllm_mlx.measure.device import CannotMeasureError, Target
 from vllm_mlx.measure.kernel import Kernel
+from vllm_mlx.measure.placement import gap
 
 # Every array is rows of this many four-byte numbers. A row holds small whole numbers, so checks are exact.
 WIDTH = 4096
@@ -53,6 +54,25 @@ DEFINITIONS = {
 _ROWS = ([1 + index % 251 for index in range(WIDTH)], [1 + index % 127 for index in range(WIDTH)])
 
 
+class _Share(NamedTuple):
+    """One stream's part of a kernel."""
+
+    stream: mx.Stream
+    arguments: list[Any]
+    gaps: list[bytes]  # held, so that no output comes to lie against an input
+
+
+def _share(stream: mx.Stream, definition: _Definition, shape: tuple[int, int]) -> _Share:
+    inputs, gaps = [], []
+    for row in _ROWS[: definition.reads]:
+        with mx.stream(stream):
+            inputs.append(mx.contiguous(mx.broadcast_to(mx.array(row, definition.dtype), shape)))
+        mx.eval(inputs)
+        if stream.device.type == mx.cpu:
+            gaps.append(gap(inputs[-1].nbytes))
+    return _Share(stream, inputs or [shape], gaps)
+
+
 def bandwidth_kernel(name: str, target: Target, array_bytes: int, *, parallel: bool = True) -> Kernel:
     definition = DEFINITIONS[name]
     if name == "triad" and target.name == "cpu" and not shutil.which("g++"):
@@ -62,18 +82,13 @@ def bandwidth_kernel(name: str, target: Target, array_bytes: int, *, parallel: b
     streams = target.streams() if parallel else [mx.default_stream(target.device)]
     streams = streams[: max(1, array_bytes // _BYTES_PER_STREAM[target.name])]
     shape = (array_bytes // _ROW_BYTES // len(streams), WIDTH)
-    inputs: list[list[Any]] = []
-    for stream in streams:
-        with mx.stream(stream):
-            rows = [mx.array(row, definition.dtype) for row in _ROWS[: definition.reads]]
-            inputs.append([mx.contiguous(mx.broadcast_to(row, shape)) for row in rows] or [shape])
-    mx.eval(inputs)
+    shares = [_share(stream, definition, shape) for stream in streams]
 
     def run() -> list[mx.array]:
         outputs = []
-        for stream, arguments in zip(streams, inputs, strict=True):
-            with mx.stream(stream):
-                outputs.append(definition.operation(*arguments))
+        for share in shares:
+            with mx.stream(share.stream):
+                outputs.append(definition.operation(*share.arguments))
                 if len(streams) > 1:  # evaluated together, the streams would wait for each other
                     mx.async_eval(outputs[-1])
         return outputs

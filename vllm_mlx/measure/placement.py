@@ -1,12 +1,15 @@
-"""Moving a workload's inputs to other memory while it is measured.
+"""Where arrays lie in memory while they are measured.
 
-On a CPU, the pages that an array happens to get change its speed by about 3%, for as long as it lives. No
-number of rounds averages that out, and the next process gets other pages. Several placements do.
+On a CPU, arrays that lie end to end can compete for the same cache lines. That costs up to 15%, by the luck
+of a process's addresses, so no number of rounds averages it out, and new arrays get the addresses that old
+ones have freed. Gaps of random size break the pattern, and several placements average out what is left.
 """
 
 import contextlib
 import ctypes
 import itertools
+import mmap
+import secrets
 from collections.abc import Callable, Iterator
 
 import mlx.core as mx
@@ -16,6 +19,16 @@ from vllm_mlx.measure.device import Target
 
 _SMALLEST_ARRAY_BYTES = MIB
 _LARGEST_TOTAL_BYTES = 1024 * MIB  # beyond this, placement averages out within the arrays
+_GAP_SIZES = 256  # in pages
+
+
+def gap(array_bytes: int) -> bytes:
+    """While it is held, the next array of that size starts at a random distance from the one before.
+
+    It is as large as the array, or it would go into some smaller hole. A large one uses no pages.
+    """
+    # Not `random`, whose state belongs to the user's test.
+    return bytes(array_bytes + mmap.PAGESIZE * secrets.randbelow(_GAP_SIZES))
 
 
 def movable(inputs: list[mx.array], target: Target) -> list[mx.array]:
@@ -40,13 +53,18 @@ def movable(inputs: list[mx.array], target: Target) -> list[mx.array]:
 def moving(arrays: list[mx.array]) -> Iterator[Callable[[], None]]:
     """Each call of what it yields gives the arrays new buffers with the same contents."""
     originals = [one.reshape(one.shape) for one in arrays]
+    gaps: list[bytes] = []
 
     def move() -> None:
-        mx.clear_cache()
+        gaps.clear()
         for array in arrays:
+            mx.clear_cache()
+            gaps.append(gap(array.nbytes))
             # MLX's own copy shares the buffer.
             array[...] = (_bytes(array) | _bytes(array)).view(array.dtype).reshape(array.shape)
-        mx.eval(arrays)
+            mx.eval(array)
+        mx.clear_cache()
+        gaps.append(gap(max(array.nbytes for array in arrays)))  # before the outputs
 
     try:
         yield move

@@ -6,8 +6,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-import mlx.core as mx
-
 from vllm_mlx.json_file import MIB
 from vllm_mlx.measure.device import Target, default_device_name
 from vllm_mlx.measure.memory import MemoryUse, forget_earlier_work, measure_memory
@@ -19,7 +17,9 @@ _MAX_CALLS_PER_ROUND = 10_000
 # A GPU needs a deep queue of short calls to stay busy; on a CPU it would only spill the caches.
 _IN_FLIGHT_BYTES = {"gpu": 512 * MIB, "cpu": 64 * MIB}
 _MAX_IN_FLIGHT = 32
-_PLACEMENTS = 4
+_PLACEMENTS = 8
+_PLACEMENTS_OF_SLOW_WORK = 4
+_MIN_ROUNDS_PER_PLACEMENT = 5
 _MIN_ROUNDS_PER_QUARTER = 8
 # Code whose memory grows with every call is stopped before it exhausts the machine.
 _GROWTH_BYTES = 512 * MIB
@@ -119,15 +119,16 @@ def measure_in_placements(
         found = _sample(workload, plan, rule, controls)
         # A bounded cache looks like a leak until it is full.
         return replace(found, memory=measure_memory(workload)) if plan.memory.leak_bytes else found
+    quick = plan.call_seconds * _PLACEMENTS * _MIN_ROUNDS_PER_PLACEMENT <= rule.max_seconds
+    placements = _PLACEMENTS if quick else _PLACEMENTS_OF_SLOW_WORK
     parts = []
     with moving(arrays) as move:
-        for placement in range(_PLACEMENTS):
+        for placement in range(placements):
+            move()
+            workload.time_round(1)  # its outputs' new buffers are touched for the first time
             if placement:
-                move()
-                mx.clear_cache()
                 controls = build_controls()
-                workload.time_round(1)  # its outputs' new buffers are touched for the first time
-            parts.append(_sample(workload, plan, rule.shared_by(_PLACEMENTS), controls))
+            parts.append(_sample(workload, plan, rule.shared_by(placements), controls))
     names = [name for name in controls if all(name in part.controls for part in parts)]
     return replace(
         parts[0],
