@@ -60,7 +60,7 @@ class Benchmarking:
         history, run = self._history, self.recorder.run
         acceptances = [one for one in history.acceptances if one.covers(first.id)]
         baseline = find_baseline(history.past(first), acceptances)
-        rules = Rules(self.options.tolerance, self._benchmarks, run.versions)
+        rules = Rules(self.options.tolerance, self._benchmarks, run.versions, saving=self.options.save)
         result = settle(first, measure_again, baseline, rules, self._patience)
         if result.verdict in ("slower", "inconclusive") and (known := handicaps(run.conditions)):
             result = replace(result, reason="; ".join(filter(None, [result.reason, *known])))

@@ -15,6 +15,7 @@ from pytest_mlx.tracking.views import Views, compute_views
 LARGE_CHANGE = 0.2  # the least that counts with fewer than FEW_RUNS saved runs
 _UNEVEN_SHARE = 0.3
 _MUCH_SLOWER = math.log(1.5)
+_HANDOVER_CONTROLS = ("latency", "dispatch")  # their work passes between threads
 _MEMORY_SLACK_BYTES = 64 * 1024
 
 
@@ -24,6 +25,7 @@ class Rules:
     benchmarks: int = 1  # how many are judged in this run
     versions: Mapping[str, str] = field(default_factory=dict)
     large_change: float = LARGE_CHANGE
+    saving: bool = False
 
 
 @dataclass(frozen=True)
@@ -45,9 +47,12 @@ def judge(result: Result, baseline: Baseline, rules: Rules) -> Judgement:
     tolerance = max(asked, rules.large_change) if few else asked
     threshold = math.log1p(tolerance)
     views = compute_views(result, baseline, rules.versions.get("MLX"), tolerance, rules.benchmarks)
-    machine_slow = _machine_slow(views, threshold)
     # The built-in suite measures the machine itself, so it is never credited for a slow control.
     shown = views.relative if views.relative and result.kind is None else views.absolute
+    # The first saved runs teach what speeds are usual. If a lucky first run shut the rest out, none would.
+    usual = views.usual_speed or (few and rules.saving)
+    held = shown is views.relative and abs(shown.change) < threshold / 2
+    machine_slow = not (usual and held) and _machine_slow(views, threshold)
     verdict, reason = _verdict(views, shown, threshold, machine_slow)
     memory_verdict, baseline_memory = _memory_verdict(result, baseline, views.anchor, asked)
 
@@ -71,10 +76,12 @@ def _machine_slow(views: Views, threshold: float) -> bool:
     if control is None or not absolute.rose(threshold):
         return False
     if views.relative:
-        # A busy neighbour slows no two workloads quite alike, so a small rest is no evidence.
-        explained = (
-            max(threshold, _UNEVEN_SHARE * control.change) if control.rose(_MUCH_SLOWER) else threshold
+        # A much slower machine slows two workloads unevenly, unless they were seen to keep in step. Even that
+        # proves nothing of work that loses its second core to a neighbour.
+        uneven = control.rose(_MUCH_SLOWER) and (
+            not views.in_step or views.control_name in _HANDOVER_CONTROLS
         )
+        explained = max(threshold, _UNEVEN_SHARE * control.change) if uneven else threshold
         return control.change > threshold / 2 and not views.relative.rose(explained)
     return control.rose(threshold / 2) and control.change > absolute.change / 2
 

@@ -1,5 +1,6 @@
 """A result seen against its baseline in three ways: by the clock, by a control, and the control itself."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Sequence
@@ -13,8 +14,9 @@ from vllm_mlx.measure.stopping import relative_spread, standard_error
 # Work that is this much steadier than its ratio to any control does not feel what the controls feel.
 _INDEPENDENT_BELOW = 0.4
 _CLEAR_MOVE = 0.1  # of a control's time within one run, as a logarithm
-# On a CPU, the pages that a process gets move memory-bound work by this much, and no round shows it.
+# On a CPU, where its arrays lie moves memory-bound work by this much, and no round shows it.
 _PLACEMENT_ERROR = 0.015
+_PLACEMENT_ERROR_OF_SEVERAL = 0.01  # users' benchmarks move through several placements
 _MEMORY_CONTROLS = ("memory", "parallel")
 # Neighbouring rounds share the machine's mood, so they count for less than independent ones.
 _ROUNDS_PER_INDEPENDENT_SAMPLE = 1.5
@@ -27,6 +29,7 @@ class Views:
     control: Estimate | None = None  # the control's own change
     relative: Estimate | None = None  # None unless the workload follows the control
     in_step: bool = False  # whether they were seen to speed up and slow down together
+    usual_speed: bool = False  # whether a good run had a control this slow
     anchor: Anchor | None = None  # to hand on to the next run
 
 
@@ -35,7 +38,7 @@ def compute_views(
 ) -> Views:
     # The controls are MLX code too: they speak for the machine only within one version.
     alike = [past.result for past in baseline.good if past.mlx_version == mlx_version]
-    name = _steadiest_control([*alike, result]) if alike else None
+    name = _steadiest_control(alike, result) if alike else None
     follows = (
         name is not None and len(alike) >= min(FEW_RUNS, len(baseline.good)) and _follows(alike, result, name)
     )
@@ -57,16 +60,26 @@ def compute_views(
     in_step = any(
         move > _CLEAR_MOVE and abs(step) < move / 3 for move, step in (one.response for one in [*ratios, now])
     )
-    return replace(views, relative=estimate_change(now, ratios, level, benchmarks), in_step=in_step)
+    usual_speed = now.machine <= max(one.machine for one in ratios) + math.log1p(tolerance) / 2
+    relative = estimate_change(now, ratios, level, benchmarks)
+    return replace(views, relative=relative, in_step=in_step, usual_speed=usual_speed)
 
 
-def _steadiest_control(results: Sequence[Result]) -> str | None:
+def _steadiest_control(earlier: Sequence[Result], result: Result) -> str | None:
+    """On a quiet machine any control is steady within a run, so the earlier runs must agree on it too."""
+    results = [*earlier, result]
+
+    def unsteadiness(name: str) -> float:
+        ratios = [math.log(one.seconds / one.control_seconds[name]) for one in earlier]
+        steps = [abs(after - before) for before, after in itertools.pairwise(ratios)]
+        return statistics.fmean(one.control_spread[name] for one in results) + statistics.median(steps or [0])
+
     shared = [
         name
-        for name in results[-1].control_seconds
+        for name in result.control_seconds
         if all(name in one.control_seconds and name in one.control_spread for one in results)
     ]
-    return min(shared, key=lambda name: sum(one.control_spread[name] for one in results), default=None)
+    return min(shared, key=unsteadiness, default=None)
 
 
 def _follows(earlier: Sequence[Result], result: Result, control: str) -> bool:
@@ -91,7 +104,7 @@ def _point(result: Result, control: str | None = None) -> Point:
     machine = math.log(result.control_seconds[control])
     error, response = _error(result, result.control_spread[control]), result.control_response.get(control)
     if result.device == "cpu" and control in _MEMORY_CONTROLS:
-        error = math.hypot(error, _PLACEMENT_ERROR)
+        error = math.hypot(error, _PLACEMENT_ERROR if result.kind else _PLACEMENT_ERROR_OF_SEVERAL)
     return Point(math.log(result.seconds) - machine, error, machine, response or Point.response)
 
 

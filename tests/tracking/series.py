@@ -15,15 +15,15 @@ MAC = HardwareInfo("M3 Max", 64, 400, 40, backend="metal", virtual=False, cpu_co
 ID = "test_it.py::test_it"
 
 
-def result(seconds=1.0, control=1.0, **fields):
+def result(seconds=1.0, control=1.0, control_name="memory", **fields):
     usual = {
         "id": ID,
         "device": "gpu",
         "rounds": 60,
         "spread": 0.04,
         "peak_memory_bytes": 10**8,
-        "control_seconds": {"memory": control},
-        "control_spread": {"memory": 0.03},
+        "control_seconds": {control_name: control},
+        "control_spread": {control_name: 0.03},
     }
     return Result(seconds=seconds, **usual | fields)
 
@@ -58,7 +58,7 @@ class Series:
             return result(seconds, speed, **self._fields | fields)
 
         baseline = find_baseline(reversed(self.past), self.acceptances)
-        rules = Rules(tolerance, self._benchmarks, {"MLX": mlx})
+        rules = Rules(tolerance, self._benchmarks, {"MLX": mlx}, saving=save)
         found = settle(measure(), measure, baseline, rules, Patience(sleep=self.pauses.append))
         found = with_failure(found, history_failure(found, baseline, fail_on, self._bare_metal))
         found = replace(found, outcome="failed" if found.failure else "passed")

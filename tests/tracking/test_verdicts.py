@@ -190,6 +190,35 @@ def test_a_benchmark_that_has_never_passed_does_not_read_its_whole_past():
     assert not find_baseline(itertools.repeat(Past(failed, run(1, failed)))).good
 
 
-def test_a_small_rest_on_a_much_slower_machine_is_inconclusive():
-    series = Series(control_response={"memory": (0.5, 0.0)})
-    assert (series.step(1.12, machine=1.63).verdict, series.step(1.12).verdict) == ("inconclusive", "slower")
+@pytest.mark.parametrize(
+    ("control", "response", "verdict"),
+    [
+        ("dispatch", (0.5, 0.0), "inconclusive"),
+        ("compute", (0.0, 0.0), "inconclusive"),
+        ("compute", (0.5, 0.0), "slower"),
+    ],
+)
+def test_a_small_rest_on_a_much_slower_machine_counts_only_for_work_that_keeps_in_step(
+    control, response, verdict
+):
+    series = Series(control_name=control, control_response={control: response})
+    assert (series.step(1.12, machine=1.63).verdict, series.step(1.12).verdict) == (verdict, "slower")
+
+
+def test_a_lucky_first_run_does_not_shut_out_the_next_ones():
+    series = Series(saved=1, control_response={"memory": (0.5, 0.0)})
+    assert series.step(machine=1.9).verdict == "inconclusive"
+    assert [series.step(machine=1.9, save=True).verdict for _ in range(4)] == ["same"] * 4
+    assert series.step(1.1, machine=1.9).verdict == series.step(1.1).verdict == "slower"
+
+
+def test_a_young_history_takes_in_neither_slower_code_nor_a_slow_built_in_kernel():
+    assert Series(saved=1).step(1.15, machine=1.9, save=True).verdict == "inconclusive"
+    assert Series(saved=1, kind="bandwidth").step(machine=1.9, save=True).verdict == "inconclusive"
+
+
+def test_a_control_that_is_steady_only_within_runs_is_not_chosen():
+    series = Series(saved=0, control_spread={"dispatch": 0.009, "compute": 0.015})
+    for dispatch in (1.0, 1.4, 0.9, 1.3, 1.0):
+        series.step(save=True, control_seconds={"dispatch": dispatch, "compute": 1.0})
+    assert series.step(1.1, control_seconds={"dispatch": 1.2, "compute": 1.0}).verdict == "slower"
