@@ -10,7 +10,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 from mlx_lm.utils import load_model
 
-from vllm_mlx.runtime import grouped_attention
+from vllm_mlx.runtime import flat_products, grouped_attention
 from vllm_mlx.runtime.cache import LayerCache, LayerShape, Positions
 
 QUANTIZATION_GROUP = 64
@@ -97,6 +97,8 @@ def prepare(module: Any) -> ServedModel:
     """Check that the module can run on a block pool, then bring its weights into memory."""
     layers, vocab_size = _trace_shapes(module)
     grouped_attention.install(module)
+    if mx.cuda.is_available():
+        flat_products.install(module)
     weights = list(parameters(module).values())
     for weight in weights:
         # One at a time: a cast or a shard then frees its source before the next is read.
