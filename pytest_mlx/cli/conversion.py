@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pytest_mlx.files import check_writable_file
-from pytest_mlx.options import DEFAULT_HISTORY
 from pytest_mlx.tracking.records import Run
 from pytest_mlx.tracking.sources import load_runs
 
@@ -21,9 +20,8 @@ def add_sources(parser: argparse.ArgumentParser) -> None:
         "sources",
         nargs="*",
         type=typed_path,
-        default=[Path(DEFAULT_HISTORY)],
         metavar="SOURCE",
-        help=f"Result files and history folders (default: {DEFAULT_HISTORY}).",
+        help="Result files and history folders (default: the project's history).",
     )
 
 

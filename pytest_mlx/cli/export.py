@@ -4,6 +4,7 @@ import argparse
 import sys
 
 from pytest_mlx.cli.conversion import add_sources, check_output, read_sources, typed_path, warn
+from pytest_mlx.cli.folders import default_history
 from pytest_mlx.files import write_atomically
 from pytest_mlx.machine import describe
 from pytest_mlx.report import exports
@@ -38,9 +39,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.metric and arguments.format != _ACTION:
         raise ValueError(f"--metric is for --format={_ACTION}; the others hold every metric")
+    sources = arguments.sources or [default_history()]
     if arguments.output:
-        check_output(arguments.output, arguments.sources)
-    machines = [group for group in by_machine(read_sources(arguments.sources)[0]) if group[-1].results]
+        check_output(arguments.output, sources)
+    machines = [group for group in by_machine(read_sources(sources)[0]) if group[-1].results]
     if not machines:
         raise ValueError("these runs timed nothing: make them with --mlx-bench")
     if arguments.format == "csv":

@@ -1,7 +1,6 @@
-"""Finding the rootdir and the history that pytest would use from here."""
+"""Finding the rootdir, the settings and the history that pytest would use from here."""
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
 
 from pytest_mlx.options import DEFAULT_HISTORY, SUITE_ID
@@ -9,10 +8,11 @@ from pytest_mlx.options import DEFAULT_HISTORY, SUITE_ID
 
 def default_history() -> Path:
     """The project's mlx_history, or else .mlx-bench in its rootdir."""
-    rootdir, inifile, settings = _setup()
-    named = settings.get("mlx_history")
-    named = str(getattr(named, "value", named) or "").strip()  # pytest 9 wraps each value
-    return inifile.parent / Path(named).expanduser() if named and inifile else rootdir / DEFAULT_HISTORY
+    rootdir, inifile, settings = project_setup()
+    named = str(settings.get("mlx_history") or "").strip()
+    folder = inifile.parent / Path(named).expanduser() if named and inifile else rootdir / DEFAULT_HISTORY
+    # Warnings name its files, and end up in reports that people share.
+    return folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
 
 
 def from_rootdir(test_id: str) -> str:
@@ -21,16 +21,19 @@ def from_rootdir(test_id: str) -> str:
     if Path(file).name == SUITE_ID:
         file = SUITE_ID
     elif file and os.path.exists(file):  # noqa: PTH110 (Path.exists raises for a name that is too long)
-        file = os.path.relpath(file, _setup()[0])
+        file = os.path.relpath(file, project_setup()[0])
     return file + separator + rest
 
 
-def _setup() -> tuple[Path, Path | None, Mapping[str, object]]:
+def project_setup() -> tuple[Path, Path | None, dict[str, object]]:
+    """The rootdir, the ini file and its settings, found without running any conftest.py."""
     import pytest
 
     from pytest_mlx.running.rootdir import find_setup
 
     try:
-        return find_setup(Path.cwd(), [])
-    except pytest.UsageError as error:
+        rootdir, inifile, settings = find_setup(Path.cwd(), [])
+    except (pytest.UsageError, pytest.fail.Exception) as error:
         raise ValueError(str(error)) from None
+    # pytest 9 wraps each value.
+    return rootdir, inifile, {name: getattr(one, "value", one) for name, one in settings.items()}

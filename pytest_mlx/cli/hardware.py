@@ -5,9 +5,7 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
-import pytest
-from _pytest.config.findpaths import locate_config
-
+from pytest_mlx.cli.folders import project_setup
 from pytest_mlx.machine import describe_peak, mlx_problem
 from pytest_mlx.selection.user_chips import extended_table
 from vllm_mlx.hardware import HardwareInfo
@@ -31,7 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.raw:
         print(snapshot.to_json())
         return 0
-    hardware = detect(snapshot, _project_chips(Path.cwd()))
+    hardware = detect(snapshot, _project_chips())
     if arguments.json:
         print(json.dumps(asdict(hardware), indent=1))
     else:
@@ -39,14 +37,9 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _project_chips(folder: Path) -> ChipTable:
-    """The table that pytest would use in this folder, found without running any conftest.py."""
-    try:
-        _, path, settings, *_ = locate_config(folder, [])
-    except (pytest.UsageError, pytest.fail.Exception) as error:
-        raise ValueError(str(error)) from None
-    setting = settings.get("mlx_chips", "")
-    lines = getattr(setting, "value", setting)  # pytest 9 wraps each value
+def _project_chips() -> ChipTable:
+    _, path, settings = project_setup()
+    lines = settings.get("mlx_chips", "")
     try:
         return extended_table(lines if isinstance(lines, list) else str(lines).splitlines())
     except ValueError as error:

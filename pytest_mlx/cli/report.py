@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from pytest_mlx.cli.conversion import add_sources, check_output, read_sources, typed_path
+from pytest_mlx.cli.folders import default_history
 from pytest_mlx.files import write_atomically
 from pytest_mlx.report.fleet import by_machine
 from pytest_mlx.report.markdown import render_markdown
@@ -24,10 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    sources = arguments.sources or [default_history()]
     html = arguments.html or (None if arguments.markdown else DEFAULT_HTML)
     for path in filter(None, (html, arguments.markdown)):
-        check_output(path, arguments.sources)
-    runs, warnings = read_sources(arguments.sources)
+        check_output(path, sources)
+    runs, warnings = read_sources(sources)
     if arguments.markdown:
         write_atomically(arguments.markdown, render_markdown([group[-1] for group in by_machine(runs)]))
     if html:

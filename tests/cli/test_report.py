@@ -26,6 +26,16 @@ def test_by_default_the_history_becomes_a_page(capsys):
     assert "warning: .mlx-bench/cut.json" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("words", [["report", "--markdown=out"], ["export", "--format=csv", "--output=out"]])
+def test_the_projects_history_is_found_from_a_subfolder(words, monkeypatch):
+    Path(".mlx-bench").rename("perf")
+    Path("pytest.ini").write_text("[pytest]\nmlx_history = perf")
+    Path("inner").mkdir()
+    monkeypatch.chdir("inner")
+    assert main(words) == 0
+    assert "test_day3" in Path("out").read_text()
+
+
 def test_markdown_has_each_machines_latest_run_once():
     assert main(["report", ".mlx-bench", ".mlx-bench/2.json", "--markdown=out/report.md"]) == 0
     text = Path("out/report.md").read_text()
