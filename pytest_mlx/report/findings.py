@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pytest_mlx.report import formatting
-from pytest_mlx.tracking.records import Result, Run
+from pytest_mlx.tracking.records import IMPOSSIBLE_SHARE, Result, Run
 from pytest_mlx.tracking.result_file import parse_time
 
 _SAME = "with no clear change"
@@ -46,7 +46,8 @@ def is_credible(result: Result) -> bool:
     """A gate that fails slow work leaves a true figure; a wrong output or a rate above peak does not."""
     if result.outcome == "passed":
         return True
-    return (is_regression(result) or result.failure is not None) and (result.efficiency or 0) <= 1
+    gated = is_regression(result) or result.failure is not None
+    return gated and (result.efficiency or 0) <= IMPOSSIBLE_SHARE
 
 
 def label(result: Result) -> str:

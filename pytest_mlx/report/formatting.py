@@ -2,6 +2,8 @@
 
 from pytest_mlx.tracking.records import Result
 
+_BINDING_SHARE = 0.1
+
 
 def significant(value: float) -> str:
     """At least three digits, and never an exponent."""
@@ -39,6 +41,12 @@ def rates(result: Result) -> list[str]:
 def rate(result: Result) -> str:
     """Empty if the benchmark declares no bytes, flops or tokens."""
     return next(iter(rates(result)), "")
+
+
+def binding_limit(result: Result) -> str | None:
+    """None if even the nearest limit explains little of the time, which then goes to something undeclared."""
+    share = result.ceiling_efficiency
+    return result.bound if result.bound == "dispatch" or share is None or share >= _BINDING_SHARE else None
 
 
 def percent(fraction: float) -> str:

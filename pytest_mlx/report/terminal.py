@@ -8,7 +8,16 @@ from collections.abc import Iterator, Sequence
 import pytest
 
 from pytest_mlx.machine import describe
-from pytest_mlx.report.formatting import duration, one_line, percent, rate, rates, signed_percent, size
+from pytest_mlx.report.formatting import (
+    binding_limit,
+    duration,
+    one_line,
+    percent,
+    rate,
+    rates,
+    signed_percent,
+    size,
+)
 from pytest_mlx.tracking.records import Result, Run
 
 _WIDTH = 80
@@ -97,8 +106,8 @@ def _details(result: Result) -> Iterator[str]:
         yield f"speedup {result.speedup:.2f}x ({result.speedup_low:.2f} to {result.speedup_high:.2f})"
     if result.kind is None:
         yield from rates(result)[1:]
-        if result.bound:
-            yield f"{result.bound}-bound"
+        if limit := binding_limit(result):
+            yield f"{limit}-bound"
         if result.ceiling_efficiency is not None:
             yield f"{percent(result.ceiling_efficiency)} of the measured ceiling"
         yield f"peak memory {size(result.peak_memory_bytes or 0)}"

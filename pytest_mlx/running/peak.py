@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from pytest_mlx.options import Options
 from vllm_mlx.hardware import HardwareInfo
 
-IMPOSSIBLE_SHARE = 1.05
-
 
 @dataclass(frozen=True)
 class Peak:

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from pytest_mlx.report.formatting import percent, significant
-from pytest_mlx.running.peak import IMPOSSIBLE_SHARE, Peak
+from pytest_mlx.running.peak import Peak
+from pytest_mlx.tracking.records import IMPOSSIBLE_SHARE
 from vllm_mlx.hardware import HardwareInfo
 
 # Healthy Apple GPUs reach 73 to 96% of peak; their CPUs, and VMs, may reach only a third.

@@ -8,12 +8,11 @@ import pytest
 from pytest_mlx import benchmark_adapter
 from pytest_mlx.running.benchmarking import Benchmarking
 from pytest_mlx.running.figures import to_result, with_rates
-from pytest_mlx.running.peak import IMPOSSIBLE_SHARE
 from pytest_mlx.suite import floors
 from pytest_mlx.suite.cases import Case
 from pytest_mlx.tracking.context import handicaps
 from pytest_mlx.tracking.gate import with_failure
-from pytest_mlx.tracking.records import Result
+from pytest_mlx.tracking.records import IMPOSSIBLE_SHARE, Result
 from vllm_mlx.measure.controls import build_controls
 from vllm_mlx.measure.device import CannotMeasureError, measuring_on
 from vllm_mlx.measure.kernel import WrongOutputError, measure_kernel

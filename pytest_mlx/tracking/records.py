@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from vllm_mlx.hardware import HardwareInfo
 
 FORMAT = 1
+IMPOSSIBLE_SHARE = 1.05  # an efficiency above this is a measuring error
 
 
 @dataclass(frozen=True)

@@ -70,6 +70,13 @@ def test_an_impossible_rate_is_not_the_best(run):
     )
 
 
+def test_a_rate_within_the_suites_margin_stays_the_best_when_a_gate_fails_it(run):
+    best = replace(run.results[0], bandwidth_gbs=408, efficiency=1.02, outcome="failed", failure="slower")
+    assert "Best bandwidth: **408.0 GB/s**" in render_markdown(
+        [replace(run, results=(best, *run.results[1:]))]
+    )
+
+
 def test_what_weakens_the_figures_is_said(run):
     hardware = replace(run.hardware, min_bandwidth_gbs=300, simulated=True, power_source="battery")
     unsure = Result("test_hot", 1.0, verdict="inconclusive", reason="the machine was slow")

@@ -1,5 +1,6 @@
 import pytest
 
+from pytest_mlx.report.formatting import binding_limit
 from pytest_mlx.running.ceilings import Ceilings
 from pytest_mlx.running.figures import with_roofline
 from pytest_mlx.tracking.records import Result
@@ -26,3 +27,16 @@ def test_the_bound_is_the_limit_that_takes_longest(hardware, seconds, declared, 
     result = Result("id", seconds, dispatch_seconds=8e-5, control_seconds={"dispatch": 27e-5}, **declared)
     found = with_roofline(result, FirstCall(None, 1, operations, 1, "float16"), ceilings)
     assert (found.bound, found.ceiling_efficiency) == (bound, pytest.approx(share))
+
+
+@pytest.mark.parametrize(
+    ("bound", "share", "named"),
+    [
+        ("memory", 0.5, "memory"),
+        ("memory", 0.02, None),
+        ("compute", 0.02, None),
+        ("dispatch", 0.02, "dispatch"),
+    ],
+)
+def test_a_limit_that_explains_little_is_not_named(bound, share, named):
+    assert binding_limit(Result("id", 1.0, bound=bound, ceiling_efficiency=share)) == named

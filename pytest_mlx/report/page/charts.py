@@ -52,7 +52,12 @@ def _roofline(results: list[Result], best: Result | None) -> dict[str, Any]:
             if one.kind == "matmul" and one.gflops
         ],
         "points": [
-            {"id": one.id, "intensity": one.flops / one.bytes, "gflops": one.gflops, "bound": one.bound}
+            {
+                "id": one.id,
+                "intensity": one.flops / one.bytes,
+                "gflops": one.gflops,
+                "bound": formatting.binding_limit(one),
+            }
             for one in own
             if one.flops and one.bytes and one.gflops
         ],
