@@ -55,6 +55,7 @@ def test_every_placement_is_timed_and_no_update_is_lost(cpu):
     assert len(set(places)) >= 3
 
 
+@pytest.mark.requires_backend("cpu")  # the GPU builds have allocators of their own
 def test_arrays_do_not_come_to_lie_at_the_same_distance_again(cpu):
     arrays = [mx.full((2**23,), value) for value in (1.0, 2.0)]
     mx.eval(arrays)
