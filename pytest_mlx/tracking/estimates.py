@@ -16,6 +16,7 @@ _ASSUMED_SPREAD_OF_FEW = 0.02
 # Until the history tells, a workload is taken to follow its control's slowdown to within this share.
 _ASSUMED_MISMATCH = 0.15
 _CENTRE_VARIANCE = 1.15  # of the Hodges-Lehmann estimate, over a mean's
+_MIDDLE_OF_THREE_VARIANCE = 0.45  # over a single measurement's
 _MAD_TO_SIGMA = 1.4826
 _ONE_SIDED_ERROR_RATE = 0.025
 
@@ -45,13 +46,18 @@ class Estimate:
 
 
 def estimate_change(
-    now: Point, earlier: Sequence[Point], anchor: Point | None = None, benchmarks: int = 1
+    now: Point,
+    earlier: Sequence[Point],
+    anchor: Point | None = None,
+    benchmarks: int = 1,
+    middle_of_three: bool = False,
 ) -> Estimate:
     """The interval is 95% for all of a run's benchmarks together (Bonferroni)."""
     from scipy.special import stdtrit
 
     least = _ASSUMED_SPREAD if len(earlier) >= FEW_RUNS else _ASSUMED_SPREAD_OF_FEW
-    assumed = max(least, statistics.median(point.error for point in earlier))
+    usual_error = statistics.median(point.error for point in earlier)
+    assumed = max(least, usual_error)
     slope, slope_variance, residuals, spent = _fit(earlier, now.response, assumed)
     degrees = _ASSUMED_RUNS + len(residuals) - spent
     variance = (_ASSUMED_RUNS * assumed**2 + sum(one**2 for one in residuals) / 2) / degrees
@@ -62,8 +68,11 @@ def estimate_change(
     if anchor and (anchor_level := anchor.value + slope * (now.machine - anchor.machine)) < level - 1e-9:
         level, machine, anchored = anchor_level, anchor.machine, True
 
+    own_variance = max(variance, now.error**2)
+    if middle_of_three:  # measuring again averages out a measurement's own error, and nothing else
+        own_variance -= (1 - _MIDDLE_OF_THREE_VARIANCE) * min(usual_error, now.error) ** 2
     error = math.sqrt(
-        max(variance, now.error**2)
+        own_variance
         + _CENTRE_VARIANCE * variance / len(earlier)
         + slope_variance * (now.machine - machine) ** 2
     )

@@ -41,7 +41,12 @@ def settle(
         if attempts[-1].machine_slow and not patience.pause():
             break
         attempts.append(judge(measure_again(), baseline, rules))
-    return (attempts[-1] if not attempts[-1].doubtful else _middle(attempts)).result
+    if not attempts[-1].doubtful:
+        return attempts[-1].result
+    middle = _middle(attempts).result
+    if middle.verdict == "inconclusive" and sum(not one.machine_slow for one in attempts) == ATTEMPTS:
+        return judge(middle, baseline, rules, middle_of_three=True).result
+    return middle
 
 
 def _middle(attempts: Sequence[Judgement]) -> Judgement:

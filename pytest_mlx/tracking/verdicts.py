@@ -35,7 +35,7 @@ class Judgement:
     machine_slow: bool = False
 
 
-def judge(result: Result, baseline: Baseline, rules: Rules) -> Judgement:
+def judge(result: Result, baseline: Baseline, rules: Rules, middle_of_three: bool = False) -> Judgement:
     result = replace(result, acceptances=baseline.acceptances)
     if not baseline.good:
         reason = baseline.accepted_reason and f"accepted: {baseline.accepted_reason}"
@@ -46,7 +46,9 @@ def judge(result: Result, baseline: Baseline, rules: Rules) -> Judgement:
     asked = rules.tolerance if result.tolerance is None else result.tolerance
     tolerance = max(asked, rules.large_change) if few else asked
     threshold = math.log1p(tolerance)
-    views = compute_views(result, baseline, rules.versions.get("MLX"), tolerance, rules.benchmarks)
+    views = compute_views(
+        result, baseline, rules.versions.get("MLX"), tolerance, rules.benchmarks, middle_of_three
+    )
     # The built-in suite measures the machine itself, so it is never credited for a slow control.
     shown = views.relative if views.relative and result.kind is None else views.absolute
     # The first saved runs teach what speeds are usual. If a lucky first run shut the rest out, none would.

@@ -1,5 +1,6 @@
 """A result seen against its baseline in three ways: by the clock, by a control, and the control itself."""
 
+import functools
 import itertools
 import math
 import statistics
@@ -34,8 +35,14 @@ class Views:
 
 
 def compute_views(
-    result: Result, baseline: Baseline, mlx_version: str | None, tolerance: float, benchmarks: int
+    result: Result,
+    baseline: Baseline,
+    mlx_version: str | None,
+    tolerance: float,
+    benchmarks: int,
+    middle_of_three: bool = False,
 ) -> Views:
+    estimate = functools.partial(estimate_change, benchmarks=benchmarks, middle_of_three=middle_of_three)
     # The controls are MLX code too: they speak for the machine only within one version.
     alike = [past.result for past in baseline.good if past.mlx_version == mlx_version]
     name = _steadiest_control(alike, result) if alike else None
@@ -47,7 +54,7 @@ def compute_views(
     )
 
     earlier = [_point(past.result) for past in baseline.good]
-    views = Views(estimate_change(_point(result), earlier, _level(anchor, None), benchmarks), anchor=anchor)
+    views = Views(estimate(_point(result), earlier, _level(anchor, None)), anchor=anchor)
     if name is None:
         return views
     own = [_control_point(one, name) for one in alike]
@@ -61,8 +68,7 @@ def compute_views(
         move > _CLEAR_MOVE and abs(step) < move / 3 for move, step in (one.response for one in [*ratios, now])
     )
     usual_speed = now.machine <= max(one.machine for one in ratios) + math.log1p(tolerance) / 2
-    relative = estimate_change(now, ratios, level, benchmarks)
-    return replace(views, relative=relative, in_step=in_step, usual_speed=usual_speed)
+    return replace(views, relative=estimate(now, ratios, level), in_step=in_step, usual_speed=usual_speed)
 
 
 def _steadiest_control(earlier: Sequence[Result], result: Result) -> str | None:

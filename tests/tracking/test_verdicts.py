@@ -222,3 +222,11 @@ def test_a_control_that_is_steady_only_within_runs_is_not_chosen():
     for dispatch in (1.0, 1.4, 0.9, 1.3, 1.0):
         series.step(save=True, control_seconds={"dispatch": dispatch, "compute": 1.0})
     assert series.step(1.1, control_seconds={"dispatch": 1.2, "compute": 1.0}).verdict == "slower"
+
+
+def test_three_rough_measurements_show_what_one_cannot():
+    series = Series(control_spread={"memory": 0.08}, spread=0.08)
+    found = series.step([1.055, 1.06, 1.065])
+    assert (found.verdict, found.seconds) == ("slower", 1.06)
+    assert found.change.low > 0
+    assert series.step([1.03, 1.04, 1.065]).verdict == "same"
