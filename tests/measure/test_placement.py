@@ -1,5 +1,8 @@
 import ctypes
+import mmap
 import random
+import subprocess
+import sys
 
 import mlx.core as mx
 import pytest
@@ -56,13 +59,40 @@ def test_every_placement_is_timed_and_no_update_is_lost(cpu):
 
 
 @pytest.mark.requires_backend("cpu")  # the GPU builds have allocators of their own
-def test_arrays_do_not_come_to_lie_at_the_same_distance_again(cpu):
+@pytest.mark.parametrize("holes", [0, 40])
+def test_arrays_do_not_come_to_lie_in_the_same_places_again(cpu, holes):
     arrays = [mx.full((2**23,), value) for value in (1.0, 2.0)]
     mx.eval(arrays)
-    state, distances = random.getstate(), set()
+    # Earlier tests leave holes in the address space that fit an array exactly.
+    regions = [mmap.mmap(-1, arrays[0].nbytes + mmap.PAGESIZE) for _ in range(2 * holes)]
+    for region in regions[::2]:
+        region.close()
+    state, places = random.getstate(), set()
     with moving(arrays) as move:
         for _ in range(8):
             move()
-            distances.add((address(arrays[0]) - address(arrays[1])) % 2**20)
-    assert len(distances) >= 5
+            places.add((address(arrays[0]), address(arrays[1])))
+    assert len(places) == 8
     assert random.getstate() == state
+
+
+DISTANCES = """
+import ctypes
+import mlx.core as mx
+from vllm_mlx.measure.placement import moving
+
+arrays = [mx.full((2**23,), value) for value in (1.0, 2.0)]
+mx.eval(arrays)
+with moving(arrays) as move:
+    for _ in range(8):
+        move()
+        first, second = (ctypes.addressof(ctypes.c_char.from_buffer(one)) for one in arrays)
+        print((first - second) % 2**20)
+"""
+
+
+@pytest.mark.requires_backend("cpu")
+def test_the_distance_between_arrays_differs_from_place_to_place():
+    # A new process, since holes that earlier tests left can lie at equal distances.
+    done = subprocess.run([sys.executable, "-c", DISTANCES], capture_output=True, text=True, check=True)
+    assert len(set(done.stdout.split())) >= 4

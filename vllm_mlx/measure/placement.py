@@ -10,7 +10,7 @@ import ctypes
 import itertools
 import mmap
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import mlx.core as mx
 
@@ -20,6 +20,7 @@ from vllm_mlx.measure.device import Target
 _SMALLEST_ARRAY_BYTES = MIB
 _LARGEST_TOTAL_BYTES = 1024 * MIB  # beyond this, placement averages out within the arrays
 _GAP_SIZES = 256  # in pages
+_HEADER_BYTES = 32  # a bytes object is this much larger than its contents
 
 
 def gap(array_bytes: int) -> bytes:
@@ -29,6 +30,19 @@ def gap(array_bytes: int) -> bytes:
     """
     # Not `random`, whose state belongs to the user's test.
     return bytes(array_bytes + mmap.PAGESIZE * secrets.randbelow(_GAP_SIZES))
+
+
+def _plugs(array_bytes: int, used: Collection[int]) -> list[bytes]:
+    """While they are held, the next array of that size starts at none of those addresses.
+
+    A hole that fits an array but not its gap would otherwise be taken again and again.
+    """
+    plugs: list[bytes] = []
+    while True:
+        probe = bytes(array_bytes - _HEADER_BYTES)
+        if all(abs(id(probe) - address) >= mmap.PAGESIZE for address in used):
+            return plugs
+        plugs.append(probe)
 
 
 def movable(inputs: list[mx.array], target: Target) -> list[mx.array]:
@@ -42,7 +56,7 @@ def movable(inputs: list[mx.array], target: Target) -> list[mx.array]:
         with memoryview(array) as view:  # type: ignore[arg-type]
             if not view.c_contiguous:  # a copy of a transposed or broadcast array has another layout
                 return []
-            spans.append((ctypes.addressof(ctypes.c_char.from_buffer(view)), array.nbytes))
+        spans.append((_address(array), array.nbytes))
     shared = any(
         start + size > following for (start, size), (following, _) in itertools.pairwise(sorted(spans))
     )
@@ -54,15 +68,18 @@ def moving(arrays: list[mx.array]) -> Iterator[Callable[[], None]]:
     """Each call of what it yields gives the arrays new buffers with the same contents."""
     originals = [one.reshape(one.shape) for one in arrays]
     gaps: list[bytes] = []
+    used: set[int] = set()
 
     def move() -> None:
         gaps.clear()
         for array in arrays:
             mx.clear_cache()
             gaps.append(gap(array.nbytes))
+            gaps.extend(_plugs(array.nbytes, used))
             # MLX's own copy shares the buffer.
             array[...] = (_bytes(array) | _bytes(array)).view(array.dtype).reshape(array.shape)
             mx.eval(array)
+            used.add(_address(array))
         mx.clear_cache()
         gaps.append(gap(max(array.nbytes for array in arrays)))  # before the outputs
 
@@ -74,6 +91,11 @@ def moving(arrays: list[mx.array]) -> Iterator[Callable[[], None]]:
             if array.shape == original.shape and mx.array_equal(_bytes(array), _bytes(original)):
                 array[...] = original
         mx.eval(arrays)
+
+
+def _address(array: mx.array) -> int:
+    with memoryview(array) as view:  # type: ignore[arg-type]
+        return ctypes.addressof(ctypes.c_char.from_buffer(view))
 
 
 def _bytes(array: mx.array) -> mx.array:
