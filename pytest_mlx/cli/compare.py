@@ -16,6 +16,7 @@ from pytest_mlx.tracking.history import History
 from pytest_mlx.tracking.identity import machine_facts, machine_key, same_workload
 from pytest_mlx.tracking.records import Result, Run
 from pytest_mlx.tracking.sources import load_run, load_runs
+from pytest_mlx.tracking.suite_noise import suite_spread
 from pytest_mlx.tracking.verdicts import LARGE_CHANGE, Rules, judge, version_changes
 
 
@@ -65,7 +66,8 @@ def run(arguments: argparse.Namespace) -> int:
         plain = replace(
             result, change=None, reason=None, control_seconds=result.control_seconds if alike else {}
         )
-        judged.append(judge(plain, baseline, rules).result)
+        spread = suite_spread(reversed(old), result.device) if result.kind else 0.0
+        judged.append(judge(plain, baseline, replace(rules, suite_spread=spread)).result)
 
     _print(judged, old[-1], new)
     if tolerance is None and any(one.change and one.change.baseline_runs < FEW_RUNS for one in judged):

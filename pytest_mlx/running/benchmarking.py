@@ -19,6 +19,7 @@ from pytest_mlx.tracking.gate import Patience, history_failure, settle, with_fai
 from pytest_mlx.tracking.history import History
 from pytest_mlx.tracking.identity import machine_key
 from pytest_mlx.tracking.records import Result
+from pytest_mlx.tracking.suite_noise import suite_spread
 from pytest_mlx.tracking.verdicts import Rules
 from vllm_mlx.measure.device import Target, default_device_name
 
@@ -61,6 +62,8 @@ class Benchmarking:
         acceptances = [one for one in history.acceptances if one.covers(first.id)]
         baseline = find_baseline(history.past(first), acceptances)
         rules = Rules(self.options.tolerance, self._benchmarks, run.versions, saving=self.options.save)
+        if first.kind:
+            rules = replace(rules, suite_spread=self._suite_spread)
         result = settle(first, measure_again, baseline, rules, self._patience)
         if result.verdict in ("slower", "inconclusive") and (known := handicaps(run.conditions)):
             result = replace(result, reason="; ".join(filter(None, [result.reason, *known])))
@@ -70,6 +73,10 @@ class Benchmarking:
     @functools.cached_property
     def _history(self) -> History:
         return History(self.options.history, machine_key(self.hardware), self.recorder.warn)
+
+    @functools.cached_property
+    def _suite_spread(self) -> float:
+        return suite_spread(self._history.suite_runs(), self.target.name)
 
     # Innermost, to see a collector's children before any plugin filters them.
     @pytest.hookimpl(wrapper=True, trylast=True)

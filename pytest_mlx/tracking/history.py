@@ -88,6 +88,12 @@ class History:
                 seen.add((stored.run.time, result.seconds))
                 yield Past(result, stored.run)
 
+    def suite_runs(self) -> Iterator[Run]:
+        """The runs with only their built-in results, the newest first."""
+        for stored in itertools.islice(self._runs(), MAX_ABSENT_RUNS):
+            kernels = (self._decode(stored, name) for name, one in stored.results.items() if one.get("kind"))
+            yield replace(stored.run, results=tuple(filter(None, kernels)))
+
     def recent_ids(self) -> set[str]:
         """The benchmarks of the last few runs, less those that a saved run has listed as vanished."""
         ids: set[str] = set()

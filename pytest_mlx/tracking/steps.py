@@ -9,13 +9,13 @@ SMALLEST_STEP = math.log1p(0.05)
 _CONFIRMING_RUNS = 3
 _LEVEL_RUNS = 15  # a level is set by its first runs, so that a slow drift ends it too
 _LARGE_STEP = math.log1p(0.2)
-_STEP_TO_SIGMA = 1.4826 / math.sqrt(2)
+STEP_TO_SIGMA = 1.4826 / math.sqrt(2)
 
 
 def noise_of(seconds: Sequence[float]) -> float:
     """The standard deviation of the logarithm, from successive differences, which steps barely touch."""
     moves = [abs(math.log(after / before)) for before, after in itertools.pairwise(seconds)]
-    return _STEP_TO_SIGMA * statistics.median_low(moves) if moves else 0.0
+    return STEP_TO_SIGMA * statistics.median_low(moves) if moves else 0.0
 
 
 def find_steps(seconds: Sequence[float], last_is_confirmed: bool = False) -> list[int]:

@@ -16,6 +16,7 @@ LARGE_CHANGE = 0.2  # the least that counts with fewer than FEW_RUNS saved runs
 _UNEVEN_SHARE = 0.3
 _MUCH_SLOWER = math.log(1.5)
 _HANDOVER_CONTROLS = ("latency", "dispatch")  # their work passes between threads
+_SUITE_SPREADS = 5  # three would do for normal noise; a shared machine's has longer tails
 _MEMORY_SLACK_BYTES = 64 * 1024
 
 
@@ -26,6 +27,7 @@ class Rules:
     versions: Mapping[str, str] = field(default_factory=dict)
     large_change: float = LARGE_CHANGE
     saving: bool = False
+    suite_spread: float = 0.0  # of the built-in kernels, between this machine's recent runs
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,11 @@ def judge(result: Result, baseline: Baseline, rules: Rules, middle_of_three: boo
     views = compute_views(
         result, baseline, rules.versions.get("MLX"), tolerance, rules.benchmarks, middle_of_three
     )
+    shown = views.relative or views.absolute
     # The built-in suite measures the machine itself, so it is never credited for a slow control.
-    shown = views.relative if views.relative and result.kind is None else views.absolute
+    if result.kind:
+        margin = max(views.absolute.margin, _SUITE_SPREADS * rules.suite_spread)
+        shown = replace(views.absolute, margin=margin)
     # The first saved runs teach what speeds are usual. If a lucky first run shut the rest out, none would.
     usual = views.usual_speed or (few and rules.saving)
     held = shown is views.relative and abs(shown.change) < threshold / 2

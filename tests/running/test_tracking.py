@@ -144,3 +144,20 @@ def test_a_read_only_history_is_compared_with_and_refuses_a_save(project):
     (project.path / ".mlx-bench").chmod(0o555)
     assert project.bench().results["test_it"]["verdict"] == "slower"
     project.run(*QUICK, "--mlx-save").stderr.fnmatch_lines(["*--mlx-history: cannot write*"])
+
+
+@pytest.mark.parametrize(("wander", "verdict"), [(1, "slower"), (100, "inconclusive")])
+def test_a_built_in_kernel_is_held_to_the_noise_of_the_stored_suite(project, wander, verdict):
+    only_latency = ("--mlx-suite=only", "-k", "latency")
+    project.bench(*only_latency, "--mlx-save")
+    [path] = stored(project)
+    document = json.loads(path.read_text())
+    [latency] = document["results"]
+    latency |= {"seconds": latency["seconds"] / 1000, "control_seconds": {}, "spread": 0.0}
+    path.unlink()
+    for day in range(1, 6):
+        others = [latency | {"id": f"mlx-suite::{name}", "seconds": wander ** (day % 2)} for name in "abc"]
+        past = document | {"time": f"2026-01-0{day}T00:00:00+00:00", "results": [latency, *others]}
+        path.with_name(f"{day}.json").write_text(json.dumps(past))
+    [found] = project.bench(*only_latency).results.values()
+    assert found["verdict"] == verdict
