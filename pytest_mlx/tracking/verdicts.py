@@ -59,7 +59,7 @@ def judge(result: Result, baseline: Baseline, rules: Rules, middle_of_three: boo
     # The first saved runs teach what speeds are usual. If a lucky first run shut the rest out, none would.
     usual = views.usual_speed or (few and rules.saving)
     held = shown is views.relative and abs(shown.change) < threshold / 2
-    machine_slow = not (usual and held) and _machine_slow(views, threshold)
+    machine_slow = not (usual and held) and _machine_slow(views, threshold, built_in=bool(result.kind))
     verdict, reason = _verdict(views, shown, threshold, machine_slow)
     memory_verdict, baseline_memory = _memory_verdict(result, baseline, views.anchor, asked)
 
@@ -77,11 +77,15 @@ def judge(result: Result, baseline: Baseline, rules: Rules, middle_of_three: boo
     return Judgement(judged, doubtful, machine_slow and verdict == "inconclusive")
 
 
-def _machine_slow(views: Views, threshold: float) -> bool:
+def _machine_slow(views: Views, threshold: float, built_in: bool) -> bool:
     """Whether the time rose, and the control accounts for that."""
     absolute, control = views.absolute, views.control
     if control is None or not absolute.rose(threshold):
         return False
+    explains_most = control.rose(threshold / 2) and control.change > absolute.change / 2
+    # There is a control only within one MLX version, where a built-in kernel's code cannot have changed.
+    if built_in and explains_most:
+        return True
     if views.relative:
         # A much slower machine slows two workloads unevenly, unless they were seen to keep in step. Even that
         # proves nothing of work that loses its second core to a neighbour.
@@ -90,7 +94,7 @@ def _machine_slow(views: Views, threshold: float) -> bool:
         )
         explained = max(threshold, _UNEVEN_SHARE * control.change) if uneven else threshold
         return control.change > threshold / 2 and not views.relative.rose(explained)
-    return control.rose(threshold / 2) and control.change > absolute.change / 2
+    return explains_most
 
 
 def _verdict(views: Views, shown: Estimate, threshold: float, machine_slow: bool) -> tuple[str, str | None]:

@@ -97,6 +97,14 @@ def test_slow_code_is_seen_on_a_slow_machine():
     assert Series().step(2, machine=1.3).verdict == "slower"
 
 
+@pytest.mark.parametrize(
+    ("kind", "work", "verdict"),
+    [("matmul", 1.2, "inconclusive"), ("matmul", 2, "slower"), (None, 1.2, "slower")],
+)
+def test_a_slow_machine_may_slow_a_built_in_kernel_more_than_its_control(kind, work, verdict):
+    assert Series(kind=kind).step(work, machine=1.35).verdict == verdict
+
+
 def test_a_built_in_kernel_is_judged_on_absolute_speed():
     found = Series(kind="bandwidth").step(1.3, machine=1 / 1.3)
     assert (found.verdict, found.change.estimate) == ("same", pytest.approx(0))
