@@ -95,4 +95,4 @@ with moving(arrays) as move:
 def test_the_distance_between_arrays_differs_from_place_to_place():
     # A new process, since holes that earlier tests left can lie at equal distances.
     done = subprocess.run([sys.executable, "-c", DISTANCES], capture_output=True, text=True, check=True)
-    assert len(set(done.stdout.split())) >= 4
+    assert len(set(done.stdout.split())) >= 5

@@ -20,6 +20,7 @@ from vllm_mlx.measure.device import Target
 _SMALLEST_ARRAY_BYTES = MIB
 _LARGEST_TOTAL_BYTES = 1024 * MIB  # beyond this, placement averages out within the arrays
 _GAP_SIZES = 256  # in pages
+_MAX_PLUGS = 16
 _HEADER_BYTES = 32  # a bytes object is this much larger than its contents
 
 
@@ -32,17 +33,23 @@ def gap(array_bytes: int) -> bytes:
     return bytes(array_bytes + mmap.PAGESIZE * secrets.randbelow(_GAP_SIZES))
 
 
-def _plugs(array_bytes: int, used: Collection[int]) -> list[bytes]:
-    """While they are held, the next array of that size starts at none of those addresses.
+def _plugs(array_bytes: int, avoided: Collection[int]) -> list[bytes]:
+    """While they are held, the next array of that size starts on none of those pages (see _page).
 
-    A hole that fits an array but not its gap would otherwise be taken again and again.
+    A hole that fits an array but not its gap would otherwise set its place, again and again.
     """
     plugs: list[bytes] = []
-    while True:
+    for _ in range(_MAX_PLUGS):
         probe = bytes(array_bytes - _HEADER_BYTES)
-        if all(abs(id(probe) - address) >= mmap.PAGESIZE for address in used):
-            return plugs
-        plugs.append(probe)
+        if _page(id(probe)) not in avoided:
+            break
+        plugs += [probe, gap(array_bytes)]
+    return plugs
+
+
+def _page(address: int) -> int:
+    """Its place in the cycle that the gaps cover."""
+    return address // mmap.PAGESIZE % _GAP_SIZES
 
 
 def movable(inputs: list[mx.array], target: Target) -> list[mx.array]:
@@ -68,18 +75,23 @@ def moving(arrays: list[mx.array]) -> Iterator[Callable[[], None]]:
     """Each call of what it yields gives the arrays new buffers with the same contents."""
     originals = [one.reshape(one.shape) for one in arrays]
     gaps: list[bytes] = []
-    used: set[int] = set()
+    # For each array, the pages that it has started on, and its distances from the one before.
+    seen: list[tuple[set[int], set[int]]] = [(set(), set()) for _ in arrays]
 
     def move() -> None:
         gaps.clear()
-        for array in arrays:
+        before = 0
+        for array, (pages, distances) in zip(arrays, seen, strict=True):
             mx.clear_cache()
             gaps.append(gap(array.nbytes))
-            gaps.extend(_plugs(array.nbytes, used))
+            gaps.extend(_plugs(array.nbytes, pages | {(before + one) % _GAP_SIZES for one in distances}))
             # MLX's own copy shares the buffer.
             array[...] = (_bytes(array) | _bytes(array)).view(array.dtype).reshape(array.shape)
             mx.eval(array)
-            used.add(_address(array))
+            page = _page(_address(array))
+            pages.add(page)
+            distances.add(page - before)
+            before = page
         mx.clear_cache()
         gaps.append(gap(max(array.nbytes for array in arrays)))  # before the outputs
 
