@@ -54,6 +54,8 @@ def run(arguments: argparse.Namespace) -> int:
     acceptances = (
         History(arguments.old, "", lambda message: None).acceptances if arguments.old.is_dir() else []
     )
+    devices = {result.device for result in new.results if result.kind}
+    spreads = {device: suite_spread(reversed(old), device) for device in devices}
     judged = []
     for result in new.results:
         pasts = [Past(by_id[result.id], one) for by_id, one in stored if result.id in by_id]
@@ -66,7 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
         plain = replace(
             result, change=None, reason=None, control_seconds=result.control_seconds if alike else {}
         )
-        spread = suite_spread(reversed(old), result.device) if result.kind else 0.0
+        spread = spreads.get(result.device, 0.0)
         judged.append(judge(plain, baseline, replace(rules, suite_spread=spread)).result)
 
     _print(judged, old[-1], new)

@@ -13,7 +13,7 @@ from pytest_mlx.tracking.baseline import RECENT_RUNS
 from pytest_mlx.tracking.identity import same_workload
 from pytest_mlx.tracking.records import Result, Run
 from pytest_mlx.tracking.steps import STEP_TO_SIGMA
-from vllm_mlx.measure.stopping import IQR_PER_SIGMA
+from vllm_mlx.measure.stopping import standard_deviation
 
 
 def suite_spread(newest_first: Iterable[Run], device: str | None) -> float:
@@ -23,7 +23,7 @@ def suite_spread(newest_first: Iterable[Run], device: str | None) -> float:
     moves = [
         abs(math.log(one.seconds / before[one.id].seconds))
         for (later, after), (earlier, before) in itertools.pairwise(recent)
-        if _same_code(later, earlier)
+        if _repeats(later, earlier)
         for one in after.values()
         if one.id in before and same_workload(one, before[one.id])
     ]
@@ -31,7 +31,7 @@ def suite_spread(newest_first: Iterable[Run], device: str | None) -> float:
         return STEP_TO_SIGMA * statistics.median(moves)
     # Until there are two runs, the rounds stand in: a kernel is timed too briefly to average out a neighbour.
     spreads = [one.spread for _, kernels in recent for one in kernels.values() if one.spread is not None]
-    return min(1.0, 2 * statistics.median(spreads) / IQR_PER_SIGMA) if spreads else 0.0
+    return min(1.0, standard_deviation(statistics.median(spreads))) if spreads else 0.0
 
 
 def _kernels(run: Run, device: str | None) -> dict[str, Result]:
@@ -41,6 +41,6 @@ def _kernels(run: Run, device: str | None) -> dict[str, Result]:
     }
 
 
-def _same_code(one: Run, other: Run) -> bool:
-    """Two files of one moment are copies, whose agreement says nothing."""
+def _repeats(one: Run, other: Run) -> bool:
+    """The same MLX at another time. Two files of one moment are copies, whose agreement says nothing."""
     return one.versions.get("MLX") == other.versions.get("MLX") and one.time != other.time

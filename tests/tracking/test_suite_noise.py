@@ -13,11 +13,9 @@ from pytest_mlx.tracking.suite_noise import suite_spread
 from pytest_mlx.tracking.verdicts import Rules, judge
 from tests.tracking.series import MAC, result, run
 
-STEADY = {"spread": 0.0}
-
 
 def kernel(name, seconds=1.0, **fields):
-    return result(seconds, **{"id": f"mlx-suite::{name}", "kind": "bandwidth"} | STEADY | fields)
+    return result(seconds, **{"id": f"mlx-suite::{name}", "kind": "bandwidth", "spread": 0.0} | fields)
 
 
 def suite(index, seconds=1.0, mlx="0.32.5", **fields):

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-IQR_PER_SIGMA = 1.349
+_IQR_PER_SIGMA = 1.349
 MEDIAN_ERROR_FACTOR = math.sqrt(math.pi / 2)  # a median's standard error, over a mean's
 
 
@@ -67,6 +67,11 @@ def _error_of(samples: Sequence[float]) -> float:
     return standard_error(relative_spread(samples), len(samples))
 
 
+def standard_deviation(spread: float) -> float:
+    """Of normal samples with that relative spread, as a fraction."""
+    return 2 * spread / _IQR_PER_SIGMA
+
+
 def standard_error(spread: float, count: int) -> float:
     """Of the median of `count` samples with that relative spread, as a fraction."""
-    return MEDIAN_ERROR_FACTOR * 2 * spread / IQR_PER_SIGMA / math.sqrt(count)
+    return MEDIAN_ERROR_FACTOR * standard_deviation(spread) / math.sqrt(count)
