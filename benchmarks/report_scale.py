@@ -15,8 +15,8 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from pytest_mlx.tracking.records import Result, Run
-from pytest_mlx.tracking.result_file import dump_run
+from pytest_mlx.results.records import Result, Run
+from pytest_mlx.results.result_file import dump_run
 from vllm_mlx.hardware import detect_hardware
 
 RUNS, BENCHMARKS, SAMPLES = 1000, 100, 20

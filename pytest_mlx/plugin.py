@@ -2,15 +2,16 @@
 
 import pytest
 
-from pytest_mlx.fixtures import benchmark, hardware
+from pytest_mlx.bench import fixture
 from pytest_mlx.options import SUITE_ID, add_options, get_options
+from pytest_mlx.selection import fixtures
 from pytest_mlx.selection import hooks as selection
 
 
 def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
     add_options(parser)
     # Not through pytest_plugins, for each entry of which pytest searches every installed package.
-    for module in (selection, hardware, benchmark):
+    for module in (selection, fixtures, fixture):
         pluginmanager.register(module)
 
 
@@ -28,6 +29,6 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     if not options.bench and any(f"{SUITE_ID}::" in argument for argument in config.args):
         raise pytest.UsageError(f"{SUITE_ID} is pytest-mlx's built-in suite: add --mlx-bench to run it")
     if options.given:
-        from pytest_mlx.running.start import start
+        from pytest_mlx.bench.start import start
 
         start(config)

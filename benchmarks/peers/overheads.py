@@ -13,10 +13,10 @@ from pathlib import Path
 
 from runs import bench, run_pytest
 
-from pytest_mlx.tracking.baseline import find_baseline
-from pytest_mlx.tracking.history import History, file_name
-from pytest_mlx.tracking.identity import machine_key
-from pytest_mlx.tracking.result_file import dump_run, read_run
+from pytest_mlx.analysis.baseline import find_baseline
+from pytest_mlx.machine.identity import machine_key
+from pytest_mlx.results.history import History, file_name
+from pytest_mlx.results.result_file import dump_run, read_run
 
 PAIRS = 80
 # A thread samples what MLX holds, cached buffers included.

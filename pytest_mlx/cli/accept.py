@@ -8,9 +8,9 @@ from pathlib import Path
 from pytest_mlx.cli.folders import default_history, from_rootdir
 from pytest_mlx.report.findings import is_regression
 from pytest_mlx.report.formatting import one_line
-from pytest_mlx.tracking.acceptance import selects, write_acceptance
-from pytest_mlx.tracking.records import Result
-from pytest_mlx.tracking.sources import load_run, load_runs
+from pytest_mlx.results.acceptance import selects, write_acceptance
+from pytest_mlx.results.records import Result
+from pytest_mlx.results.sources import load_run, load_runs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

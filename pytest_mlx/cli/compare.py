@@ -6,18 +6,19 @@ from dataclasses import replace
 from pathlib import Path
 
 from pytest_mlx import values
+from pytest_mlx.analysis.baseline import Baseline, Past, find_baseline
+from pytest_mlx.analysis.estimates import FEW_RUNS
+from pytest_mlx.analysis.suite_noise import suite_spread
+from pytest_mlx.analysis.verdicts import LARGE_CHANGE, Rules, judge, version_changes
+from pytest_mlx.bench.history_judge import describe_memory
+from pytest_mlx.machine.identity import machine_facts, machine_key
 from pytest_mlx.options import DEFAULT_TOLERANCE
 from pytest_mlx.report.findings import is_regression
 from pytest_mlx.report.formatting import duration, one_line, percent, signed_percent
-from pytest_mlx.tracking.baseline import Baseline, Past, find_baseline
-from pytest_mlx.tracking.estimates import FEW_RUNS
-from pytest_mlx.tracking.gate import describe_memory
-from pytest_mlx.tracking.history import History
-from pytest_mlx.tracking.identity import machine_facts, machine_key, same_workload
-from pytest_mlx.tracking.records import Result, Run
-from pytest_mlx.tracking.sources import load_run, load_runs
-from pytest_mlx.tracking.suite_noise import suite_spread
-from pytest_mlx.tracking.verdicts import LARGE_CHANGE, Rules, judge, version_changes
+from pytest_mlx.results.history import History
+from pytest_mlx.results.identity import same_workload
+from pytest_mlx.results.records import Result, Run
+from pytest_mlx.results.sources import load_run, load_runs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pytest_mlx.files import check_writable_file
-from pytest_mlx.tracking.records import Run
-from pytest_mlx.tracking.sources import load_runs
+from pytest_mlx.results.records import Run
+from pytest_mlx.results.sources import load_runs
 
 
 def typed_path(text: str) -> Path:

@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from pytest_mlx.machine import describe
+from pytest_mlx.machine.description import describe
 from pytest_mlx.report.formatting import one_line
-from pytest_mlx.tracking.result_file import read_run
+from pytest_mlx.results.result_file import read_run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

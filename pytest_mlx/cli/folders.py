@@ -29,7 +29,7 @@ def project_setup() -> tuple[Path, Path | None, dict[str, object]]:
     """The rootdir, the ini file and its settings, found without running any conftest.py."""
     import pytest
 
-    from pytest_mlx.running.rootdir import find_setup
+    from pytest_mlx.bench.rootdir import find_setup
 
     try:
         rootdir, inifile, settings = find_setup(Path.cwd(), [])

@@ -6,8 +6,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 from pytest_mlx.cli.folders import project_setup
-from pytest_mlx.machine import describe_peak, mlx_problem
-from pytest_mlx.selection.user_chips import extended_table
+from pytest_mlx.machine.description import describe_peak, mlx_problem
+from pytest_mlx.machine.user_chips import extended_table
 from vllm_mlx.hardware import HardwareInfo
 from vllm_mlx.hardware.chips import ChipTable
 from vllm_mlx.hardware.detect import detect

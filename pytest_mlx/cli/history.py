@@ -6,11 +6,11 @@ import statistics
 import sys
 from pathlib import Path
 
+from pytest_mlx.analysis.trends import NEW_WORKLOAD, Trend, build_trends
 from pytest_mlx.cli.folders import default_history
+from pytest_mlx.machine.description import machine_label
 from pytest_mlx.report.formatting import duration, one_line, rate, signed_percent
-from pytest_mlx.tracking.identity import machine_label
-from pytest_mlx.tracking.sources import load_runs
-from pytest_mlx.tracking.trends import NEW_WORKLOAD, Trend, build_trends
+from pytest_mlx.results.sources import load_runs
 
 _BARS = "▁▂▃▄▅▆▇█"
 _PLAIN_BARS = "_.-=+*#@"

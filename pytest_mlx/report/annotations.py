@@ -1,7 +1,7 @@
 """GitHub Actions annotations, which show a regression on the line of its test."""
 
 from pytest_mlx.report import findings
-from pytest_mlx.tracking.records import Run
+from pytest_mlx.results.records import Run
 
 _MESSAGE = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
 _PROPERTY = _MESSAGE | str.maketrans({":": "%3A", ",": "%2C"})

@@ -6,8 +6,8 @@ import io
 import json
 from collections.abc import Iterable, Sequence
 
-from pytest_mlx.machine import describe
-from pytest_mlx.tracking.records import Result, Run
+from pytest_mlx.machine.description import describe
+from pytest_mlx.results.records import Result, Run
 
 BENCHER_MAX_NAME_BYTES = 1024
 _NANOSECONDS = 1e9

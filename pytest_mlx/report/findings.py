@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pytest_mlx.report import formatting
-from pytest_mlx.tracking.records import IMPOSSIBLE_SHARE, Result, Run
-from pytest_mlx.tracking.result_file import parse_time
+from pytest_mlx.results.records import IMPOSSIBLE_SHARE, Result, Run
+from pytest_mlx.results.result_file import parse_time
 
 _SAME = "with no clear change"
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from pytest_mlx.tracking.identity import machine_key
-from pytest_mlx.tracking.records import Run
-from pytest_mlx.tracking.result_file import parse_time
+from pytest_mlx.machine.identity import machine_key
+from pytest_mlx.results.records import Run
+from pytest_mlx.results.result_file import parse_time
 
 
 def by_machine(runs: Iterable[Run]) -> list[list[Run]]:

@@ -1,6 +1,6 @@
 """Figures as people read them."""
 
-from pytest_mlx.tracking.records import Result
+from pytest_mlx.results.records import Result
 
 _BINDING_SHARE = 0.1
 

@@ -4,10 +4,10 @@ import html
 import re
 from collections.abc import Iterator, Sequence
 
-from pytest_mlx.machine import describe
+from pytest_mlx.machine.description import describe
 from pytest_mlx.report import findings
 from pytest_mlx.report.formatting import one_line, percent, rate
-from pytest_mlx.tracking.records import Result, Run
+from pytest_mlx.results.records import Result, Run
 
 _CUT = "\n_The rest is left out, to fit the size limit._\n"
 

@@ -7,7 +7,7 @@ from pytest_mlx.files import write_atomically
 from pytest_mlx.options import Options
 from pytest_mlx.report.annotations import annotations
 from pytest_mlx.report.markdown import render_markdown
-from pytest_mlx.tracking.records import Run
+from pytest_mlx.results.records import Run
 
 MAX_SUMMARY_BYTES = 2**20  # GitHub drops a step's whole summary above this
 
@@ -37,7 +37,7 @@ def write_reports(
 
 def _write_html(path: Path, run: Run, history: Path) -> None:
     from pytest_mlx.report.page import render_html
-    from pytest_mlx.tracking.sources import load_runs
+    from pytest_mlx.results.sources import load_runs
 
     warnings: list[str] = []
     stored = load_runs([history], warnings.append) if history.is_dir() else []

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import pytest
 
-from pytest_mlx.machine import describe
+from pytest_mlx.machine.description import describe
 from pytest_mlx.report.formatting import (
     binding_limit,
     duration,
@@ -18,7 +18,7 @@ from pytest_mlx.report.formatting import (
     signed_percent,
     size,
 )
-from pytest_mlx.tracking.records import Result, Run
+from pytest_mlx.results.records import Result, Run
 
 _WIDTH = 80
 _NAME_WIDTH = 20

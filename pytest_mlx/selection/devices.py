@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING
 import pytest
 
 from pytest_mlx import values
-from pytest_mlx.machine import gpu_problem, mlx_problem, real_machine, stopping_on_usage_error
+from pytest_mlx.compat.metafunc import fixture_definitions, is_parametrized
+from pytest_mlx.machine.current import real_machine, stopping_on_usage_error
+from pytest_mlx.machine.description import gpu_problem, mlx_problem
 from pytest_mlx.options import get_options
 from pytest_mlx.selection.outcomes import hardware_reason
 
@@ -21,7 +23,7 @@ _DEVICES = ("gpu", "cpu")
 
 
 def parametrize(metafunc: pytest.Metafunc) -> None:
-    if _is_overridden(metafunc) or any(_FIXTURE in call.params for call in metafunc._calls):
+    if _is_overridden(metafunc) or is_parametrized(metafunc, _FIXTURE):
         return
     config = metafunc.config
     try:
@@ -50,7 +52,9 @@ def _unusable(config: pytest.Config, name: str) -> str | None:
 
 def _is_overridden(metafunc: pytest.Metafunc) -> bool:
     """Whether the project has an mlx_device fixture of its own that does not build on ours."""
-    for definition in reversed(metafunc._arg2fixturedefs.get(_FIXTURE, ())):
+    if (definitions := fixture_definitions(metafunc, _FIXTURE)) is None:
+        return False
+    for definition in reversed(definitions):
         if definition.func.__module__.startswith("pytest_mlx."):
             return False
         if _FIXTURE not in definition.argnames:

@@ -7,7 +7,7 @@ from collections.abc import Container, Iterable
 
 import pytest
 
-from pytest_mlx.machine import chip_table, machine, stopping_on_usage_error
+from pytest_mlx.machine.current import chip_table, machine, stopping_on_usage_error
 from pytest_mlx.selection.outcomes import SHORTFALL, hardware_reason
 
 _ERROR = pytest.StashKey[ValueError | pytest.UsageError]()

@@ -9,7 +9,7 @@ import pytest
 from pytest_mlx.options import get_options
 
 if TYPE_CHECKING:
-    from pytest_mlx.tracking.records import Requirements
+    from pytest_mlx.results.records import Requirements
 
 MARKERS = {
     "requires_chip": '(*specs, reason=None): skip unless the chip is like "M3 Max", "M3*" or ">=M2,<M4".',
@@ -75,12 +75,14 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
     if hasattr(config, "workeroutput"):
         config.workeroutput["mlx_properties"] = properties
     else:
-        junit.record(config, properties)
+        from pytest_mlx.compat.junit import add_suite_properties
+
+        add_suite_properties(config, properties)
 
 
 def requirements_log(config: pytest.Config) -> Requirements:
     """The tests with hardware markers that ran and were skipped so far, in a run with one of our flags."""
-    from pytest_mlx.tracking.records import Requirements
+    from pytest_mlx.results.records import Requirements
 
     log = config.pluginmanager.get_plugin(_LOG)
     return Requirements(ran=log.ids(ran=True), skipped=log.ids(ran=False)) if log else Requirements()

@@ -1,9 +1,8 @@
 """The machine as properties of JUnit's test suite."""
 
 import pytest
-from _pytest.junitxml import xml_key
 
-from pytest_mlx.machine import machine_if_used
+from pytest_mlx.machine.current import machine_if_used
 
 _FIELDS = (
     "chip_name",
@@ -28,13 +27,6 @@ def properties(config: pytest.Config) -> dict[str, str]:
     return {
         f"mlx_{name.removeprefix('mlx_')}": _text(fact) for name, fact in facts.items() if fact is not None
     }
-
-
-def record(config: pytest.Config, named: dict[str, str]) -> None:
-    # The record_testsuite_property fixture does nothing under xdist, nor when every test is skipped.
-    if log := config.stash.get(xml_key, None):
-        for name, text in named.items():
-            log.add_global_property(name, text)
 
 
 def _text(fact: object) -> str:

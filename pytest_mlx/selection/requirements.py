@@ -9,7 +9,7 @@ from collections.abc import Callable
 import pytest
 
 from pytest_mlx import values
-from pytest_mlx.machine import short_name
+from pytest_mlx.machine.description import short_name
 from pytest_mlx.selection.specs import parse_specs
 from vllm_mlx.hardware import HardwareInfo
 from vllm_mlx.hardware.chips import ChipTable

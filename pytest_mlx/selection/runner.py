@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import pytest
 
-from pytest_mlx.machine import benchmark_device, chip_table, describe, machine
+from pytest_mlx.machine.current import benchmark_device, chip_table, machine
+from pytest_mlx.machine.description import describe
 from pytest_mlx.options import get_options
 
 

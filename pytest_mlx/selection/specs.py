@@ -1,12 +1,12 @@
 """Chip specs, such as "M3 Max", "M3*", ">=M2,<M4" and "!=M1*"."""
 
-import difflib
 import itertools
 import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from pytest_mlx.machine.chip_names import known_tiers, squeezed, suggestion
 from vllm_mlx.hardware.chips import TIERS, Chip, ChipTable, parse_chip
 
 MAX_SPEC_LENGTH = 200
@@ -90,19 +90,6 @@ def parse_specs(texts: Sequence[str], chips: ChipTable) -> ChipFilter:
     return chip_filter
 
 
-def parse_name(text: str, chips: ChipTable) -> Chip:
-    """One chip. A tier that no table has is taken for a typing error."""
-    chip = parse_chip(_squeezed(text))
-    if chip is None or chip.tier not in _tiers(chips):
-        raise ValueError(f"{text.strip()!r:.60} is not a chip name{_suggestion(text, chips)}")
-    return chip
-
-
-def _squeezed(text: str) -> str:
-    """Lower case and without spaces, except between digits: "M1 0" is not an M10."""
-    return re.sub(r"(?<![0-9]) | (?![0-9])", "", " ".join(text.lower().split()))
-
-
 def _holds(spec: _Spec, chip: Chip) -> bool:
     return all(clause.holds(chip) for clause in spec)
 
@@ -120,19 +107,19 @@ def _parse_spec(text: str, chips: ChipTable) -> _Spec:
 
 
 def _parse_clause(text: str, chips: ChipTable) -> _Clause:
-    match = _CLAUSE.fullmatch(_squeezed(text))
+    match = _CLAUSE.fullmatch(squeezed(text))
     assert match
     sign, name = match[1].replace("==", ""), match[2]
     if name in ("*", "apple*", "applesilicon"):
         clause = _Clause(sign, None, None, None)
     elif found := _GENERATION.fullmatch(name):
         clause = _Clause(sign, found[1].upper(), int(found[2]) if found[2] else None, None)
-    elif (found := _TIER.fullmatch(name)) and found[2].capitalize() in _tiers(chips):
+    elif (found := _TIER.fullmatch(name)) and found[2].capitalize() in known_tiers(chips):
         clause = _Clause(sign, found[1].upper() or None, None, found[2].capitalize())
-    elif (chip := parse_chip(name)) and chip.tier in _tiers(chips):
+    elif (chip := parse_chip(name)) and chip.tier in known_tiers(chips):
         clause = _Clause(sign, chip.family, chip.generation, chip.tier)
     else:
-        hint = _suggestion(name, chips, sign) or f"; specs look like {_FORMS}"
+        hint = suggestion(name, chips, sign) or f"; specs look like {_FORMS}"
         raise ValueError(f"{text.strip()!r} is not a chip spec{hint}")
     if sign in _BOUNDS:
         _check_bound(clause)
@@ -169,21 +156,3 @@ def _witnesses(specs: Sequence[_Spec]) -> Iterator[Chip]:
     generations = {1} | {max(1, (one.generation or 1) + step) for one in clauses for step in (-1, 0, 1)}
     tiers = {*TIERS, *(one.tier for one in clauses if one.tier)}
     return itertools.starmap(Chip, itertools.product("MA", generations, tiers))
-
-
-def _tiers(chips: ChipTable) -> set[str]:
-    return {*TIERS, *(name.partition(" ")[2] for name in chips)}
-
-
-def _suggestion(text: str, chips: ChipTable, sign: str = "") -> str:
-    typed = "".join(text.lower().split()).removeprefix("apple")[:MAX_SPEC_LENGTH]
-    if typed.startswith(("=>", "=<")):
-        sign, typed = typed[1] + "=", typed[2:]
-    stem = re.search(r"[ma][1-9][0-9]{0,2}|^\*", typed)
-    if stem and typed == f"{stem[0]}+":
-        return f'; did you mean ">={stem[0].upper()}"?'
-    stems = [stem[0].upper()] if stem else ["*"]
-    names = [f"{one} {tier}".rstrip() for one in stems for tier in sorted(_tiers(chips))]
-    spellings = {name.lower().replace(" ", ""): name for name in (names if stem else [*names, *chips])}
-    nearest = difflib.get_close_matches(typed, spellings, n=1)
-    return f'; did you mean "{sign}{spellings[nearest[0]]}"?' if nearest else ""

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from pytest_mlx.cli import main
-from pytest_mlx.tracking.records import Result, Run
-from pytest_mlx.tracking.result_file import dump_run
+from pytest_mlx.results.records import Result, Run
+from pytest_mlx.results.result_file import dump_run
 from vllm_mlx.hardware import HardwareInfo
 
 

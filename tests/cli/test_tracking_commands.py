@@ -4,10 +4,10 @@ from dataclasses import replace
 import pytest
 
 from pytest_mlx.cli import main
-from pytest_mlx.tracking.acceptance import read_acceptance, selects
-from pytest_mlx.tracking.history import file_name
-from pytest_mlx.tracking.result_file import dump_run
-from tests.tracking.series import ID, MAC, result, run
+from pytest_mlx.results.acceptance import read_acceptance, selects
+from pytest_mlx.results.history import file_name
+from pytest_mlx.results.result_file import dump_run
+from tests.analysis.series import ID, MAC, result, run
 
 
 @pytest.fixture

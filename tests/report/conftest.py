@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_mlx.tracking.records import Change, Result, Run
+from pytest_mlx.results.records import Change, Result, Run
 from vllm_mlx.hardware import HardwareInfo
 
 AWKWARD_NAMES = (

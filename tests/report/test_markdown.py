@@ -7,7 +7,7 @@ from markdown_it import MarkdownIt
 
 from pytest_mlx.report.formatting import one_line
 from pytest_mlx.report.markdown import render_markdown
-from pytest_mlx.tracking.records import Requirements, Result, Run
+from pytest_mlx.results.records import Requirements, Result, Run
 from vllm_mlx.hardware import HardwareInfo
 
 OUR_TAGS = {

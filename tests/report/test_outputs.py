@@ -8,7 +8,7 @@ import pytest
 from pytest_mlx.options import get_options
 from pytest_mlx.report.annotations import annotations
 from pytest_mlx.report.outputs import MAX_SUMMARY_BYTES, write_reports
-from pytest_mlx.tracking.result_file import dump_run
+from pytest_mlx.results.result_file import dump_run
 
 
 @pytest.fixture

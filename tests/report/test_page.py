@@ -11,7 +11,7 @@ from playwright.sync_api import Error, sync_playwright
 
 from pytest_mlx.report.formatting import one_line
 from pytest_mlx.report.page import render_html
-from pytest_mlx.tracking.records import Result
+from pytest_mlx.results.records import Result
 
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 SHOWN = "section.machine:not([hidden])"

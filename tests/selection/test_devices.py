@@ -2,7 +2,7 @@
 
 import pytest
 
-from pytest_mlx import machine
+from pytest_mlx.machine import current as machine
 from pytest_mlx.selection import devices
 from vllm_mlx.hardware import HardwareInfo, detect_hardware
 

@@ -10,6 +10,7 @@ from vllm_mlx.measure.memory import forget_earlier_work
 from vllm_mlx.measure.stopping import StoppingRule
 from vllm_mlx.measure.timing import warm_up
 from vllm_mlx.measure.workload import Workload
+from vllm_mlx.student_t import t_quantile
 
 _TRIMMED_SHARE = 0.2
 _MIN_BLOCKS = 5
@@ -28,14 +29,12 @@ class Comparison:
 
 def estimate_speedup(log_ratios: Sequence[float]) -> Comparison:
     """A trimmed mean and its Tukey-McLaughlin interval, which a few stalls cannot move."""
-    from scipy.special import stdtrit
-
     ordered = sorted(log_ratios)
     cut = int(_TRIMMED_SHARE * len(ordered))
     kept = ordered[cut : len(ordered) - cut]
     winsorized = [kept[0]] * cut + kept + [kept[-1]] * cut
     error = math.sqrt(statistics.variance(winsorized) * (len(ordered) - 1) / (len(kept) * (len(kept) - 1)))
-    centre, half_width = statistics.fmean(kept), float(stdtrit(len(kept) - 1, 0.975)) * error
+    centre, half_width = statistics.fmean(kept), t_quantile(0.975, len(kept) - 1) * error
     return Comparison(math.exp(centre), math.exp(centre - half_width), math.exp(centre + half_width))
 
 

@@ -9,7 +9,7 @@ from plotly.offline import get_plotlyjs
 from pytest_mlx.report import findings, formatting
 from pytest_mlx.report.page import charts
 from pytest_mlx.report.page.machines import comparison, machines
-from pytest_mlx.tracking.records import Run
+from pytest_mlx.results.records import Run
 
 
 def render_html(runs: Sequence[Run], warnings: Sequence[str] = ()) -> str:

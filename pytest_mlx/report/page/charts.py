@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from pytest_mlx.analysis.trends import Trend
 from pytest_mlx.report import findings, formatting
 from pytest_mlx.report.page.machines import Machine
-from pytest_mlx.tracking.records import Result, Run
-from pytest_mlx.tracking.trends import Trend
+from pytest_mlx.results.records import Result, Run
 
 
 def chart_data(machine: Machine) -> dict[str, Any]:

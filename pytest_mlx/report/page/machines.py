@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pytest_mlx.machine import describe, short_name
+from pytest_mlx.analysis.trends import Trend, build_trends
+from pytest_mlx.machine.description import describe, short_name
 from pytest_mlx.report import findings
 from pytest_mlx.report.fleet import by_machine, device_of
-from pytest_mlx.tracking.records import Result, Run
-from pytest_mlx.tracking.result_file import parse_time
-from pytest_mlx.tracking.trends import Trend, build_trends
+from pytest_mlx.results.records import Result, Run
+from pytest_mlx.results.result_file import parse_time
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,214 @@
+"""The object that the mlx_benchmark fixture returns."""
+
+import contextlib
+import functools
+import gc
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, NoReturn, TypeVar, cast
+
+import pytest
+
+from pytest_mlx.bench import failures as benchmark_gates
+from pytest_mlx.bench.benchmark_options import from_markers
+from pytest_mlx.bench.figures import to_result, with_rates, with_roofline
+from pytest_mlx.bench.history_judge import with_failure
+from pytest_mlx.bench.session import Benchmarking
+from pytest_mlx.bench.workload_identity import identify
+from pytest_mlx.compat import pytest_benchmark
+from pytest_mlx.results.records import Result
+from vllm_mlx.measure import comparison
+from vllm_mlx.measure.comparison import Comparison
+from vllm_mlx.measure.controls import build_controls, cache_flusher, control_names
+from vllm_mlx.measure.device import CannotMeasureError, Target, measuring_on
+from vllm_mlx.measure.memory import forget_earlier_work, peak_of
+from vllm_mlx.measure.stopping import StoppingRule
+from vllm_mlx.measure.timing import measure_in_placements
+from vllm_mlx.measure.workload import FirstCall, Workload
+
+T = TypeVar("T")
+_QUEUED_ROUND_SECONDS = 0.05
+
+
+class MLXBenchmark:
+    def __init__(self, item: pytest.Item, benchmark: Any, session: Benchmarking) -> None:
+        self._item, self._benchmark, self._session = item, benchmark, session
+        self._result: Result | None = None
+        with _naming_bad_options():
+            self._options = from_markers(item)
+
+    def configure(self, **options: object) -> None:
+        """The marker's options, for values that are known only at run time."""
+        if self._result:
+            pytest.fail("mlx_benchmark.configure() must come before the benchmark", pytrace=False)
+        with _naming_bad_options():
+            self._options = self._options.updated(options)
+
+    @property
+    def result(self) -> Result:
+        """The figures. In a run that times nothing, reading them skips the test."""
+        __tracebackhide__ = True
+        if not self._session.timing:
+            _skip_untimed()
+        if self._result is None:
+            pytest.fail("mlx_benchmark.result: nothing has been measured yet", pytrace=False)
+        return self._result
+
+    def __call__(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Time fn(*args, **kwargs), and return what its first call returned, evaluated."""
+        __tracebackhide__ = True
+        with self._measuring(fn) as target:
+            workload = self._workload(target, fn, args, kwargs)
+            if not self._session.timing:
+                return cast(T, self._run_once(workload))
+            first, identity = self._first_call(workload)
+            self._time(workload, first, identity, target)
+            return cast(T, first.output)
+
+    def compare(
+        self, baseline: Callable[..., object], candidate: Callable[..., object], /, *args: Any, **kwargs: Any
+    ) -> Comparison:
+        """How many times as fast `candidate` is. Both get the arguments; `result` is the candidate's."""
+        __tracebackhide__ = True
+        with self._measuring(baseline, candidate) as target:
+            old, new = (self._workload(target, fn, args, kwargs) for fn in (baseline, candidate))
+            old_first = old.first_call()
+            if not self._session.timing:
+                self._run_once(new)
+                return cast(Comparison, _UntimedComparison())
+            first, identity = self._first_call(new)
+            found, old_peak = comparison.compare(old, new, self._rule())
+            self._time(new, first, identity, target, found)
+            dispatch_seconds = self.result.dispatch_seconds
+            self._warn(
+                benchmark_gates.unseen_work(old, old_first, old_peak, dispatch_seconds, "the baseline")
+            )
+            return found
+
+    @contextlib.contextmanager
+    def _measuring(self, *functions: object) -> Iterator[Target]:
+        __tracebackhide__ = True
+        pytest_benchmark.claim(self._benchmark)
+        with _naming_bad_options():
+            self._options.check_consistent()
+            for fn in functions:
+                if not callable(fn):
+                    raise ValueError(f"needs a function, such as `lambda: a @ b`, not a {type(fn).__name__}")
+        target = self._session.current_target()
+        try:
+            with measuring_on(target), self._undisturbed():
+                yield target
+        except CannotMeasureError as error:
+            pytest.skip(f"cannot measure: {error}")
+
+    @contextlib.contextmanager
+    def _undisturbed(self) -> Iterator[None]:
+        """Coverage's tracer would be timed with the code. An untimed run keeps it."""
+        tracer, collecting = sys.gettrace(), gc.isenabled()
+        if self._session.timing:
+            sys.settrace(None)
+            if pytest_benchmark.limits(self._benchmark)[3]:
+                gc.disable()
+        try:
+            yield
+        finally:
+            if self._session.timing:
+                sys.settrace(tracer)
+            if collecting:
+                gc.enable()
+
+    def _workload(
+        self, target: Target, fn: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Workload:
+        options = self._options
+        flush = cache_flusher(target) if options.cold and self._session.timing else None
+        return Workload(fn, args, kwargs, setup=options.setup, flush=flush, pipelined=options.pipelined)
+
+    def _rule(self) -> StoppingRule:
+        min_time, max_time, min_rounds, _ = pytest_benchmark.limits(self._benchmark)
+        usual = _QUEUED_ROUND_SECONDS if self._options.pipelined else StoppingRule.round_seconds
+        return StoppingRule(max_seconds=max_time, min_rounds=min_rounds, round_seconds=max(min_time, usual))
+
+    def _run_once(self, workload: Workload) -> object:
+        workload.prepare_first()
+        if self._options.max_memory is None:
+            return workload.run_first().output
+        forget_earlier_work()
+        peak, first = peak_of(workload, workload.run_first)
+        if peak > self._options.max_memory:  # a timed run does not count what only a first call needs
+            workload.prepare()
+            peak, _ = peak_of(workload, lambda: workload.run(1))
+        if failure := benchmark_gates.memory_failure(self._options, peak):
+            self._session.recorder.fail_later(self._item, failure)
+        return first.output
+
+    def _first_call(self, workload: Workload) -> tuple[FirstCall, dict[str, str]]:
+        workload.prepare_first()
+        identity = identify(self._item, self._options, workload.arguments)
+        return workload.run_first(), identity
+
+    def _time(
+        self,
+        workload: Workload,
+        first: FirstCall,
+        identity: dict[str, str],
+        target: Target,
+        compared: Comparison | None = None,
+    ) -> None:
+        session, options, peak = self._session, self._options, self._session.peak(target)
+
+        def measure_once() -> Result:
+            controls = functools.partial(build_controls, target, control_names(target))
+            timing = measure_in_placements(workload, self._rule(), target, controls)
+            result = replace(
+                to_result(self._item.nodeid, target, timing),
+                workload=identity,
+                first_call_seconds=first.seconds,
+                bytes=options.bytes,
+                flops=options.flops,
+                tokens=options.tokens,
+                tolerance=options.tolerance,
+            )
+            return with_rates(result, peak)
+
+        result = session.judged(measure_once(), measure_once)
+        result = with_roofline(result, first, session.ceilings(target))
+        if compared:
+            result = replace(
+                result, speedup=compared.speedup, speedup_low=compared.low, speedup_high=compared.high
+            )
+        result = with_failure(result, benchmark_gates.failure(options, result, peak))
+        self._result = session.recorder.hold(self._item, self._benchmark, result)
+        for message in benchmark_gates.warnings_for(workload, first, result):
+            self._warn(message)
+
+    def _warn(self, message: str | None) -> None:
+        if message:
+            path, line, _ = self._item.reportinfo()
+            warnings.warn_explicit(
+                pytest.PytestWarning(f"mlx_benchmark: {message}"), None, str(path), (line or 0) + 1
+            )
+
+
+class _UntimedComparison:
+    @property
+    def speedup(self) -> NoReturn:
+        __tracebackhide__ = True
+        _skip_untimed()
+
+    low = high = speedup
+
+
+def _skip_untimed() -> NoReturn:
+    __tracebackhide__ = True
+    raise pytest.skip.Exception("reads timings, which need --mlx-bench", _use_item_location=True)
+
+
+@contextlib.contextmanager
+def _naming_bad_options() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise pytest.fail.Exception(f"mlx_benchmark: {error}", pytrace=False) from None

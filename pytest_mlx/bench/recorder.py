@@ -1,0 +1,169 @@
+"""The record of a run: each result once its test has ended, then the files and the summary."""
+
+from __future__ import annotations  # pytest 8.1 does not export TerminalReporter
+
+import functools
+import os
+from collections.abc import Generator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_mlx.bench.environment import git, start_run
+from pytest_mlx.compat import pytest_benchmark
+from pytest_mlx.files import write_atomically
+from pytest_mlx.machine.current import machine
+from pytest_mlx.options import get_options
+from pytest_mlx.report import terminal
+from pytest_mlx.report.outputs import write_reports
+from pytest_mlx.results.history import file_name
+from pytest_mlx.results.records import Result, Run
+from pytest_mlx.results.result_file import dump_run
+from pytest_mlx.selection.hooks import requirements_log
+
+
+@dataclass
+class _Held:
+    """What a test has measured. It counts only if the rest of the test does not raise."""
+
+    result: Result | None = None
+    benchmark: Any = None
+    failure: str | None = None
+    survived: bool = False
+
+
+_HELD = pytest.StashKey[_Held]()
+
+
+class Recorder:
+    def __init__(self, config: pytest.Config, timing: bool, writing: bool) -> None:
+        self._config, self._options = config, get_options(config)
+        self._timing, self._writing = timing, writing
+        self._results: list[Result] = []
+        self._warnings: dict[str, None] = {}  # a set that keeps its order
+        self._errors: dict[Path | str, str] = {}
+        self._annotations: list[str] = []
+        self.judged_without_result = False  # the floor's test, run alone, leaves none
+
+    @functools.cached_property
+    def run(self) -> Run:
+        return start_run(machine(self._config), self._config.rootpath, os.environ)
+
+    @property
+    def results(self) -> tuple[Result, ...]:
+        return tuple(self._results)
+
+    def warn(self, message: str) -> None:
+        """Not a Python warning: a project that turns those into errors must not fail for a stray file."""
+        self._warnings[message] = None
+
+    def hold(self, item: pytest.Item, benchmark: Any, result: Result) -> Result:
+        if result.kind is None:
+            path, line, _ = item.reportinfo()
+            file = Path(os.path.relpath(os.path.realpath(path), self._repository)).as_posix()
+            result = replace(result, file=file, line=None if line is None else line + 1)
+        item.stash[_HELD] = _Held(result, benchmark, result.failure)
+        return result
+
+    def fail_later(self, item: pytest.Item, failure: str) -> None:
+        item.stash[_HELD] = _Held(failure=failure)
+
+    @functools.cached_property
+    def _repository(self) -> str:
+        root = self._config.rootpath
+        return os.path.realpath(git(root, "rev-parse", "--show-toplevel") or root)
+
+    @functools.cached_property
+    def _history_file(self) -> Path | None:
+        saving = self._options.save and self._timing and not self.run.hardware.simulated
+        return self._options.history / file_name(self.run) if saving else None
+
+    # Gates fail a test after its body, so that its own assertions on the output come first.
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        try:
+            yield
+        except pytest.skip.Exception:
+            self._fail_if_gated(item, timed_too=False)  # reading timings must not hide the memory gate
+            raise
+        self._fail_if_gated(item, timed_too=True)
+
+    def _fail_if_gated(self, item: pytest.Item, timed_too: bool) -> None:
+        held = item.stash.get(_HELD, None)
+        if held and (timed_too or held.result is None):
+            held.survived = True
+            if held.failure:
+                raise pytest.fail.Exception(held.failure, pytrace=False) from None
+
+    # Outermost, to see the outcome once xfail has had its say.
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        held = item.stash.get(_HELD, None)
+        if held and report.when == "call" and call.excinfo and str(call.excinfo.value) != held.failure:
+            held.survived = False  # unittest reports a failure or a skip without raising it
+        if held and held.result and not report.passed:
+            held.result = replace(held.result, outcome="xfailed" if hasattr(report, "wasxfail") else "failed")
+        if held and report.when == "teardown":
+            del item.stash[_HELD]
+            if held.result and held.survived:
+                self._keep(held.result, held.benchmark)
+        return report
+
+    def _keep(self, result: Result, benchmark: Any) -> None:
+        # A plugin that reruns a test gives it a second result.
+        self._results = [*(one for one in self._results if one.id != result.id), result]
+        if result.outcome == "passed" or result.failure:
+            pytest_benchmark.hand_over(benchmark, result)
+        if self._writing:
+            self._write_result_files(complete=False)  # a crash in a later test then loses nothing
+
+    def _write_result_files(self, complete: bool) -> None:
+        requirements = requirements_log(self._config)
+        self.run = replace(self.run, results=self.results, complete=complete, requirements=requirements)
+        report = self._options.json
+        for path in (
+            report if report and (complete or report.is_file() or not report.exists()) else None,
+            self._history_file if self._results else None,
+        ):
+            try:
+                if path:
+                    write_atomically(path, dump_run(self.run))
+                    self._errors.pop(path, None)
+            except OSError as error:
+                self._errors[path or ""] = f"cannot write {path}: {error.strerror}"
+
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        options = self._options
+        wanted = self._results or options.json or options.markdown or options.html or options.bench
+        if not self._writing or not wanted or exitstatus == pytest.ExitCode.USAGE_ERROR:
+            return
+        ran_to_its_end = exitstatus not in (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR)
+        self._write_result_files(complete=ran_to_its_end and not session.shouldfail)
+        for message in write_reports(self.run, options, os.environ, self._annotations.append):
+            self._errors[message] = message
+        timed = self._results or self.judged_without_result
+        if options.bench and not timed and exitstatus == pytest.ExitCode.OK:
+            self._errors[""] = "--mlx-bench timed nothing: every benchmark was skipped (-rs says why)"
+        if self._errors and exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
+            session.exitstatus = pytest.ExitCode.USAGE_ERROR
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        pytest_benchmark.hide_table(self._config, {result.id for result in self._results})
+        notes = [f"warning: {message}" for message in self._warnings]
+        if self._options.save and self._results and self._writing:
+            if self._history_file is None:
+                notes.append("not saved: a simulated run never joins the history")
+            elif self._history_file not in self._errors:
+                notes.append(
+                    f"saved to {os.path.relpath(self._history_file, self._config.invocation_params.dir)}"
+                )
+        if self._writing and (self._results or self.judged_without_result or notes or self._errors):
+            terminal.write_summary(terminalreporter, self.run, notes, list(self._errors.values()))
+        for line in self._annotations:
+            terminalreporter.write_line(line)

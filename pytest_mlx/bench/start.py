@@ -1,0 +1,95 @@
+"""Checking a run before it measures anything, and registering the plugins that it needs."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+import pytest
+
+from pytest_mlx.bench.rootdir import check_rootdir
+from pytest_mlx.compat import pytest_benchmark
+from pytest_mlx.files import check_writable_file, check_writable_folder
+from pytest_mlx.machine.current import benchmark_device, check_no_conflict, real_machine
+from pytest_mlx.machine.description import mlx_problem
+from pytest_mlx.options import Options, get_options
+
+if TYPE_CHECKING:
+    from pytest_mlx.bench.recorder import Recorder
+    from pytest_mlx.bench.session import Benchmarking
+
+_RECORDER: pytest.StashKey[Recorder] = pytest.StashKey()
+_BENCHMARKING: pytest.StashKey[Benchmarking] = pytest.StashKey()
+
+
+def start(config: pytest.Config) -> None:
+    """For a run with one of our flags."""
+    options = get_options(config)
+    check_no_conflict()
+    check_rootdir(config)
+    if options.bench and (cause := pytest_benchmark.why_off(config)):
+        raise pytest.UsageError(f"--mlx-bench would time nothing, because {cause}")
+    if config.getoption("mlx_save") and not is_timing(config):
+        raise pytest.UsageError("--mlx-save needs --mlx-bench: without it there is nothing to save")
+    if options.bench:
+        session = benchmarking(config)
+        from pytest_mlx.bench.suite_collection import SuiteCollection
+
+        config.pluginmanager.register(SuiteCollection(config, session), "mlx-suite")
+    elif options.device != "auto" and not mlx_problem(real_machine(config)):
+        benchmarking(config)  # it sets the default device
+    if writes_files(config):
+        _check_paths(options, saving=options.save and is_timing(config) and options.simulate is None)
+        if options.json or options.markdown or options.html:
+            recorder(config)
+
+
+def is_timing(config: pytest.Config) -> bool:
+    asked = get_options(config).bench or any(
+        config.getoption(name, False) for name in ("benchmark_only", "benchmark_enable")
+    )
+    return asked and pytest_benchmark.why_off(config) is None
+
+
+def writes_files(config: pytest.Config) -> bool:
+    """Not an xdist worker, nor any rank of a distributed job but the first, nor a run that runs no test."""
+    helper = hasattr(config, "workerinput") or os.environ.get("MLX_RANK", "").strip() not in ("", "0")
+    dry = ("collectonly", "setupplan", "setuponly", "showfixtures", "show_fixtures_per_test")
+    return not helper and not any(config.getoption(name, False) for name in dry)
+
+
+def recorder(config: pytest.Config) -> Recorder:
+    if _RECORDER not in config.stash:
+        from pytest_mlx.bench.recorder import Recorder
+
+        config.stash[_RECORDER] = Recorder(config, timing=is_timing(config), writing=writes_files(config))
+        config.pluginmanager.register(config.stash[_RECORDER], "mlx-recorder")
+    return config.stash[_RECORDER]
+
+
+def benchmarking(config: pytest.Config) -> Benchmarking:
+    if _BENCHMARKING not in config.stash:
+        # MLX is imported here only once a child process has shown that it starts.
+        if problem := mlx_problem(real_machine(config)):
+            raise pytest.UsageError(problem)
+        timing = is_timing(config)
+        device = benchmark_device(config) if timing or get_options(config).device != "auto" else None
+        from pytest_mlx.bench.session import Benchmarking
+
+        config.stash[_BENCHMARKING] = Benchmarking(config, recorder(config), device, timing)
+        config.pluginmanager.register(config.stash[_BENCHMARKING], "mlx-benchmarking")
+    return config.stash[_BENCHMARKING]
+
+
+def _check_paths(options: Options, saving: bool) -> None:
+    paths = {"json": options.json, "markdown": options.markdown, "html": options.html}
+    named = {name: path for name, path in paths.items() if path}
+    if len({path.resolve() for path in named.values()}) < len(named):
+        raise pytest.UsageError(f"{' and '.join(f'--mlx-{name}' for name in named)} need a file each")
+    if options.history.exists() and not options.history.is_dir():
+        raise pytest.UsageError(f"--mlx-history: {options.history} is not a folder")
+    for name, path in (named | ({"history": options.history} if saving else {})).items():
+        try:
+            (check_writable_folder if name == "history" else check_writable_file)(path)
+        except OSError as error:
+            raise pytest.UsageError(f"--mlx-{name}: cannot write {path}: {error.strerror}") from None

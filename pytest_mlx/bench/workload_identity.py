@@ -1,0 +1,77 @@
+"""A workload's identity as text that is the same in every process."""
+
+import dataclasses
+import enum
+import functools
+import hashlib
+import re
+from collections.abc import Mapping
+from pathlib import PurePath
+
+import mlx.core as mx
+import pytest
+
+from pytest_mlx.bench.benchmark_options import BenchmarkOptions
+
+_MAX_LENGTH = 120
+_MAX_DEPTH = 6
+_ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
+_DECLARED = ("bytes", "flops", "tokens", "cold", "pipelined")
+
+
+def identify(item: pytest.Item, options: BenchmarkOptions, arguments: Mapping[str, object]) -> dict[str, str]:
+    """Parameters count by value, since an id such as `dtype0` moves to other work when a case is inserted."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    facts = {name: str(value) for name in _DECLARED if (value := getattr(options, name))}
+    facts |= {f"parameter {name}": _describe(value) for name, value in parameters.items()}
+    facts |= {f"argument {name}": shapes for name, value in arguments.items() if (shapes := _shapes(value))}
+    facts |= {f"workload {name}": _describe(value) for name, value in options.workload.items()}
+    return {name: _shortened(text) for name, text in facts.items()}
+
+
+def _shapes(value: object, depth: int = _MAX_DEPTH) -> str:
+    """Of the input arrays. A module's or an object's are part of the code under test, and do not count."""
+    if isinstance(value, mx.array):
+        return _describe(value)
+    parts = value.values() if type(value) is dict else value if isinstance(value, list | tuple) else ()
+    return " ".join(filter(None, (_shapes(part, depth - 1) for part in parts))) if depth else ""
+
+
+def _describe(value: object, depth: int = _MAX_DEPTH) -> str:
+    def inner(part: object) -> str:
+        return _describe(part, depth - 1) if depth else "..."
+
+    if isinstance(value, str | bytes | int | float | enum.Enum | None):
+        return repr(value)
+    if isinstance(value, PurePath):
+        return value.name  # the folder differs between checkouts
+    if hasattr(value, "__qualname__"):
+        return str(value.__qualname__)
+    if isinstance(value, mx.array) and not value.ndim:
+        return f"{value.dtype}({value.item()})"
+    if getattr(value, "ndim", 0):
+        return f"{str(getattr(value, 'dtype', '')).rpartition('.')[2]}{list(getattr(value, 'shape', ()))}"
+    if isinstance(value, functools.partial):
+        return inner((value.func, value.args, value.keywords))
+    if dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(sorted(f"{inner(key)}: {inner(one)}" for key, one in value.items())) + "}"
+    if isinstance(value, set | frozenset):
+        return "{" + ", ".join(sorted(map(inner, value))) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(inner, value)) + "]"
+    text, addresses = _ADDRESS.subn("", repr(value))
+    if addresses:  # a default repr says nothing of the object
+        public = {
+            name: one for name, one in getattr(value, "__dict__", {}).items() if not name.startswith("_")
+        }
+        return text + inner({name: one for name, one in public.items() if isinstance(one, str | int | tuple)})
+    return text
+
+
+def _shortened(text: str) -> str:
+    if len(text) <= _MAX_LENGTH:
+        return text
+    digest = hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]
+    return f"{text[: _MAX_LENGTH - 20]}... {digest}"

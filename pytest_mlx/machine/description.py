@@ -1,0 +1,77 @@
+"""A machine in words: its name, its peak, and why MLX or its GPU cannot be used."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vllm_mlx.hardware import HardwareInfo
+
+
+def mlx_problem(hardware: HardwareInfo) -> str | None:
+    """Why MLX does not run on this machine and what to install, in one line; None if it runs."""
+    if hardware.backend:
+        return None
+    if hardware.rosetta:
+        advice = "this Python runs under Rosetta, and MLX needs an arm64 Python: install one, then pytest-mlx"
+    elif hardware.apple_silicon:
+        advice = "install it with: pip install --upgrade mlx"
+    elif hardware.system == "Linux":
+        advice = 'install it with: pip install "pytest-mlx[cpu]", or "pytest-mlx[cuda]" for an NVIDIA GPU'
+    else:
+        advice = 'it needs Apple Silicon, or Linux with: pip install "pytest-mlx[cpu]"'
+    return f"{hardware.mlx_error or 'MLX cannot start'}; {advice}"
+
+
+def gpu_problem(hardware: HardwareInfo) -> str:
+    if hardware.apple_silicon:
+        return "MLX sees no Metal device on this Mac; --mlx-device=cpu uses the CPU"
+    return 'MLX sees no GPU; an NVIDIA one needs: pip install "pytest-mlx[cuda]"'
+
+
+def describe(hardware: HardwareInfo) -> str:
+    """One line, like "M3 Max, 40 GPU cores, 128 GiB, 400 GB/s, metal"."""
+    parts = [short_name(hardware)]
+    if hardware.gpu_cores:
+        parts.append(f"{hardware.gpu_cores} GPU cores")
+    elif hardware.cpu_cores and not (hardware.apple_silicon or hardware.has_gpu):
+        parts.append(f"{hardware.cpu_cores} CPU core{'s' * (hardware.cpu_cores != 1)}")
+    memory_gb = hardware.gpu_memory_gb if hardware.backend == "cuda" else hardware.total_memory_gb
+    if memory_gb:
+        parts.append(f"{round(memory_gb, 1):g} GiB")
+    if peak := describe_peak(hardware):
+        parts.append(peak)
+    if hardware.rosetta:
+        parts.append("under Rosetta")
+    if hardware.backend or hardware.mlx_error:
+        parts.append(hardware.backend or "no MLX")
+    return ("simulated " if hardware.simulated else "") + ", ".join(parts)
+
+
+def short_name(hardware: HardwareInfo) -> str:
+    """Like "M1 (virtual)"; off Apple Silicon, the name of the GPU or the processor."""
+    if hardware.apple_silicon:
+        name = hardware.chip_name
+    else:
+        name = hardware.device_name or hardware.processor or "an unknown machine"
+    return " ".join(name.split()) + (" (virtual)" if hardware.virtual else "")
+
+
+def describe_peak(hardware: HardwareInfo) -> str | None:
+    if hardware.memory_bandwidth_gbs is None:
+        return None
+    if hardware.bandwidth_uncertain:
+        return f"{hardware.min_bandwidth_gbs:g} to {hardware.memory_bandwidth_gbs:g} GB/s (bin uncertain)"
+    return f"{hardware.memory_bandwidth_gbs:g} GB/s"
+
+
+def machine_label(hardware: HardwareInfo) -> str:
+    name = hardware.chip_name if hardware.apple_silicon else hardware.device_name or hardware.processor
+    parts = (
+        " ".join((name or "unknown machine").split()) + (" (virtual)" if hardware.virtual else ""),
+        hardware.gpu_cores and f"{hardware.gpu_cores} GPU cores",
+        hardware.cpu_cores and f"{hardware.cpu_cores} CPU{'s' * (hardware.cpu_cores != 1)}",
+        hardware.total_memory_gb and f"{round(hardware.total_memory_gb)} GiB",
+        not hardware.virtual and hardware.model,
+    )
+    return ", ".join(part for part in parts if part)

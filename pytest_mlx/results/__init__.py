@@ -1,0 +1,1 @@
+"""Records, their files and the history. Nothing here imports pytest or MLX."""

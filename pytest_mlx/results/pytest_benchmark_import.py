@@ -1,0 +1,62 @@
+"""pytest-benchmark's JSON as a Run, so that people can bring their past runs."""
+
+from pathlib import Path
+from typing import Any
+
+from pytest_mlx.results.records import FORMAT, Run
+from pytest_mlx.results.result_file import decode_run
+from vllm_mlx.hardware.chips import parse_chip
+from vllm_mlx.hardware.info import UNKNOWN_CHIP
+from vllm_mlx.json_file import BadFileError
+
+
+def is_pytest_benchmark(document: dict[str, Any]) -> bool:
+    return "format" not in document and isinstance(document.get("benchmarks"), list)
+
+
+def from_pytest_benchmark(path: Path, document: dict[str, Any]) -> Run:
+    try:
+        machine, commit = document.get("machine_info") or {}, document.get("commit_info") or {}
+        converted = {
+            "format": FORMAT,
+            "hardware": _hardware(machine),
+            "results": [_result(one) for one in document["benchmarks"]],
+            "time": document.get("datetime"),
+            "commit": _known(commit.get("id")),
+            "branch": _known(commit.get("branch")),
+            "dirty": commit.get("dirty"),
+            "versions": {"Python": machine.get("python_version")},
+        }
+    except (AttributeError, KeyError, TypeError, ZeroDivisionError) as error:
+        raise BadFileError(path, f"is a damaged pytest-benchmark file ({error!r})") from None
+    return decode_run(path, converted)
+
+
+def _known(text: object) -> object:
+    return None if text in ("unversioned", "unknown", "(unknown)", "(detached head)") else text
+
+
+def _hardware(machine: dict[str, Any]) -> dict[str, Any]:
+    cpu = machine.get("cpu") or {}
+    processor = cpu.get("brand_raw") or cpu.get("brand") or machine.get("processor") or None
+    name = (processor or "").removesuffix("(Virtual)")
+    chip = parse_chip(name) if machine.get("system") == "Darwin" else None
+    return {
+        "chip_name": chip.name if chip else UNKNOWN_CHIP,
+        "processor": processor,
+        "cpu_cores": cpu.get("count"),
+        "system": machine.get("system"),
+        "virtual": name != processor if chip else None,
+    }
+
+
+def _result(benchmark: dict[str, Any]) -> dict[str, Any]:
+    stats = benchmark["stats"]
+    return {
+        "id": benchmark.get("fullname") or benchmark["name"],
+        "seconds": stats["median"],
+        "samples": [one for one in stats.get("data") or () if one],
+        "rounds": stats.get("rounds"),
+        "calls_per_sample": stats.get("iterations"),
+        "spread": stats["iqr"] / 2 / stats["median"] if "iqr" in stats else None,
+    }

@@ -1,1 +1,0 @@
-"""The built-in benchmarks that --mlx-bench adds to a run."""

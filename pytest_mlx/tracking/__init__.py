@@ -1,1 +1,0 @@
-"""Result records, the history, verdicts and steps."""

@@ -1,0 +1,63 @@
+import dataclasses
+import functools
+from pathlib import Path
+from types import SimpleNamespace
+
+import mlx.core as mx
+import pytest
+from mlx import nn
+
+from pytest_mlx.bench.benchmark_options import BenchmarkOptions
+from pytest_mlx.bench.workload_identity import identify
+
+
+@dataclasses.dataclass
+class Shape:
+    rows: int
+
+
+class Plain:
+    def __init__(self, rows):
+        self.rows = rows
+
+
+def identity(parameter=None, argument=None):
+    item = SimpleNamespace(callspec=SimpleNamespace(params={"case": parameter}))
+    return identify(item, BenchmarkOptions(), {"0": argument})
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        (mx.float16, mx.bfloat16),
+        ((2, 3), (3, 2)),
+        (Shape(1), Shape(2)),
+        (mx.ones(2), mx.ones(3)),
+        (mx.array(1), mx.array(2)),
+        (Plain(1), Plain(2)),
+        (mx.sin, mx.cos),
+        (functools.partial(max, 1), functools.partial(max, 2)),
+        ("x" * 500 + "a", "x" * 500 + "b"),
+    ],
+)
+def test_other_parameters_are_another_workload(one, other):
+    assert identity(one) != identity(other)
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        (object(), object()),
+        (lambda: 1, lambda: 1),
+        ({"a": 1, "b": 2}, {"b": 2, "a": 1}),
+        (mx.ones(2), mx.zeros(2)),
+        (Path("/runner/one/data.npy"), Path("/runner/two/data.npy")),
+    ],
+)
+def test_what_differs_between_processes_does_not_count(one, other):
+    assert identity(one) == identity(other)
+
+
+def test_input_shapes_count_but_a_models_do_not():
+    assert identity(argument=[mx.ones(2)]) != identity(argument=[mx.ones(3)])
+    assert identity(argument=nn.Linear(2, 2)) == identity(argument=nn.Linear(3, 3))

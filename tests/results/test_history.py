@@ -1,0 +1,182 @@
+import errno
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pytest_mlx.analysis.baseline import find_baseline
+from pytest_mlx.files import write_atomically
+from pytest_mlx.machine.identity import machine_key
+from pytest_mlx.results import history as history_module
+from pytest_mlx.results.history import History, file_name
+from pytest_mlx.results.result_file import decode_run, dump_run, read_run
+from tests.analysis.series import MAC, Series, result, run
+from vllm_mlx.json_file import BadFileError
+
+RELEASED = Path(__file__).parents[1] / "data" / "history-format-1"
+
+
+def store(folder, *runs):
+    for one in runs:
+        write_atomically(folder / file_name(one), dump_run(one))
+
+
+def times(folder, warnings=None, like=None):
+    warn = pytest.fail if warnings is None else warnings.append
+    return [past.result.seconds for past in History(folder, machine_key(MAC), warn).past(like or result())]
+
+
+def test_a_run_survives_the_round_trip(tmp_path):
+    original = run(1, replace(Series().step(2), id='é "x"\n\ud800', samples=(0.5, 2.0)), vanished=("gone",))
+    write_atomically(tmp_path / "run.json", dump_run(original))
+    assert read_run(tmp_path / "run.json") == original
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"chip_name": "M3 Pro"},
+        {"gpu_cores": 30},
+        {"model": "Mac15,10"},
+        {"cpu_cores": 14},
+        {"total_memory_gb": 48},
+        {"backend": "cpu"},
+        {"virtual": True},
+    ],
+)
+def test_another_machine_is_not_a_baseline(tmp_path, change):
+    store(tmp_path, run(1, result(), hardware=replace(MAC, **change)))
+    assert times(tmp_path) == []
+
+
+def test_versions_and_a_few_pages_of_memory_do_not_make_another_machine():
+    assert machine_key(replace(MAC, mlx_version="9", os_version="27", total_memory_gb=63.99)) == machine_key(
+        MAC
+    )
+
+
+def test_another_device_or_workload_starts_anew(tmp_path):
+    store(
+        tmp_path,
+        run(1, result(1)),
+        run(2, result(2, device="cpu")),
+        run(3, result(3, workload={"bytes": "8"})),
+    )
+    assert times(tmp_path) == [1]
+    assert times(tmp_path, like=result(workload={"bytes": "8"})) == [3]
+
+
+def test_folders_merge_by_copying_whatever_the_names(tmp_path):
+    store(tmp_path, run(1, result(1)), run(4, result(4)))
+    store(tmp_path / "from another runner", run(2, result(2)), run(4, result(4)))
+    (tmp_path / "renamed.json").write_text(dump_run(run(3, result(3))))
+    resaved = json.dumps(json.loads(dump_run(run(5, result(5)))), indent=2, sort_keys=True).replace(
+        "\n", "\r\n"
+    )
+    (tmp_path / "edited.JSON").write_bytes(resaved.encode("utf-8-sig"))
+    assert times(tmp_path) == [5, 4, 3, 2, 1]
+
+
+@pytest.mark.parametrize("own_name", [True, False])
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda text: text[: len(text) // 2], "not valid JSON"),
+        (lambda text: "", "is empty"),
+        (lambda text: '{"name": "package"}', "not a result file"),
+        (lambda text: text.replace('"format": 1', '"format": 2'), "newer than this release"),
+        (lambda text: text.replace('"seconds": 2', '"seconds": 0'), "zero, negative"),
+        (lambda text: text.replace('"seconds": 2', '"seconds": NaN'), "finite number"),
+        (lambda text: text.replace('"id"', '"di"'), 'no "id"'),
+    ],
+)
+def test_a_bad_file_is_named_skipped_and_left(tmp_path, damage, cause, own_name):
+    store(tmp_path, run(1, result(1)))
+    bad = run(2, result(2))
+    path = tmp_path / (file_name(bad) if own_name else "stray.json")
+    path.write_text(damage(dump_run(bad)))
+    warnings = []
+    assert times(tmp_path, warnings) == [1]
+    [warning] = warnings
+    assert path.name in warning
+    assert cause in warning
+    assert path.read_text() == damage(dump_run(bad))
+
+
+def test_a_huge_file_and_a_pipe_are_refused_unread(tmp_path):
+    with (tmp_path / "huge.json").open("wb") as file:
+        file.truncate(65 * 2**20)
+    os.mkfifo(tmp_path / "pipe.json")
+    warnings = []
+    assert times(tmp_path, warnings) == []
+    assert ["limit of 64 MiB" in warnings[0], "not a regular file" in warnings[1]] == [True, True]
+
+
+def test_a_long_history_is_barely_read(tmp_path, monkeypatch):
+    for index in range(1000):
+        one = run(index, result(), hardware=replace(MAC, virtual=bool(index % 2)))
+        (tmp_path / file_name(one)).write_text(dump_run(one))
+    opened, read = [], history_module.read_json_object
+    monkeypatch.setattr(history_module, "read_json_object", lambda *given: opened.append(1) or read(*given))
+    history = History(tmp_path, machine_key(MAC), pytest.fail)
+    assert len(find_baseline(history.past(result())).good) == 10
+    assert not find_baseline(history.past(result(id="new"))).good
+    assert len(opened) == history_module.MAX_ABSENT_RUNS
+
+
+def test_eight_writers_in_the_same_instant_lose_nothing(tmp_path):
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda seconds: store(tmp_path / "new", run(1, result(seconds))), range(1, 9)))
+    assert sorted(times(tmp_path / "new")) == list(range(1, 9))
+
+
+def test_a_full_disk_leaves_the_old_content(tmp_path, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    (tmp_path / "run.json").write_text("old")
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        write_atomically(tmp_path / "run.json", "new")
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"run.json": "old"}
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=2), inner, max_size=2),
+    max_leaves=3,
+)
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(st.data(), JSON)
+def test_any_value_in_any_field_is_refused_or_can_be_written_again(data, value):
+    document = json.loads(dump_run(run(1, Series().step())))
+    section = data.draw(st.sampled_from([document, document["hardware"], document["results"][0]]))
+    section[data.draw(st.sampled_from(sorted(section)))] = value
+    try:
+        decoded = decode_run(Path("run.json"), document)
+    except BadFileError:
+        return
+    assert decode_run(Path("run.json"), json.loads(dump_run(decoded))) == decoded
+
+
+def test_files_of_format_1_open_whole():
+    """These files were written by a release: never edit them."""
+    [path] = RELEASED.glob("*.json")
+    stored, opened = json.loads(path.read_text()), read_run(path)
+    again = json.loads(dump_run(opened))
+    for old, new in [
+        (stored["hardware"], again["hardware"]),
+        *zip(stored["results"], again["results"], strict=True),
+    ]:
+        assert old.items() <= new.items()
+    assert all(again[key] == stored[key] for key in stored.keys() - {"hardware", "results"})
+    history = History(RELEASED, machine_key(opened.hardware), pytest.fail)
+    assert [past.result for past in history.past(opened.results[0])] == [opened.results[0]]
+    assert [one.covers(opened.results[0].id) for one in history.acceptances] == [True]
