@@ -9,12 +9,13 @@ from typing import TypeVar
 
 import mlx.core as mx
 
+from vllm_mlx.measure.lockstep import lockstep
 from vllm_mlx.measure.workload import Workload
 
 T = TypeVar("T")
-_CALLS = 3
-_WANDER_CALLS = 30
-_WANDER_SECONDS = 0.3
+_MIN_CALLS = 4
+_MAX_CALLS = 20
+_SECONDS = 0.25
 _LEAK_CALLS = 5
 _ROUNDING_BYTES = 64 * 1024  # the allocator rounds each buffer up to a page
 
@@ -22,38 +23,41 @@ _ROUNDING_BYTES = 64 * 1024  # the allocator rounds each buffer up to a page
 @dataclass(frozen=True)
 class MemoryUse:
     peak_bytes: int  # the rise above what was in use before the call; the highest seen
-    wander: float = 0.0  # how far below that the lowest was, as a fraction
+    wander: float = 0.0
     growth_bytes: int = 0  # per call, whoever holds it
     leak_bytes: int = 0  # per call, and not held by the state passed in
 
 
 def peak_of(workload: Workload, call: Callable[[], T]) -> tuple[int, T]:
+    """Run `call`. Return how far the memory in use rose during it, and what it returned."""
     workload.synchronize()
-    before = mx.get_active_memory()
-    mx.reset_peak_memory()
-    outcome = call()
-    workload.synchronize()
-    return max(0, mx.get_peak_memory() - before), outcome
+    gc.collect(1)  # so that the collector runs at the same points of every call
+    with lockstep():
+        before = mx.get_active_memory()
+        mx.reset_peak_memory()
+        outcome = call()
+        workload.synchronize()
+        return max(0, mx.get_peak_memory() - before), outcome
 
 
 def forget_earlier_work() -> None:
-    """Garbage that is freed during a call would lower its peak; a roomy cached buffer would raise it."""
+    """Garbage that is freed during a call would lower its peak."""
     gc.collect()
     mx.clear_cache()
 
 
 def measure_memory(workload: Workload) -> MemoryUse:
     """Call forget_earlier_work() first, at any time since the last workload."""
-    peaks, in_use = list[int](), []
-    deadline = time.perf_counter() + _WANDER_SECONDS
-    # When temporaries are freed is a race between two threads. If that shows, find the ends of the range.
-    while len(peaks) < _CALLS or (
-        max(peaks) > min(peaks) and len(peaks) < _WANDER_CALLS and time.perf_counter() < deadline
+    peaks, in_use = list[int](), list[int]()
+    deadline = time.perf_counter() + _SECONDS
+    # Some code needs more on one call in several. Code that grows would peak higher the longer it ran.
+    while len(peaks) < _MIN_CALLS or (
+        len(peaks) < _MAX_CALLS and time.perf_counter() < deadline and not _growth_per_call(in_use)
     ):
         workload.prepare()
         peaks.append(peak_of(workload, lambda: workload.run(1))[0])
         in_use.append(mx.get_active_memory())
-    found = MemoryUse(max(peaks), 1 - min(peaks) / max(peaks) if max(peaks) else 0.0)
+    found = MemoryUse(max(peaks))
     if in_use[-1] <= in_use[0]:
         return found
 

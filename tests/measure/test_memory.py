@@ -1,0 +1,74 @@
+import itertools
+import os
+import sys
+import threading
+
+import mlx.core as mx
+import pytest
+
+from vllm_mlx.measure.memory import measure_memory, peak_of
+from vllm_mlx.measure.workload import Workload
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a process order its threads")
+
+
+def started(fn, *args):
+    workload = Workload(fn, args)
+    workload.first_call()
+    return workload
+
+
+def rotate_and_add(x, times):
+    for _ in range(times):
+        x = mx.concatenate([x[1:], x[:1]]) + x
+    return x
+
+
+def test_work_that_is_queued_ahead_is_not_counted():
+    x = mx.ones(2**16)
+    with mx.stream(mx.cpu):
+        assert measure_memory(started(rotate_and_add, x, 40)).peak_bytes <= 4 * x.nbytes
+
+
+@linux
+def test_earlier_work_does_not_change_the_peak():
+    def append(x):
+        for _ in range(8):
+            x = mx.concatenate([x, mx.ones(1024)])
+        return x
+
+    peaks = []
+    with mx.stream(mx.cpu):
+        workload = started(append, mx.ones(2**16))
+        for views in range(10):
+            calls = []
+            for _ in range(5):
+                mx.eval([mx.stop_gradient(mx.array(1)) for _ in range(views)])
+                calls.append(peak_of(workload, lambda: workload.run(1))[0])
+            peaks.append(sorted(calls)[2])
+    assert len(set(peaks)) == 1, peaks
+
+
+def test_a_peak_that_doubles_on_some_calls_is_given_at_its_highest():
+    x, turns = mx.ones(2**18), itertools.count()
+    workload = started(lambda: [x + x, x * x] if next(turns) % 4 == 0 else x + x)
+    assert measure_memory(workload).peak_bytes == 2 * x.nbytes
+
+
+@linux
+def test_the_limits_and_every_threads_scheduling_are_restored_after_an_error():
+    def settings(thread=0):
+        return os.sched_getaffinity(thread), os.sched_getscheduler(thread), mx.get_memory_limit()
+
+    done = threading.Event()
+    born_inside = threading.Thread(target=done.wait, daemon=True)
+
+    def fail():
+        born_inside.start()
+        raise KeyError
+
+    before = settings()
+    with mx.stream(mx.cpu), pytest.raises(KeyError):
+        peak_of(started(int), fail)
+    assert settings() == settings(born_inside.native_id) == before
+    done.set()
