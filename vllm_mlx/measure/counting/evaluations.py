@@ -1,0 +1,106 @@
+"""Seeing each evaluation that a function starts, since evaluated work leaves the graph."""
+
+import contextlib
+import ctypes
+import gc
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+
+# Gets the arrays, and whether the caller waits for them. The evaluation takes place inside the context.
+Observer = Callable[[list[mx.array], bool], contextlib.AbstractContextManager[None]]
+
+_FUNCTIONS = "eval async_eval synchronize save savez savez_compressed save_safetensors save_gguf"
+_METHODS = """
+    item tolist __bool__ __int__ __float__ __complex__ __index__ __bytes__ __repr__ __format__ __array__
+    __dlpack__ __getstate__ __buffer__
+"""
+_one_count_at_a_time = threading.RLock()
+
+
+@contextlib.contextmanager
+def observed(observer: Observer) -> Iterator[None]:
+    """Tell `observer` of every evaluation on any thread. MLX is as it was afterwards."""
+    busy = threading.local()  # one way to evaluate may call another
+
+    def wrapped(original: Callable[..., Any], waits: bool = True) -> Callable[..., Any]:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if getattr(busy, "now", False) or not active:
+                return original(*args, **kwargs)
+            busy.now = True
+            try:
+                leaves: Any = tree_flatten([args, kwargs])
+                with observer([one for _, one in leaves if isinstance(one, mx.array)], waits):
+                    return original(*args, **kwargs)
+            finally:
+                busy.now = False
+
+        return wrapper
+
+    active = True  # the function may keep a wrapper
+    with _one_count_at_a_time, contextlib.ExitStack() as stack:
+        wrappers = {name: wrapped(getattr(mx, name), name != "async_eval") for name in _FUNCTIONS.split()}
+        stack.enter_context(replaced(mx, wrappers))
+        for name in filter(vars(mx.array).__contains__, _METHODS.split()):
+            stack.callback(setattr, mx.array, name, vars(mx.array)[name])
+            setattr(mx.array, name, wrapped(vars(mx.array)[name]))
+        if sys.version_info < (3, 12):
+            stack.enter_context(_before_each_buffer(mx.eval))
+        try:
+            yield
+        finally:
+            active = False
+
+
+@contextlib.contextmanager
+def replaced(module: types.ModuleType, functions: dict[str, Callable[..., object]]) -> Iterator[None]:
+    """Rebind a module's functions in every namespace and closure, to cover `from mlx.core import eval`."""
+    substitutes = {id(getattr(module, name)): new for name, new in functions.items()}
+    spared = {id(cell) for new in functions.values() for cell in new.__closure__ or ()}
+    holders = [vars(module), *gc.get_referrers(*(getattr(module, name) for name in functions))]
+    with contextlib.ExitStack() as stack:
+        for holder in holders:
+            if type(holder) is dict:
+                for key, old in list(holder.items()):
+                    if id(old) in substitutes:
+                        stack.callback(holder.__setitem__, key, old)
+                        holder[key] = substitutes[id(old)]
+            elif type(holder) is types.CellType and id(holder) not in spared:
+                stack.callback(setattr, holder, "cell_contents", holder.cell_contents)
+                holder.cell_contents = substitutes[id(holder.cell_contents)]
+        yield
+
+
+_GetBuffer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p, ctypes.c_int)
+_TP_AS_BUFFER = 20  # its place among the pointers of a type object
+
+
+@contextlib.contextmanager
+def _before_each_buffer(evaluate: Callable[[mx.array], None]) -> Iterator[None]:
+    """NumPy evaluates an array by asking for its buffer. Python 3.11 has no __buffer__, only a C slot."""
+    procedures = ctypes.c_void_p.from_address(id(mx.array) + _TP_AS_BUFFER * ctypes.sizeof(ctypes.c_void_p))
+    slot = ctypes.c_void_p.from_address(procedures.value or 0)
+    original = slot.value or 0
+    errors: list[BaseException] = []
+
+    def get_buffer(array: mx.array, view: int, flags: int) -> int:
+        try:
+            evaluate(array)
+            return int(_GetBuffer(original)(array, view, flags))
+        except BaseException as error:  # none can pass through C
+            errors.append(error)
+            return -1
+
+    callback = _GetBuffer(get_buffer)
+    slot.value = ctypes.cast(callback, ctypes.c_void_p).value
+    try:
+        yield
+    finally:
+        slot.value = original
+        if interrupts := [one for one in errors if not isinstance(one, Exception)]:
+            raise interrupts[0]
