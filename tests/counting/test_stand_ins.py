@@ -7,7 +7,7 @@ from mlx import nn
 from vllm_mlx.measure.counting.count import count_work
 from vllm_mlx.measure.counting.graph import Graph, Node, export
 from vllm_mlx.measure.counting.matching import match
-from vllm_mlx.measure.counting.stand_ins import NEEDED_FOR, exportable
+from vllm_mlx.measure.counting.stand_ins import exportable
 
 
 def normal(*shape, dtype=mx.float32):
@@ -20,12 +20,12 @@ def attention_loss(q, k, v, **options):
     return mx.fast.scaled_dot_product_attention(q, k, v, scale=0.3, **options).square().sum()
 
 
-def assert_same_under_stand_ins(loss, *arrays):
+def assert_same_under_stand_ins(kind, loss, *arrays):
     def run():
         value, gradients = mx.value_and_grad(loss, range(len(arrays)))(*arrays)
         return [value, *gradients]
 
-    with exportable(NEEDED_FOR):
+    with exportable([kind]):
         found = run()
     assert all(mx.allclose(a, b, rtol=1e-2, atol=1e-2) for a, b in zip(found, run(), strict=True))
 
@@ -36,12 +36,16 @@ def test_attention_computes_the_same(mask, sinks):
     masks = {"none": None, "causal": "causal", "boolean": normal(3, 5) > -1, "additive": normal(3, 5)}
     options = {"mask": masks[mask], "sinks": normal(4) if sinks else None}
     arrays = normal(2, 4, 3, 8), normal(2, 2, 5, 8), normal(2, 2, 5, 6)
-    assert_same_under_stand_ins(lambda *qkv: attention_loss(*qkv, **options), *arrays)
+    assert_same_under_stand_ins(
+        "ScaledDotProductAttentionVJP", lambda *qkv: attention_loss(*qkv, **options), *arrays
+    )
 
 
 @pytest.mark.skipif(not hasattr(mx.fast, "cross_entropy"), reason="MLX has no fused cross entropy")
 def test_cross_entropy_computes_the_same():
-    assert_same_under_stand_ins(lambda x: mx.fast.cross_entropy(x, mx.array([2, 0])).sum(), normal(2, 5))
+    assert_same_under_stand_ins(
+        "CrossEntropy", lambda x: mx.fast.cross_entropy(x, mx.array([2, 0])).sum(), normal(2, 5)
+    )
 
 
 def test_a_kernel_and_its_vjp_get_their_shapes():

@@ -11,7 +11,7 @@ from vllm_mlx.measure.counting.stand_ins import MARKED, RESULT, marked_inputs
 # Compiling and exporting add and drop these freely. They cost nothing.
 _TRANSPARENT = frozenset({"Broadcast", "BroadcastAxes", "Copy", "StopGradient"})
 _CONSTANT_UNLESS_SHAPELESS = "NumberOfElements"
-_STAND_INS = {"Contiguous": "AsType"}
+_STAND_INS = {"Contiguous": "Depends"}
 _MAX_STEPS_PER_REGION = 20_000
 
 
@@ -39,8 +39,7 @@ class _Walk(NamedTuple):
     label: str  # the part that is still to be explained
     seen: frozenset[str] = frozenset()
     fused: tuple[Node, ...] = ()
-    reads: tuple[str, ...] = ()
-    computed_reads: tuple[str, ...] = ()  # the twins of the region's computed inputs, in order
+    reads: tuple[str, ...] = ()  # the twins of the region's inputs, in order
 
 
 class _Matcher:
@@ -118,24 +117,30 @@ class _Matcher:
         last = self._twins.get(node.outputs[-1])
         if last is None:
             raise MismatchError
-        computed = list(dict.fromkeys(filter(None, map(self._listed_origin, node.inputs))))
-        walks = [_Walk((last,), _label(node))]
+        inputs = list(dict.fromkeys(self._listed.origin(one, _TRANSPARENT) for one in node.inputs))
+        start = _Walk((last,), _label(node))
+        # The export may have merged two arrays that the region keeps apart. Then one must be visited twice.
+        walk = self._search(start, inputs, revisit=False) or self._search(start, inputs, revisit=True)
+        if walk is None or not walk.fused:
+            raise MismatchError
+        self._pair(inputs, list(walk.reads))
+        written = last if node.name.endswith("Broadcast") else walk.fused[-1].outputs[0]
+        others = [self._exported_origin(self._twins.get(one, last)) or written for one in node.outputs[:-1]]
+        return Match(replace(node, inputs=list(walk.reads), outputs=[*others, written]), walk.fused)
+
+    def _search(self, start: _Walk, inputs: list[str], revisit: bool) -> _Walk | None:
+        walks = [start]
         for _ in range(_MAX_STEPS_PER_REGION):
             if not walks:
                 break
             walk = walks.pop()
             if walk.todo:
-                walks += self._steps(walk, computed)
-            elif not walk.label and len(walk.computed_reads) == len(computed):
-                self._twins.update(zip(computed, walk.computed_reads, strict=True))
-                # A region's outputs all have one shape, but each has its own dtype.
-                written = last if node.name.endswith("Broadcast") else walk.fused[-1].outputs[0]
-                others = [self._exported_origin(self._twins.get(one, last)) for one in node.outputs[:-1]]
-                outputs = [*(one or written for one in others), written]
-                return Match(replace(node, inputs=list(walk.reads), outputs=outputs), walk.fused)
-        raise MismatchError
+                walks += self._steps(walk, inputs, revisit)
+            elif not walk.label and len(walk.reads) == len(inputs):
+                return walk
+        return None
 
-    def _steps(self, walk: _Walk, computed: list[str]) -> Iterator[_Walk]:
+    def _steps(self, walk: _Walk, inputs: list[str], revisit: bool) -> Iterator[_Walk]:
         """The ways to go on, the likeliest last."""
         step, walk = walk.todo[0], walk._replace(todo=walk.todo[1:])
         if isinstance(step, Node):
@@ -143,21 +148,19 @@ class _Matcher:
                 yield walk._replace(label=walk.label.removeprefix(step.name), fused=(*walk.fused, step))
             return
         name = self._exported.origin(step, _TRANSPARENT)
-        onward = walk._replace(seen=walk.seen | {name})
-        if self._exported.is_computed(name):
-            # Even if it was seen: the export may have merged two arrays that the region keeps apart.
-            producer = self._exported.producers[name]
-            if producer.name in FUSABLE and producer.name in walk.label:
+        if revisit or name not in walk.seen:
+            onward = walk._replace(seen=walk.seen | {name})
+            producer = self._exported.producers[name] if self._exported.is_computed(name) else None
+            if producer and producer.name in FUSABLE and producer.name in walk.label:
                 yield onward._replace(todo=(*producer.inputs, producer, *walk.todo))
-            position = len(walk.computed_reads)
-            if position < len(computed) and self._could_be(computed[position], name):
-                yield onward._replace(reads=(*walk.reads, step), computed_reads=(*walk.computed_reads, step))
-        elif name not in walk.seen:
-            yield onward._replace(reads=(*walk.reads, step))
+            if len(walk.reads) < len(inputs) and self._could_be(inputs[len(walk.reads)], name):
+                yield onward._replace(reads=(*walk.reads, step))
         if name in walk.seen:
             yield walk
 
     def _could_be(self, listed: str, exported: str) -> bool:
+        if not (self._listed_origin(listed) and self._exported.is_computed(exported)):
+            return not (self._listed_origin(listed) or self._exported.is_computed(exported))
         if listed in self._twins:
             return self._exported_origin(self._twins[listed]) == exported
         node, name = self._listed.producers[listed], self._exported.producers[exported].name

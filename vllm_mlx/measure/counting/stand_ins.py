@@ -57,7 +57,8 @@ def _is_compiling() -> bool:
 
 
 def _contiguous(array: mx.array, *_: object, **__: object) -> mx.array:
-    return mx.array(array)  # an AsType
+    stand_in: mx.array = mx.depends(array, [])
+    return stand_in
 
 
 def _cross_entropy(logits: mx.array, targets: mx.array, **_: object) -> mx.array:
@@ -69,7 +70,7 @@ def _cross_entropy(logits: mx.array, targets: mx.array, **_: object) -> mx.array
 def _attention(
     q: mx.array, k: mx.array, v: mx.array, *, scale: float, mask: Any = None, sinks: Any = None, **_: object
 ) -> mx.array:
-    dtype = mx.result_type(q, k, v)
+    dtype = (q.sum() + k.sum() + v.sum()).dtype
     q, k, v = (_marked(one.astype(dtype), position) for position, one in enumerate((q, k, v)))
     k, v = (mx.repeat(one, q.shape[1] // one.shape[1], 1) for one in (k, v))
     scores = scale * q @ k.swapaxes(-1, -2)
