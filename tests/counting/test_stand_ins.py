@@ -10,6 +10,9 @@ from vllm_mlx.measure.counting.matching import match
 from vllm_mlx.measure.counting.stand_ins import exportable
 
 
+MASKS = {"boolean": lambda: mx.tri(128, dtype=mx.bool_), "additive": lambda: mx.tri(128, dtype=mx.bfloat16)}
+
+
 def normal(*shape, dtype=mx.float32):
     array = mx.random.normal(shape, dtype, key=mx.random.key(sum(shape)))
     mx.eval(array)
@@ -69,15 +72,23 @@ def test_a_kernel_and_its_vjp_get_their_shapes():
     ]
 
 
-@pytest.mark.parametrize("mask", [None, "causal", "boolean"])
+@pytest.mark.parametrize("mask", [None, "causal", "boolean", "additive"])
 @pytest.mark.parametrize("transform", [mx.grad, mx.value_and_grad])
 def test_the_gradient_of_attention_is_counted(mask, transform):
     q, k, v = (normal(1, heads, 128, 128, dtype=mx.bfloat16) for heads in (4, 2, 2))
-    mask = mx.tri(128, dtype=mx.bool_) if mask == "boolean" else mask
+    mask = MASKS[mask]() if mask in MASKS else mask
     work = count_work(transform(lambda *qkv: attention_loss(*qkv, mask=mask), (0, 1, 2)), q, k, v * 2)
     assert work.missing == ()
     # Two products forward, and four back. A fused or fallen-back VJP computes one or two of them again.
     assert 6 <= work.flops / (2 * 4 * 128**3) < 8.3
+
+
+@pytest.mark.parametrize("mask", MASKS)
+def test_masked_attention_is_counted(mask):
+    q = normal(1, 4, 128, 128, dtype=mx.bfloat16)
+    work = count_work(lambda: mx.fast.scaled_dot_product_attention(q, q, q, scale=1, mask=MASKS[mask]()))
+    assert work.missing == ()
+    assert work.flops == pytest.approx(4 * 4 * 128**3, rel=0.03)
 
 
 @pytest.mark.parametrize("dtype", [mx.int32, mx.uint32, mx.int64])

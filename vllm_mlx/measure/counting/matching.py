@@ -85,6 +85,11 @@ class _Matcher:
         twin = self._exported.producers.get(self._exported.origin(name, _TRANSPARENT))
         if twin and twin.name == _STAND_INS.get(node.name):
             twin.name = node.name
+        elif (
+            name and node.name == "Contiguous"
+        ):  # made inside a fused kernel, of an array that it has just written
+            self._pair(node.inputs, [name])
+            return Match(replace(node, inputs=[name], outputs=[name]))
         if twin is None or twin.name != node.name:
             raise MismatchError
         self._pair(node.inputs, twin.inputs)

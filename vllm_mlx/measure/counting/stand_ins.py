@@ -5,6 +5,7 @@ that nothing else has, and back. Gradients pass the same marks, so the kernel an
 """
 
 import contextlib
+import math
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -32,12 +33,15 @@ def exportable(kinds: Collection[str]) -> Iterator[None]:
             stack.enter_context(replaced(mx, {"contiguous": _contiguous}))
         if "CrossEntropy" in kinds or "CrossEntropyVJP" in kinds:
             stack.enter_context(replaced(mx.fast, {"cross_entropy": _cross_entropy}))
-        if "ScaledDotProductAttentionVJP" in kinds:
+        differentiated = "ScaledDotProductAttentionVJP" in kinds
+        if differentiated or ("ScaledDotProductAttention" in kinds and "Contiguous" in kinds):
             fused = mx.fast.scaled_dot_product_attention
 
             def attention(*arrays: mx.array, **options: Any) -> mx.array:
+                # On CUDA, the kernel puts a Contiguous before its mask.
+                needed = differentiated or isinstance(options.get("mask"), mx.array)
                 known = options.keys() <= {"scale", "mask", "sinks", "stream", "force_fused"}
-                return _attention(*arrays, **options) if known else fused(*arrays, **options)
+                return _attention(*arrays, **options) if needed and known else fused(*arrays, **options)
 
             stack.enter_context(replaced(mx.fast, {"scaled_dot_product_attention": attention}))
         yield
@@ -76,6 +80,8 @@ def _attention(
     scores = scale * q @ k.swapaxes(-1, -2)
     queries, keys = scores.shape[-2:]
     if isinstance(mask, mx.array):
+        if mask.dtype == mx.bool_ and mx.cuda.is_available():  # its kernel takes only additive masks
+            mask = mx.where(mask, mx.array(0, dtype), mx.array(-math.inf, dtype))
         mask = _marked(mask if mask.dtype == mx.bool_ else mask.astype(dtype), 3)
     elif mask == "causal":
         mask = mx.arange(keys - queries, keys)[:, None] >= mx.arange(keys)
