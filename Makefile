@@ -21,6 +21,7 @@ test: lint
 lint: $(VENV)/.dev-$(BACKEND)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 $(BIN)/uv:

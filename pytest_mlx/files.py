@@ -6,9 +6,13 @@ import uuid
 from pathlib import Path
 
 
+def encode(text: str) -> bytes:
+    return text.encode("utf-8", errors="backslashreplace")
+
+
 def write_atomically(path: Path, text: str) -> None:
-    content = text.encode("utf-8", errors="backslashreplace")
-    if _is_stream(path):
+    content = encode(text)
+    if is_stream(path):
         with path.open("ab") as stream:
             stream.write(content)
         return
@@ -31,7 +35,7 @@ def check_writable_file(path: Path) -> None:
         raise IsADirectoryError(0, "it is a folder")
     if path.exists() and not os.access(path, os.W_OK):
         raise PermissionError(0, "it is read-only")
-    if not _is_stream(path):
+    if not is_stream(path):
         check_writable_folder(path.resolve().parent)
 
 
@@ -44,7 +48,7 @@ def check_writable_folder(folder: Path) -> None:
         trial.write(b"\n")  # a full disk still takes an empty file
 
 
-def _is_stream(path: Path) -> bool:
+def is_stream(path: Path) -> bool:
     """A device or a pipe, such as /dev/stdout, must be written to and never replaced."""
     return str(path) in ("/dev/stdout", "/dev/stderr") or (
         path.exists() and not path.is_file() and not path.is_dir()

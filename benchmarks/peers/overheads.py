@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -14,8 +15,8 @@ from pathlib import Path
 from runs import bench, run_pytest
 
 from pytest_mlx.analysis.baseline import find_baseline
-from pytest_mlx.machine.identity import machine_key
-from pytest_mlx.results.history import History, file_name
+from pytest_mlx.results.history import open_history
+from pytest_mlx.results.listing import file_name
 from pytest_mlx.results.result_file import dump_run, read_run
 
 PAIRS = 80
@@ -63,24 +64,36 @@ def suite(folder: Path) -> None:
 
 
 def history(folder: Path) -> None:
-    bench(folder)
+    """10,000 runs of 100 benchmarks take 2 GB of disk."""
+    results = bench(folder, "--mlx-suite=only", "-k", "latency")
     run, runs = read_run(folder / "result.json"), folder / "history"
+    run = replace(run, results=tuple(replace(run.results[0], id=f"test_{name}") for name in range(100)))
     runs.mkdir()
-    written = 0
-    for count in (1_000, 10_000):
-        for index in range(written, count):
-            copy = replace(run, time=(datetime(2020, 1, 1, tzinfo=UTC) + timedelta(hours=index)).isoformat())
-            (runs / file_name(copy)).write_text(dump_run(copy))
-        written = count
+    text = dump_run(run)
+    for index in range(10_000):
+        moment = (datetime(2020, 1, 1, tzinfo=UTC) + timedelta(hours=index)).isoformat()
+        (runs / file_name(replace(run, time=moment))).write_text(text.replace(run.time, moment))
 
-        def consult() -> None:
-            stored = History(runs, machine_key(run.hardware), print)
-            for result in (*run.results, replace(run.results[0], id="a new benchmark")):
-                find_baseline(stored.past(result))
+    def consult() -> None:
+        stored = open_history(runs, run, print)
+        for result in run.results:
+            find_baseline(stored.past(result.id, result.device, result.workload))
 
-        command = [sys.executable, "-m", "pytest_mlx", "history", runs]
-        listing = seconds_of(partial(subprocess.run, command, check=True, capture_output=True))
-        print(f"{count} runs: {seconds_of(consult):.2f} s a run (target 1 s); `history` {listing:.1f} s")
+    print(f"finding 100 baselines, with {results[0]['rounds']} samples a result: {seconds_of(consult):.2f} s")
+    for words in (
+        ["export", "--format=bencher"],
+        ["history"],
+        ["report", f"--html={folder / 'report.html'}"],
+    ):
+        start = time.perf_counter()
+        process = subprocess.Popen(
+            [sys.executable, "-m", "pytest_mlx", *words, runs], stdout=subprocess.DEVNULL
+        )
+        _, process.returncode, usage = os.wait4(process.pid, 0)
+        if process.returncode:
+            raise SystemExit(f"{words[0]} failed")
+        mib = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+        print(f"{words[0]}: {time.perf_counter() - start:.1f} s, {mib:.0f} MiB")
 
 
 def main() -> None:

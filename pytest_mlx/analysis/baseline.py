@@ -1,94 +1,75 @@
-"""Which stored results a benchmark is judged against."""
+"""Which saved runs a benchmark is judged against."""
 
-import math
-import statistics
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from pytest_mlx.results.acceptance import Acceptance
-from pytest_mlx.results.records import Anchor, Result, Run
-from pytest_mlx.results.result_file import parse_time
+from pytest_mlx.results.records import Acceptance, Past, Result, parse_time
 
-RECENT_RUNS = 10
-ANCHOR_RUNS = 5
-_MAX_RUNS_WITHOUT_ANCHOR = 50
-
-
-@dataclass(frozen=True)
-class Past:
-    result: Result
-    run: Run
-
-    @property
-    def mlx_version(self) -> str | None:
-        return self.run.versions.get("MLX")
+BASELINE_RUNS = 30
+_MAX_RUNS_READ = 200  # of a benchmark that keeps failing
 
 
 @dataclass(frozen=True)
 class Baseline:
-    good: tuple[Past, ...] = ()  # the oldest first
-    anchor: Anchor | None = None
-    inconclusive_streak: int = 0
+    runs: tuple[Past, ...] = ()  # the oldest first
+    unresolved_runs: int = 0  # the latest ones that were inconclusive and over the tolerance
     acceptances: tuple[str, ...] = ()
-    accepted_reason: str | None = None  # set while an acceptance is what leaves `good` empty
-
-
-def is_good(result: Result) -> bool:
-    return (
-        result.outcome == "passed"
-        and result.verdict not in ("slower", "inconclusive")
-        and result.memory_verdict != "larger"
-    )
+    accepted_reason: str | None = None  # set while an acceptance is what leaves `runs` empty
 
 
 def find_baseline(newest_first: Iterable[Past], acceptances: Sequence[Acceptance] = ()) -> Baseline:
-    """Results from before an acceptance do not count: that is how each machine honours it once."""
+    """Take the runs since the last acceptance, less failed tests and a regression that still stands."""
     honoured = {one.name for one in acceptances}
-    good: list[Past] = []
-    anchor, reason, streak, streak_ended = None, None, 0, False
-    failed_as_new = 0  # each of these has already searched the runs before it
-    for past in newest_first:
-        result = past.result
-        if not honoured.issubset(result.acceptances):
-            missed = [one for one in acceptances if one.name not in result.acceptances]
-            reason = "; ".join(one.reason for one in missed)
-            started_anew = good and good[-1].result.verdict == "new"
+    missed: list[Acceptance] = []
+
+    def since_acceptance() -> Iterator[Past]:
+        started_anew = False
+        for past in itertools.islice(newest_first, _MAX_RUNS_READ):
+            if honoured.issubset(past.result.acceptances):
+                if _has_valid_time(past.result):
+                    honoured.update(past.result.acceptances)  # deleting the file does not undo it
+                    started_anew = past.result.verdict == "new"
+                    yield past
+                continue
+            missed[:] = [one for one in acceptances if one.name not in past.result.acceptances]
+            # Otherwise it is a late run of a commit from before the acceptance.
             if started_anew or any(parse_time(past.run.time) < parse_time(one.time) for one in missed):
-                break
-            continue  # a late run of a commit from before the acceptance
-        failed_as_new += result.verdict == "new" and not is_good(result)
-        streak_ended = streak_ended or result.verdict != "inconclusive"
-        streak += not streak_ended
-        if is_good(result):
-            honoured.update(result.acceptances)  # deleting an acceptance's file does not undo it
-            anchor = anchor or result.anchor
-            good.append(past)
-        if (anchor and len(good) >= RECENT_RUNS) or max(len(good), failed_as_new) >= _MAX_RUNS_WITHOUT_ANCHOR:
-            break
-    good.reverse()
-    if anchor is None and len(good) >= ANCHOR_RUNS:
-        anchor = summarise(good[:ANCHOR_RUNS])
-    return Baseline(
-        tuple(good[-RECENT_RUNS:]), anchor, streak, tuple(sorted(honoured)), None if good else reason
-    )
+                return
+
+    candidates = since_acceptance()
+    slow, earlier = _split_slow_tail(candidates)
+    runs = [*reversed(earlier + list(itertools.islice(candidates, BASELINE_RUNS - 1))), *reversed(slow)]
+    failed = [one for one in slow if one.result.verdict == "slower" or one.result.outcome != "passed"]
+    if failed:
+        good = runs[: runs.index(failed[-1])]
+        # One run cannot hold out against two: it may have been lucky.
+        runs = runs if len(good) == 1 and len(slow) > 1 else good
+    unresolved = sum(1 for _ in itertools.takewhile(lambda one: one.result.verdict == "inconclusive", slow))
+    reason = None if runs else "; ".join(one.reason for one in missed) or None
+    return Baseline(tuple(runs[-BASELINE_RUNS:]), unresolved, tuple(sorted(honoured)), reason)
 
 
-def summarise(runs: Sequence[Past]) -> Anchor:
-    version = runs[-1].mlx_version
-    seconds = math.exp(centre([math.log(one.result.seconds) for one in runs]))
-    # The controls are MLX code too, so a ratio to them holds only within one version.
-    alike = [one.result for one in runs if one.mlx_version == version]
-    controls = {
-        name: seconds / math.exp(centre([math.log(one.seconds / one.control_seconds[name]) for one in alike]))
-        for name in alike[-1].control_seconds
-        if all(name in one.control_seconds for one in alike)
-    }
-    peaks = [one.result.peak_memory_bytes for one in runs if one.result.peak_memory_bytes is not None]
-    return Anchor(
-        seconds, controls, statistics.median_high(peaks) if peaks else None, runs[-1].run.commit, version
-    )
+def _split_slow_tail(newest_first: Iterator[Past]) -> tuple[list[Past], list[Past]]:
+    """Return the latest runs that were over the tolerance, and the one before them.
+
+    Any slow run before that one was followed by a usual time, so it counts as noise.
+    """
+    slow: list[Past] = []
+    for past in newest_first:
+        if not _was_slow(past.result):
+            return slow, [past]
+        slow.append(past)
+    return slow, []
 
 
-def centre(values: Sequence[float]) -> float:
-    """The Hodges-Lehmann estimate: nearly as steady as a mean, and a stray run cannot carry it off."""
-    return statistics.median((a + b) / 2 for index, a in enumerate(values) for b in values[index:])
+def _was_slow(result: Result) -> bool:
+    over = result.change is not None and result.change.estimate > result.change.tolerance
+    return result.verdict == "slower" or (result.verdict == "inconclusive" and over)
+
+
+def _has_valid_time(result: Result) -> bool:
+    """A test that failed for anything but its time may have done other work."""
+    failed_on_time = result.verdict in ("slower", "inconclusive") and result.failure is not None
+    passed = result.outcome == "passed" or failed_on_time or result.verdict == "slower"
+    return passed and result.memory_verdict != "larger"

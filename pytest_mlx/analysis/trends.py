@@ -7,18 +7,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from pytest_mlx.analysis.steps import find_steps, noise_of
-from pytest_mlx.analysis.verdicts import version_changes
 from pytest_mlx.machine.identity import machine_key
-from pytest_mlx.results.records import Result, Run
+from pytest_mlx.results.records import Past, Run
 from vllm_mlx.hardware import HardwareInfo
-
-NEW_WORKLOAD = "the workload changed"
-
-
-@dataclass(frozen=True)
-class Point:
-    run: Run
-    result: Result
 
 
 @dataclass(frozen=True)
@@ -29,7 +20,6 @@ class Level:
     stop: int
     seconds: float
     noise: float  # two standard deviations between runs, as a fraction
-    cause: str | None  # where it began; None for the first
 
 
 @dataclass(frozen=True)
@@ -38,23 +28,23 @@ class Trend:
     hardware: HardwareInfo
     id: str
     device: str | None
-    points: tuple[Point, ...]
+    points: tuple[Past, ...]
     levels: tuple[Level, ...]
 
 
 def build_trends(oldest_first: Iterable[Run]) -> list[Trend]:
-    series: dict[tuple[str, str, str | None], list[Point]] = {}
+    series: dict[tuple[str, str, str | None], list[Past]] = {}
     for run in oldest_first:
         machine = machine_key(run.hardware)
         for result in () if run.hardware.simulated else run.results:
-            series.setdefault((machine, result.id, result.device), []).append(Point(run, result))
+            series.setdefault((machine, result.id, result.device), []).append(Past(result, run))
     return [
         Trend(machine, points[-1].run.hardware, result_id, device, tuple(points), _levels(points))
         for (machine, result_id, device), points in series.items()
     ]
 
 
-def _levels(points: Sequence[Point]) -> tuple[Level, ...]:
+def _levels(points: Sequence[Past]) -> tuple[Level, ...]:
     starts: list[int] = []
     offset = 0
     for _, group in itertools.groupby(points, key=lambda point: point.result.workload):
@@ -67,20 +57,6 @@ def _levels(points: Sequence[Point]) -> tuple[Level, ...]:
     levels = []
     for start, stop in itertools.pairwise([*starts, len(points)]):
         seconds = [point.result.seconds for point in points[start:stop]]
-        cause = _cause(points[start - 1], points[start]) if start else None
         noise = min(0.99, -math.expm1(-2 * noise_of(seconds)))
-        levels.append(Level(start, stop, statistics.median(seconds), noise, cause))
+        levels.append(Level(start, stop, statistics.median(seconds), noise))
     return tuple(levels)
-
-
-def _cause(before: Point, first: Point) -> str:
-    run, result = first.run, first.result
-    causes = list(version_changes(before.run.versions, run.versions))
-    if run.commit:
-        unchanged = " (unchanged)" if run.commit == before.run.commit and not run.dirty else ""
-        causes.insert(0, f"commit {run.commit[:12]}{unchanged}")
-    if result.workload != before.result.workload:
-        causes.append(NEW_WORKLOAD)
-    elif result.reason and result.verdict in ("inconclusive", "new"):
-        causes.append(result.reason.partition(": the ")[0] if result.verdict != "new" else result.reason)
-    return "; ".join(causes) or "no commit was recorded"

@@ -1,12 +1,18 @@
 """The best rates of a device in this run. One that the suite left out is measured on demand."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 
-from vllm_mlx.measure.bandwidth import bandwidth_kernel
+from pytest_mlx.analysis.roofline import DispatchCost
+from vllm_mlx.measure.bandwidth import bandwidth_kernel, dispatch_kernel
 from vllm_mlx.measure.compute import MATMUL_DTYPES, matmul_kernel
 from vllm_mlx.measure.device import CannotMeasureError, Target, measuring_on
-from vllm_mlx.measure.kernel import Kernel, KernelMeasurement, measure_kernel
+from vllm_mlx.measure.kernel import Kernel, KernelMeasurement, measure_kernel, start_kernel
+from vllm_mlx.measure.stopping import StoppingRule
+from vllm_mlx.measure.timing import time_workload
+
+_CHAIN_OPERATIONS = 64
 
 
 class Ceilings:
@@ -30,6 +36,16 @@ class Ceilings:
             with contextlib.suppress(CannotMeasureError):
                 self.gflops_by_dtype[name] = self._measure(lambda: matmul_kernel(self._target, name)).gflops
         return self.gflops_by_dtype.get(name)
+
+    @functools.cached_property
+    def dispatch(self) -> DispatchCost:
+        rule = StoppingRule(max_seconds=0.03, round_seconds=0.001)
+        with measuring_on(self._target):
+            one, chain = (
+                time_workload(start_kernel(dispatch_kernel(count))[0], rule).seconds
+                for count in (1, _CHAIN_OPERATIONS)
+            )
+        return DispatchCost(one, max(0.0, chain - one) / (_CHAIN_OPERATIONS - 1))
 
     def _measure(self, build: Callable[[], Kernel]) -> KernelMeasurement:
         with measuring_on(self._target):

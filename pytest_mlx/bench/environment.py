@@ -1,22 +1,26 @@
 """The circumstances of a run: commit, versions and conditions."""
 
+import hashlib
 import importlib.metadata
 import os
 import platform
 import subprocess
 from collections.abc import Mapping
-from datetime import UTC, datetime
 from pathlib import Path
 
-from pytest_mlx.results.records import Run
+from pytest_mlx.results.records import METHOD, Run, now
 from vllm_mlx.hardware import HardwareInfo
+from vllm_mlx.hardware.gpu_load import gpu_load_percent
 
 _GIT_TIMEOUT_SECONDS = 10
-# These change timings without changing the code.
-_SETTINGS = ("METAL_DEVICE_WRAPPER_TYPE", "MTL_DEBUG_LAYER", "MLX_ENABLE_TF32", "MLX_DISABLE_COMPILE")
+_LIBRARIES = ("mlx-lm", "mlx-vlm", "pytest-mlx")
+# The wheels that hold MLX's compiled library; a build from source has it in "mlx" itself.
+_MLX_BUILDS = ("mlx-metal", "mlx-cuda-13", "mlx-cuda-12", "mlx-cuda", "mlx-cpu", "mlx")
+_METAL_SETTINGS = ("METAL_DEVICE_WRAPPER_TYPE", "MTL_DEBUG_LAYER")
+_SECRET_WORDS = {"TOKEN", "KEY", "SECRET", "PASSWORD"}  # result files are committed and shared
 
 
-def start_run(hardware: HardwareInfo, folder: Path, environ: Mapping[str, str]) -> Run:
+def start_run(hardware: HardwareInfo, folder: Path, environ: Mapping[str, str], timing: bool = False) -> Run:
     commit = git(folder, "rev-parse", "--verify", "--quiet", "HEAD")
     changes = git(folder, "status", "--porcelain", "--untracked-files=no") if commit else None
     return Run(
@@ -30,12 +34,9 @@ def start_run(hardware: HardwareInfo, folder: Path, environ: Mapping[str, str]) 
         or None,
         dirty=None if changes is None else bool(changes),
         versions=_versions(hardware),
-        conditions=_conditions(hardware, environ),
+        conditions=_conditions(hardware, environ, timing),
+        method=METHOD,
     )
-
-
-def now() -> str:
-    return datetime.now(UTC).isoformat(timespec="microseconds")
 
 
 def git(folder: Path, *arguments: str) -> str | None:
@@ -55,28 +56,44 @@ def git(folder: Path, *arguments: str) -> str | None:
 
 def _versions(hardware: HardwareInfo) -> dict[str, str]:
     system = "macOS" if hardware.system == "Darwin" else hardware.system or "OS"
-    versions = {"MLX": hardware.mlx_version, "Python": platform.python_version(), system: hardware.os_version}
-    for distribution in importlib.metadata.distributions(name="pytest-mlx"):
-        versions["pytest-mlx"] = distribution.version
+    versions = {
+        "MLX": hardware.mlx_version,
+        "MLX build": _mlx_build() if hardware.mlx_version else None,
+        "Python": platform.python_version(),
+        system: hardware.os_version,
+        **{name: found.version for name in _LIBRARIES if (found := _distribution(name))},
+    }
     return {name: version for name, version in versions.items() if version}
 
 
-def _conditions(hardware: HardwareInfo, environ: Mapping[str, str]) -> dict[str, str]:
+def _distribution(name: str) -> importlib.metadata.Distribution | None:
+    return next(iter(importlib.metadata.distributions(name=name)), None)
+
+
+def _mlx_build() -> str | None:
+    """Return the wheel's name and platform, and a digest that tells two builds of one version apart."""
+    for name in _MLX_BUILDS:
+        if found := _distribution(name):
+            tags = [line for line in (found.read_text("WHEEL") or "").splitlines() if line.startswith("Tag:")]
+            files = (found.read_text("RECORD") or "").splitlines()
+            binaries = sorted(
+                one for one in files if one.partition(",")[0].endswith((".so", ".dylib", ".metallib"))
+            )
+            digest = binaries and hashlib.sha256("".join(binaries).encode()).hexdigest()[:8]
+            return " ".join(part for part in (name, tags and tags[0].rpartition("-")[2], digest) if part)
+    return None
+
+
+def _conditions(hardware: HardwareInfo, environ: Mapping[str, str], timing: bool) -> dict[str, str]:
+    gpu_load = gpu_load_percent(hardware) if timing and not hardware.simulated else None
+    settings = [
+        name for name in environ if name.startswith("MLX_") and _SECRET_WORDS.isdisjoint(name.split("_"))
+    ]
     conditions = {
         "load": f"{os.getloadavg()[0]:.2f}" if hasattr(os, "getloadavg") else None,
+        "GPU load": None if gpu_load is None else f"{gpu_load}%",
         "power": hardware.power_source,
         "low power mode": "on" if hardware.low_power_mode else None,
-        **{name: environ.get(name) for name in _SETTINGS},
+        **{name: environ.get(name) for name in (*_METAL_SETTINGS, *sorted(settings))},
     }
     return {name: value for name, value in conditions.items() if value}
-
-
-def handicaps(conditions: Mapping[str, str]) -> list[str]:
-    """The conditions that are known to slow a machine."""
-    validation = any(conditions.get(name, "0") != "0" for name in _SETTINGS[:2])
-    known = {
-        "it runs on battery": conditions.get("power") == "battery",
-        "low power mode is on": "low power mode" in conditions,
-        "Metal's validation layer is on": validation,
-    }
-    return [text for text, holds in known.items() if holds]

@@ -1,24 +1,73 @@
-"""What fails a user's benchmark whatever the history says, and what earns it a warning."""
+"""Every reason for which a benchmark fails its test."""
 
+import shlex
+from collections.abc import Collection, Iterator, Mapping
+
+from pytest_mlx.analysis.roofline import Rates, Roofline
+from pytest_mlx.analysis.verdicts import Verdict
+from pytest_mlx.bench.benchmark import Benchmark
 from pytest_mlx.bench.benchmark_options import BenchmarkOptions
-from pytest_mlx.bench.peak import Peak
-from pytest_mlx.report.formatting import binding_limit, percent, rate, significant, size
-from pytest_mlx.results.records import IMPOSSIBLE_SHARE, Result
-from vllm_mlx.measure.workload import FirstCall, Workload
+from pytest_mlx.bench.floors import Peak
+from pytest_mlx.report.formatting import binding_limit, percent, significant, size
+from pytest_mlx.report.verdict_text import describe_change, describe_memory, known_slowdown_causes, to_change
+from pytest_mlx.results.records import IMPOSSIBLE_SHARE, Run
+from vllm_mlx.hardware import HardwareInfo
+from vllm_mlx.measure.timing import Timing
 
-_BEYOND_CACHES_BYTES = 2**30
-_CONSTANTS_BYTES = 1024  # building a graph allocates its Python numbers
-_IMPOSSIBLE_CEILINGS = 30  # beyond any cache, and any number of CPU streams
+UNRESOLVED_RUNS_THAT_FAIL = 3
 
 
-def failure(options: BenchmarkOptions, result: Result, peak: Peak | None) -> str | None:
+def find_failure(
+    benchmark: Benchmark,
+    timing: Timing,
+    rates: Rates,
+    roofline: Roofline,
+    verdict: Verdict | None,
+    fail_on: Collection[str],
+    run: Run,
+) -> str | None:
+    """Return the message that fails the test, or None."""
+    options, built_in = benchmark.options, benchmark.built_in
     messages = [
-        memory_failure(options, result.peak_memory_bytes or 0),
-        _efficiency_failure(options, result, peak),
+        *(_verdict_failures(benchmark, timing, verdict, fail_on, run) if verdict else ()),
+        memory_failure(options, timing.peak_memory_bytes),
+        _efficiency_failure(options, rates, roofline, benchmark.peak),
     ]
-    if options.max_memory is not None and result.leak_bytes_per_call:
-        messages.append(f"{_leak(result)}, so it passes any max_memory in the end")
+    if options.max_memory is not None and timing.memory.leak_bytes:
+        messages.append(f"{describe_leak(timing.memory.leak_bytes)}, so it passes any max_memory in the end")
+    if built_in and built_in.kind == "bandwidth":
+        gbs = rates.bandwidth_gbs or 0
+        messages.append(bandwidth_failure(built_in.name, gbs, built_in.floor, benchmark.peak, run.conditions))
     return "\n".join(filter(None, messages)) or None
+
+
+def fails_on_time(verdict: Verdict, fail_on: Collection[str], hardware: HardwareInfo) -> bool:
+    if verdict.time == "inconclusive":
+        return "inconclusive" in fail_on or _stayed_unresolved(verdict, hardware)
+    return verdict.time == "slower"
+
+
+def _stayed_unresolved(verdict: Verdict, hardware: HardwareInfo) -> bool:
+    """Bare metal has no neighbours that could explain three slow runs in a row."""
+    return hardware.virtual is False and verdict.unresolved_runs >= UNRESOLVED_RUNS_THAT_FAIL
+
+
+def _verdict_failures(
+    benchmark: Benchmark, timing: Timing, verdict: Verdict, fail_on: Collection[str], run: Run
+) -> Iterator[str]:
+    on_time = fails_on_time(verdict, fail_on, run.hardware)
+    if on_time and verdict.change:
+        title = "slower" if verdict.time == "slower" else "inconclusive (--mlx-fail-on)"
+        if _stayed_unresolved(verdict, run.hardware):
+            title = f"inconclusive in {verdict.unresolved_runs} runs in a row"
+        yield f"{title}: {describe_change(to_change(verdict.change), benchmark.options.bytes)}"
+        yield from (f"  {cause}" for cause in known_slowdown_causes(run.conditions))
+    if verdict.memory == "larger":
+        yield describe_memory(verdict.memory, timing.peak_memory_bytes, verdict.baseline_memory_bytes)
+    if on_time or verdict.memory == "larger":
+        yield f"If this is intended: pytest-mlx accept {shlex.quote(benchmark.id)} --reason=WHY"
+    elif verdict.time == "new" and "new" in fail_on and not verdict.accepted_reason:
+        yield "new (--mlx-fail-on): this machine has no baseline for it; --mlx-save adds one"
 
 
 def memory_failure(options: BenchmarkOptions, peak_bytes: int) -> str | None:
@@ -30,68 +79,53 @@ def memory_failure(options: BenchmarkOptions, peak_bytes: int) -> str | None:
     )
 
 
-def _efficiency_failure(options: BenchmarkOptions, result: Result, peak: Peak | None) -> str | None:
+def describe_leak(bytes_per_call: int) -> str:
+    return f"memory leak: {size(bytes_per_call)} more stays in use after every call"
+
+
+def _efficiency_failure(
+    options: BenchmarkOptions, rates: Rates, roofline: Roofline, peak: Peak | None
+) -> str | None:
     if options.min_efficiency is None:
         return None
-    if peak and result.bandwidth_gbs and result.bound != "compute":
-        share = result.bandwidth_gbs / peak.floor_gbs
+    if peak and rates.bandwidth_gbs and roofline.bound != "compute":
+        share = rates.bandwidth_gbs / peak.floor_gbs
         limit = f"the peak of {significant(peak.floor_gbs)} GB/s"
-    elif result.ceiling_efficiency is not None:
-        share, limit = result.ceiling_efficiency, "the ceiling measured in this run"
+    elif roofline.ceiling_efficiency is not None:
+        share, limit = roofline.ceiling_efficiency, "the ceiling measured in this run"
     else:
         return "min_efficiency cannot be checked: there is no peak, and no ceiling could be measured"
     if share >= options.min_efficiency:
         return None
+    if rates.bandwidth_gbs and roofline.bound != "compute":
+        rate = f"{significant(rates.bandwidth_gbs)} GB/s"
+    else:
+        rate = f"{significant(rates.gflops or 0)} GFLOP/s"
+    bound = f". The work is bound by {roofline.bound}." if binding_limit(roofline) else ""
     return (
-        f"{rate(result)} is {percent(share)} of {limit}; min_efficiency is {percent(options.min_efficiency)}"
-        + (f". The work is bound by {result.bound}." if binding_limit(result) else "")
+        f"{rate} is {percent(share)} of {limit}; min_efficiency is {percent(options.min_efficiency)}{bound}"
     )
 
 
-def warnings_for(workload: Workload, first: FirstCall, result: Result) -> list[str]:
-    messages = [unseen_work(workload, first, result.peak_memory_bytes or 0, result.dispatch_seconds)]
-    if result.leak_bytes_per_call:
-        messages.append(f"{_leak(result)}. If that is state which should grow, pass it as an argument.")
-    if (result.efficiency or 0) > IMPOSSIBLE_SHARE and (result.bytes or 0) >= _BEYOND_CACHES_BYTES:
-        messages.append(f"{rate(result)} is more than the {result.device}'s peak: check the declared bytes")
-    elif (result.ceiling_efficiency or 0) > _IMPOSSIBLE_CEILINGS:
-        messages.append(
-            f"{rate(result)} is far beyond what this device can do: check the declared bytes and flops, "
-            "and that the function computes its result rather than a view of an earlier one"
-        )
-    return [message for message in messages if message]
-
-
-def _does_work(workload: Workload, peak_bytes: int, dispatch_seconds: float | None) -> bool:
-    if peak_bytes > _CONSTANTS_BYTES:
-        return True
-    # A reduction that the function evaluates itself takes as little memory as a constant, but it waits.
-    for _ in range(3):
-        pending, seconds = workload.inspect_call()
-        if pending or not peak_bytes or seconds < (dispatch_seconds or 0) / 2:
-            return pending > 0
-    return True
-
-
-def unseen_work(
-    workload: Workload,
-    first: FirstCall,
-    peak_bytes: int,
-    dispatch_seconds: float | None,
-    subject: str = "the function",
+def bandwidth_failure(
+    name: str, gbs: float, floor: float | None, peak: Peak | None, conditions: Mapping[str, str]
 ) -> str | None:
-    if _does_work(workload, peak_bytes, dispatch_seconds):
+    """Check a built-in kernel's rate against the peak and the floor."""
+    if peak is None:
         return None
-    if first.arrays:
+    measured = f"{name} measured {significant(gbs)} GB/s"
+    if gbs > IMPOSSIBLE_SHARE * peak.gbs:
         return (
-            f"{subject} returns arrays that are already computed, so no MLX work is timed. "
-            "Build the result inside it: mlx_benchmark(lambda: a @ b)."
+            f"measuring error: {measured}, {percent(gbs / peak.gbs)} of {peak.describe(peak.gbs)}; "
+            f"expected at most {percent(IMPOSSIBLE_SHARE)}.\n"
+            "Likely causes: the peak is too low for this machine; the arrays fit in a cache; "
+            "work was skipped."
         )
+    if floor is None or gbs >= floor * peak.floor_gbs:
+        return None
+    usual = ["other work is using the device or its memory", "heat", "the peak is too high for this machine"]
     return (
-        f"no MLX work can be seen in {subject}. MLX is lazy: return the arrays that it computes, "
-        "or pass the state that it changes as an argument."
+        f"{measured}, {percent(gbs / peak.floor_gbs)} of {peak.describe(peak.floor_gbs)}; "
+        f"expected at least {significant(floor * peak.floor_gbs)} GB/s ({percent(floor)}).\n"
+        f"Likely causes: {'; '.join(known_slowdown_causes(conditions) + usual)}."
     )
-
-
-def _leak(result: Result) -> str:
-    return f"memory leak: {size(result.leak_bytes_per_call or 0)} more stays in use after every call"

@@ -1,10 +1,9 @@
-"""Judging the built-in bandwidth kernels against the peak."""
+"""The published peak of a device, and the shares of it that the built-in bandwidth kernels must reach."""
 
 from dataclasses import dataclass
 
-from pytest_mlx.bench.peak import Peak
+from pytest_mlx.options import Options
 from pytest_mlx.report.formatting import percent, significant
-from pytest_mlx.results.records import IMPOSSIBLE_SHARE
 from vllm_mlx.hardware import HardwareInfo
 
 # Healthy Apple GPUs reach 73 to 96% of peak; their CPUs, and VMs, may reach only a third.
@@ -13,11 +12,38 @@ KERNEL_FLOOR = 0.3
 
 
 @dataclass(frozen=True)
+class Peak:
+    gbs: float
+    floor_gbs: float  # the lowest bin's, when the bin is uncertain
+    source: str
+
+    @property
+    def uncertain(self) -> bool:
+        return self.floor_gbs != self.gbs
+
+    def describe(self, gbs: float) -> str:
+        return f"the {gbs:g} GB/s peak (from {self.source})"
+
+
+@dataclass(frozen=True)
 class Floors:
     peak: Peak | None
     best: float | None = None  # shares of the peak
     each: float | None = None
     why_none: str = ""
+
+
+def find_peak(hardware: HardwareInfo, device: str, options: Options) -> Peak | None:
+    if options.simulate is not None:
+        return None
+    if options.peak_bandwidth_gbs:
+        return Peak(options.peak_bandwidth_gbs, options.peak_bandwidth_gbs, "--mlx-peak-bandwidth")
+    gbs = hardware.memory_bandwidth_gbs
+    # Apple's CPU shares the GPU's memory; an NVIDIA card's peak says nothing of the host's.
+    if gbs is None or not (hardware.apple_silicon or device == "gpu"):
+        return None
+    source = f"the {hardware.chip_name} profile" if hardware.apple_silicon else "NVML"
+    return Peak(gbs, hardware.min_bandwidth_gbs or gbs, source)
 
 
 def find_floors(hardware: HardwareInfo, device: str, peak: Peak | None, asked: float | None) -> Floors:
@@ -30,48 +56,24 @@ def find_floors(hardware: HardwareInfo, device: str, peak: Peak | None, asked: f
         return Floors(peak, best, min(KERNEL_FLOOR, best * KERNEL_FLOOR / BEST_FLOOR))
     if asked:
         return Floors(peak, asked)
-    what = "a CPU" if device == "cpu" else "a virtual machine" if hardware.virtual else "what may be a VM"
-    return Floors(peak, why_none=f"{what} has no floor unless --mlx-min-efficiency sets one")
-
-
-def impossible(name: str, gbs: float, peak: Peak | None) -> str | None:
-    if peak is None or gbs <= IMPOSSIBLE_SHARE * peak.gbs:
-        return None
-    return (
-        f"measuring error: {name} measured {significant(gbs)} GB/s, {percent(gbs / peak.gbs)} of "
-        f"{_describe(peak, peak.gbs)}; expected at most {percent(IMPOSSIBLE_SHARE)}.\n"
-        "Likely causes: the peak is too low for this machine; the arrays fit in a cache; work was skipped."
+    what = (
+        "a CPU"
+        if device == "cpu"
+        else "a virtual machine"
+        if hardware.virtual
+        else "possibly a virtual machine"
     )
+    return Floors(peak, why_none=f"this is {what} (--mlx-min-efficiency sets one)")
 
 
-def shortfall(name: str, gbs: float, floor: float | None, peak: Peak | None, known: list[str]) -> str | None:
-    if peak is None or floor is None or gbs >= floor * peak.floor_gbs:
-        return None
-    causes = [
-        *known,
-        "other work is using the device or its memory",
-        "heat",
-        "the peak is too high for this machine",
-    ]
-    return (
-        f"{name} measured {significant(gbs)} GB/s, {percent(gbs / peak.floor_gbs)} of "
-        f"{_describe(peak, peak.floor_gbs)}; expected at least {significant(floor * peak.floor_gbs)} GB/s "
-        f"({percent(floor)}).\nLikely causes: {'; '.join(causes)}."
-    )
-
-
-def judging(floors: Floors, best: tuple[str, float] | None, passed: bool | None) -> str:
-    """One sentence for the reports. `passed` is None if the floor's test did not run."""
+def describe_bandwidth(floors: Floors, best: tuple[str, float] | None, passed: bool | None) -> str:
+    """Return one sentence for the reports. `passed` is None if the floor's test did not run."""
     peak = floors.peak
     found = f"best bandwidth {significant(best[1])} GB/s ({best[0]})" if best else "bandwidth"
     if best and peak:
-        found += f", {percent(best[1] / peak.gbs)} of {_describe(peak, peak.gbs)}"
+        found += f", {percent(best[1] / peak.gbs)} of {peak.describe(peak.gbs)}"
     if peak and peak.uncertain:
         found += f"; the bin is uncertain, so floors use {peak.floor_gbs:g} GB/s"
     if floors.best is None or passed is None:
-        return f"{found}: measured, not judged, as {floors.why_none or 'test_best_bandwidth did not run'}"
+        return f"{found}. No minimum is enforced: {floors.why_none or 'test_best_bandwidth did not run'}"
     return f"{found}: {'passes' if passed else 'FAILS'} the floor of {percent(floors.best)}"
-
-
-def _describe(peak: Peak, gbs: float) -> str:
-    return f"the {gbs:g} GB/s peak (from {peak.source})"

@@ -1,117 +1,55 @@
-"""Measuring again before a verdict stands, and the message when it fails a test."""
+"""Judging a benchmark against the history, and measuring it again before that fails its test."""
 
-import shlex
-import time
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+import functools
+from collections.abc import Callable
+from time import perf_counter
 
-from pytest_mlx.analysis.baseline import Baseline
-from pytest_mlx.analysis.verdicts import Judgement, Rules, judge
-from pytest_mlx.report.formatting import duration, percent, signed_percent, significant, size
-from pytest_mlx.results.records import Result
+from pytest_mlx.analysis.baseline import find_baseline
+from pytest_mlx.analysis.history_verdict import fastest_seconds, judge
+from pytest_mlx.analysis.verdicts import Verdict
+from pytest_mlx.bench.benchmark import Benchmark
+from pytest_mlx.bench.failures import fails_on_time
+from pytest_mlx.bench.recorder import Recorder
+from pytest_mlx.compat import pytest_benchmark
+from pytest_mlx.options import Options
+from pytest_mlx.results.history import History, open_history
+from vllm_mlx.measure.timing import Timing
 
-ATTEMPTS = 3
-INCONCLUSIVE_RUNS_THAT_FAIL = 3
-_PAUSE_SECONDS = 1.0
-
-
-@dataclass
-class Patience:
-    """A run's allowance of pauses, so that a machine that stays slow does not stall every benchmark."""
-
-    pauses: int = 6
-    sleep: Callable[[float], None] = time.sleep
-
-    def pause(self) -> bool:
-        if not self.pauses:
-            return False
-        self.pauses -= 1
-        self.sleep(_PAUSE_SECONDS)
-        return True
+_LEAST_MEASUREMENTS = 3
+# In units of --benchmark-max-time. A neighbour's burst of work commonly lasts a few seconds.
+_RETRY_BUDGETS = 6
 
 
-def settle(
-    first: Result, measure_again: Callable[[], Result], baseline: Baseline, rules: Rules, patience: Patience
-) -> Result:
-    """A clean measurement ends the matter. Otherwise the middle one stands, so that no single one decides."""
-    attempts = [judge(first, baseline, rules)]
-    while attempts[-1].doubtful and len(attempts) < ATTEMPTS:
-        if sum(one.result.verdict == "slower" for one in attempts) >= 2:
-            break
-        if attempts[-1].machine_slow and not patience.pause():
-            break
-        attempts.append(judge(measure_again(), baseline, rules))
-    if not attempts[-1].doubtful:
-        return attempts[-1].result
-    middle = _middle(attempts).result
-    if middle.verdict == "inconclusive" and sum(not one.machine_slow for one in attempts) == ATTEMPTS:
-        return judge(middle, baseline, rules, middle_of_three=True).result
-    return middle
+class HistoryJudge:
+    def __init__(self, options: Options, recorder: Recorder) -> None:
+        self._options, self._recorder = options, recorder
+
+    @functools.cached_property
+    def history(self) -> History:
+        return open_history(self._options.history, self._recorder.run, self._recorder.warn)
+
+    def __call__(self, benchmark: Benchmark, time: Callable[[], Timing]) -> tuple[Timing, Verdict]:
+        options, run = self._options, self._recorder.run
+        past = self.history.past(benchmark.id, benchmark.target.name, benchmark.identity)
+        baseline = find_baseline(past, [one for one in self.history.acceptances if one.covers(benchmark.id)])
+        own = benchmark.options.tolerance
+        return measure_until_settled(
+            time,
+            lambda timing: judge(timing, run, baseline, options.tolerance if own is None else own),
+            lambda verdict: fails_on_time(verdict, options.fail_on, run.hardware),
+            _RETRY_BUDGETS * pytest_benchmark.limits(benchmark.fixture).max_time,
+        )
 
 
-def _middle(attempts: Sequence[Judgement]) -> Judgement:
-    undisturbed = [one for one in attempts if not one.machine_slow]
-    slower = [one for one in undisturbed if one.result.verdict == "slower"]
-    if len(slower) >= 2:
-        undisturbed = slower
-    elif slower and len(undisturbed) == 1:  # nothing has confirmed it
-        undisturbed = [one for one in attempts if one.machine_slow]
-    ranked = sorted(undisturbed or attempts, key=_severity)
-    return ranked[(len(ranked) - 1) // 2]
-
-
-def _severity(attempt: Judgement) -> tuple[int, float]:
-    result = attempt.result
-    rank = {"inconclusive": 1, "slower": 2}.get(result.verdict or "", 0)
-    return rank, result.change.estimate if result.change else 0.0
-
-
-def with_failure(result: Result, message: str | None) -> Result:
-    if not message:
-        return result
-    return replace(result, failure=f"{result.failure}\n{message}" if result.failure else message)
-
-
-def history_failure(
-    result: Result, baseline: Baseline, fail_on: Collection[str], bare_metal: bool
-) -> str | None:
-    messages = []
-    if result.verdict == "slower":
-        messages.append(f"slower: {describe_change(result)}")
-    if result.memory_verdict == "larger":
-        messages.append(describe_memory(result))
-    if result.verdict == "inconclusive":
-        streak = baseline.inconclusive_streak + 1
-        if bare_metal and streak >= INCONCLUSIVE_RUNS_THAT_FAIL:
-            messages.append(f"inconclusive in {streak} runs in a row: {describe_change(result)}")
-        elif "inconclusive" in fail_on:
-            messages.append(f"inconclusive (--mlx-fail-on): {describe_change(result)}")
-    if messages:
-        messages.append(f"If this is intended: pytest-mlx accept {shlex.quote(result.id)} --reason=WHY")
-    elif result.verdict == "new" and "new" in fail_on and not baseline.accepted_reason:
-        messages.append("new (--mlx-fail-on): this machine has no baseline for it; --mlx-save adds one")
-    return "\n".join(messages) or None
-
-
-def describe_change(result: Result) -> str:
-    change = result.change
-    if change is None:
-        return "there is no baseline"
-    now, before = duration(result.seconds), duration(change.baseline_seconds)
-    if result.bytes:
-        now += f" ({significant(result.bytes / result.seconds / 1e9)} GB/s)"
-        before += f" ({significant(result.bytes / change.baseline_seconds / 1e9)} GB/s)"
-    commit = f"commit {change.baseline_commit[:12]}" if change.baseline_commit else "commit unknown"
-    lines = [
-        f"{signed_percent(change.estimate)} (interval {signed_percent(change.low)} to "
-        f"{signed_percent(change.high)}; tolerance {percent(change.tolerance)})",
-        f"now {now}; baseline {before}, from {change.baseline_runs} saved run"
-        f"{'s' * (change.baseline_runs != 1)}, {commit}",
-        *change.versions,
-    ]
-    return "\n  ".join([*lines, result.reason] if result.reason else lines)
-
-
-def describe_memory(result: Result) -> str:
-    now, before = result.peak_memory_bytes or 0, result.baseline_memory_bytes or 0
-    return f"peak memory is {result.memory_verdict}: {size(now)} against a baseline of {size(before)}"
+def measure_until_settled(
+    time: Callable[[], Timing],
+    verdict_of: Callable[[Timing], Verdict],
+    fails: Callable[[Verdict], bool],
+    retry_seconds: float,
+) -> tuple[Timing, Verdict]:
+    """Measure until the fastest timing passes or the time is up. Noise passes; a regression does not."""
+    best, count = time(), 1
+    deadline = perf_counter() + retry_seconds
+    while fails(verdict := verdict_of(best)) and (count < _LEAST_MEASUREMENTS or perf_counter() < deadline):
+        best, count = min(best, time(), key=fastest_seconds), count + 1
+    return best, verdict

@@ -1,31 +1,30 @@
 """The object that the mlx_benchmark fixture returns."""
 
 import contextlib
-import functools
 import gc
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any, NoReturn, TypeVar, cast
 
 import pytest
 
-from pytest_mlx.bench import failures as benchmark_gates
+from pytest_mlx.bench import misuse
+from pytest_mlx.bench.benchmark import Benchmark
 from pytest_mlx.bench.benchmark_options import from_markers
-from pytest_mlx.bench.figures import to_result, with_rates, with_roofline
-from pytest_mlx.bench.history_judge import with_failure
+from pytest_mlx.bench.failures import memory_failure
+from pytest_mlx.bench.measure import measure
 from pytest_mlx.bench.session import Benchmarking
 from pytest_mlx.bench.workload_identity import identify
 from pytest_mlx.compat import pytest_benchmark
+from pytest_mlx.compat.items import skip_at_test
 from pytest_mlx.results.records import Result
 from vllm_mlx.measure import comparison
+from vllm_mlx.measure.bandwidth import cache_flusher
 from vllm_mlx.measure.comparison import Comparison
-from vllm_mlx.measure.controls import build_controls, cache_flusher, control_names
 from vllm_mlx.measure.device import CannotMeasureError, Target, measuring_on
 from vllm_mlx.measure.memory import forget_earlier_work, peak_of
 from vllm_mlx.measure.stopping import StoppingRule
-from vllm_mlx.measure.timing import measure_in_placements
 from vllm_mlx.measure.workload import FirstCall, Workload
 
 T = TypeVar("T")
@@ -82,9 +81,7 @@ class MLXBenchmark:
             found, old_peak = comparison.compare(old, new, self._rule())
             self._time(new, first, identity, target, found)
             dispatch_seconds = self.result.dispatch_seconds
-            self._warn(
-                benchmark_gates.unseen_work(old, old_first, old_peak, dispatch_seconds, "the baseline")
-            )
+            self._warn(misuse.unseen_work(old, old_first, old_peak, dispatch_seconds, "the baseline"))
             return found
 
     @contextlib.contextmanager
@@ -109,7 +106,7 @@ class MLXBenchmark:
         tracer, collecting = sys.gettrace(), gc.isenabled()
         if self._session.timing:
             sys.settrace(None)
-            if pytest_benchmark.limits(self._benchmark)[3]:
+            if pytest_benchmark.limits(self._benchmark).disable_gc:
                 gc.disable()
         try:
             yield
@@ -140,7 +137,7 @@ class MLXBenchmark:
         if peak > self._options.max_memory:  # a timed run does not count what only a first call needs
             workload.prepare()
             peak, _ = peak_of(workload, lambda: workload.run(1))
-        if failure := benchmark_gates.memory_failure(self._options, peak):
+        if failure := memory_failure(self._options, peak):
             self._session.recorder.fail_later(self._item, failure)
         return first.output
 
@@ -157,31 +154,21 @@ class MLXBenchmark:
         target: Target,
         compared: Comparison | None = None,
     ) -> None:
-        session, options, peak = self._session, self._options, self._session.peak(target)
-
-        def measure_once() -> Result:
-            controls = functools.partial(build_controls, target, control_names(target))
-            timing = measure_in_placements(workload, self._rule(), target, controls)
-            result = replace(
-                to_result(self._item.nodeid, target, timing),
-                workload=identity,
-                first_call_seconds=first.seconds,
-                bytes=options.bytes,
-                flops=options.flops,
-                tokens=options.tokens,
-                tolerance=options.tolerance,
-            )
-            return with_rates(result, peak)
-
-        result = session.judged(measure_once(), measure_once)
-        result = with_roofline(result, first, session.ceilings(target))
-        if compared:
-            result = replace(
-                result, speedup=compared.speedup, speedup_low=compared.low, speedup_high=compared.high
-            )
-        result = with_failure(result, benchmark_gates.failure(options, result, peak))
-        self._result = session.recorder.hold(self._item, self._benchmark, result)
-        for message in benchmark_gates.warnings_for(workload, first, result):
+        benchmark = Benchmark(
+            id=self._item.nodeid,
+            item=self._item,
+            fixture=self._benchmark,
+            target=target,
+            workload=workload,
+            first=first,
+            identity=identity,
+            options=self._options,
+            rule=self._rule(),
+            peak=self._session.peak(target),
+            comparison=compared,
+        )
+        self._result = measure(self._session, benchmark)
+        for message in misuse.warnings_for(workload, first, self._result):
             self._warn(message)
 
     def _warn(self, message: str | None) -> None:
@@ -203,7 +190,7 @@ class _UntimedComparison:
 
 def _skip_untimed() -> NoReturn:
     __tracebackhide__ = True
-    raise pytest.skip.Exception("reads timings, which need --mlx-bench", _use_item_location=True)
+    skip_at_test("reads timings, which need --mlx-bench")
 
 
 @contextlib.contextmanager

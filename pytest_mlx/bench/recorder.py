@@ -4,7 +4,7 @@ from __future__ import annotations  # pytest 8.1 does not export TerminalReporte
 
 import functools
 import os
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,14 +13,13 @@ import pytest
 
 from pytest_mlx.bench.environment import git, start_run
 from pytest_mlx.compat import pytest_benchmark
-from pytest_mlx.files import write_atomically
 from pytest_mlx.machine.current import machine
 from pytest_mlx.options import get_options
 from pytest_mlx.report import terminal
 from pytest_mlx.report.outputs import write_reports
-from pytest_mlx.results.history import file_name
+from pytest_mlx.results.listing import file_name
 from pytest_mlx.results.records import Result, Run
-from pytest_mlx.results.result_file import dump_run
+from pytest_mlx.results.run_writer import RunWriter
 from pytest_mlx.selection.hooks import requirements_log
 
 
@@ -41,7 +40,7 @@ class Recorder:
     def __init__(self, config: pytest.Config, timing: bool, writing: bool) -> None:
         self._config, self._options = config, get_options(config)
         self._timing, self._writing = timing, writing
-        self._results: list[Result] = []
+        self._results: dict[str, Result] = {}
         self._warnings: dict[str, None] = {}  # a set that keeps its order
         self._errors: dict[Path | str, str] = {}
         self._annotations: list[str] = []
@@ -49,23 +48,24 @@ class Recorder:
 
     @functools.cached_property
     def run(self) -> Run:
-        return start_run(machine(self._config), self._config.rootpath, os.environ)
+        return start_run(machine(self._config), self._config.rootpath, os.environ, self._timing)
 
     @property
     def results(self) -> tuple[Result, ...]:
-        return tuple(self._results)
+        return tuple(self._results.values())
 
     def warn(self, message: str) -> None:
         """Not a Python warning: a project that turns those into errors must not fail for a stray file."""
         self._warnings[message] = None
 
-    def hold(self, item: pytest.Item, benchmark: Any, result: Result) -> Result:
-        if result.kind is None:
-            path, line, _ = item.reportinfo()
-            file = Path(os.path.relpath(os.path.realpath(path), self._repository)).as_posix()
-            result = replace(result, file=file, line=None if line is None else line + 1)
+    def location(self, item: pytest.Item) -> tuple[str, int | None]:
+        """Return the test's file, from the repository's root, and its line."""
+        path, line, _ = item.reportinfo()
+        file = Path(os.path.relpath(os.path.realpath(path), self._repository)).as_posix()
+        return file, None if line is None else line + 1
+
+    def hold(self, item: pytest.Item, benchmark: Any, result: Result) -> None:
         item.stash[_HELD] = _Held(result, benchmark, result.failure)
-        return result
 
     def fail_later(self, item: pytest.Item, failure: str) -> None:
         item.stash[_HELD] = _Held(failure=failure)
@@ -115,27 +115,26 @@ class Recorder:
         return report
 
     def _keep(self, result: Result, benchmark: Any) -> None:
-        # A plugin that reruns a test gives it a second result.
-        self._results = [*(one for one in self._results if one.id != result.id), result]
+        self._results.pop(result.id, None)  # a plugin that reruns a test gives it a second result
+        self._results[result.id] = result
         if result.outcome == "passed" or result.failure:
             pytest_benchmark.hand_over(benchmark, result)
         if self._writing:
-            self._write_result_files(complete=False)  # a crash in a later test then loses nothing
+            so_far = replace(self.run, results=self.results)
+            self._write(lambda writer: writer.add(result, so_far))
 
-    def _write_result_files(self, complete: bool) -> None:
-        requirements = requirements_log(self._config)
-        self.run = replace(self.run, results=self.results, complete=complete, requirements=requirements)
-        report = self._options.json
-        for path in (
-            report if report and (complete or report.is_file() or not report.exists()) else None,
-            self._history_file if self._results else None,
-        ):
+    @functools.cached_property
+    def _writers(self) -> list[RunWriter]:
+        return [RunWriter(path) for path in (self._options.json, self._history_file) if path]
+
+    def _write(self, write: Callable[[RunWriter], None]) -> None:
+        for writer in self._writers:
             try:
-                if path:
-                    write_atomically(path, dump_run(self.run))
-                    self._errors.pop(path, None)
+                if self._results or writer.path != self._history_file:
+                    write(writer)
+                    self._errors.pop(writer.path, None)
             except OSError as error:
-                self._errors[path or ""] = f"cannot write {path}: {error.strerror}"
+                self._errors[writer.path] = f"cannot write {writer.path}: {error.strerror}"
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         options = self._options
@@ -143,7 +142,13 @@ class Recorder:
         if not self._writing or not wanted or exitstatus == pytest.ExitCode.USAGE_ERROR:
             return
         ran_to_its_end = exitstatus not in (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR)
-        self._write_result_files(complete=ran_to_its_end and not session.shouldfail)
+        self.run = replace(
+            self.run,
+            results=self.results,
+            complete=ran_to_its_end and not session.shouldfail,
+            requirements=requirements_log(self._config),
+        )
+        self._write(lambda writer: writer.finish(self.run))
         for message in write_reports(self.run, options, os.environ, self._annotations.append):
             self._errors[message] = message
         timed = self._results or self.judged_without_result
@@ -154,7 +159,7 @@ class Recorder:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        pytest_benchmark.hide_table(self._config, {result.id for result in self._results})
+        pytest_benchmark.hide_table(self._config, set(self._results))
         notes = [f"warning: {message}" for message in self._warnings]
         if self._options.save and self._results and self._writing:
             if self._history_file is None:

@@ -1,13 +1,10 @@
 """Noticing that pytest took a flag's path for a test path, and chose its rootdir by it."""
 
-import inspect
 import itertools
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
 
 import pytest
-from _pytest.config.findpaths import determine_setup
+
+from pytest_mlx.compat.rootdir import find_setup
 
 _PATH_FLAGS = ("--mlx-history", "--mlx-json", "--mlx-markdown", "--mlx-html", "--mlx-simulate")
 
@@ -19,7 +16,9 @@ def check_rootdir(config: pytest.Config) -> None:
     if not spaced or hasattr(config, "workerinput"):
         return
     given = (config.getoption(name) for name in ("file_or_dir", "inifilename", "rootdir"))
-    rootdir, inifile, _ = find_setup(config.invocation_params.dir, *given)
+    if (found := find_setup(config.invocation_params.dir, *given)) is None:
+        return
+    rootdir, inifile, _ = found
     if (rootdir, inifile) != (config.rootpath, config.inipath):
         moved = (
             f"moved its rootdir from {rootdir} to {config.rootpath}, which changes every test id"
@@ -28,13 +27,3 @@ def check_rootdir(config: pytest.Config) -> None:
         )
         fixed = " ".join(f"{flag}={value}" for flag, value in spaced)
         raise pytest.UsageError(f"pytest took a flag's path for a test path and {moved}. Write {fixed}")
-
-
-def find_setup(
-    folder: Path, paths: list[str], inifile: str | None = None, rootdir: str | None = None
-) -> tuple[Path, Path | None, Mapping[str, object]]:
-    """The rootdir, ini file and settings that pytest finds. Its function is private, and changed in 9.0."""
-    arguments: dict[str, Any] = {"inifile": inifile, "rootdir_cmd_arg": rootdir, "args": paths}
-    if "override_ini" in inspect.signature(determine_setup).parameters:
-        arguments["override_ini"] = None
-    return determine_setup(invocation_dir=folder, **arguments)[:3]

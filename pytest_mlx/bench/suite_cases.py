@@ -16,7 +16,6 @@ class Case:
     kind: str
     name: str
     build: Callable[[], Kernel]
-    controls: tuple[str, ...]
 
     @property
     def test_name(self) -> str:
@@ -24,21 +23,19 @@ class Case:
 
 
 def cases(target: Target) -> list[Case]:
-    memory = "parallel" if target.name == "cpu" else "memory"
-
     def large(name: str) -> Kernel:
         return bandwidth_kernel(name, target, target.array_bytes)
 
     return [
-        *(Case("bandwidth", name, partial(large, name), (memory,)) for name in DEFINITIONS),
+        *(Case("bandwidth", name, partial(large, name)) for name in DEFINITIONS),
         *(
-            Case("sweep", size(one), partial(bandwidth_kernel, "add", target, one), (memory, "dispatch"))
+            Case("sweep", size(one), partial(bandwidth_kernel, "add", target, one))
             for one in sweep_sizes(target)
         ),
-        Case("dispatch", "latency", dispatch_kernel, ("latency",)),
-        *(Case("matmul", one, partial(matmul_kernel, target, one), ("compute",)) for one in MATMUL_DTYPES),
+        Case("dispatch", "latency", dispatch_kernel),
+        *(Case("matmul", one, partial(matmul_kernel, target, one)) for one in MATMUL_DTYPES),
         *(
-            Case("quantized", f"{bits}-bit", partial(quantized_kernel, target, bits), ("compute", memory))
+            Case("quantized", f"{bits}-bit", partial(quantized_kernel, target, bits))
             for bits in QUANTIZED_BITS
         ),
     ]

@@ -8,9 +8,10 @@ from typing import Any
 
 import pytest
 
-from pytest_mlx.bench import suite as runner
-from pytest_mlx.bench import suite_cases as cases
+from pytest_mlx.bench import suite as suite_module
 from pytest_mlx.bench.session import Benchmarking, is_benchmark
+from pytest_mlx.bench.suite_cases import cases
+from pytest_mlx.compat.items import reparse_id
 from pytest_mlx.options import SUITE_ID, get_options
 
 # Away from the rootdir, pytest prints ids with a relative path in front.
@@ -22,9 +23,9 @@ _Body = Callable[[pytest.Item, Any], None]
 class SuiteCollection:
     def __init__(self, config: pytest.Config, session: Benchmarking) -> None:
         self._options = options = get_options(config)
-        suite = runner.Suite(session)
+        suite = suite_module.Suite(session)
         self._bodies: dict[str, _Body] = {
-            case.test_name: partial(suite.run_case, case) for case in cases.cases(session.target)
+            case.test_name: partial(suite.run_case, case) for case in cases(session.target)
         }
         if suite.floors.best is not None:
             self._bodies[_FLOOR_TEST] = lambda item, benchmark: suite.check_best(benchmark)
@@ -69,8 +70,8 @@ class SuiteCollection:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_modifyitems(self, session: pytest.Session, items: list[pytest.Item]) -> None:
         # Made by hand rather than collected, which the project's naming options and --lf could prevent.
-        module = pytest.Module.from_parent(session, path=Path(runner.__file__), nodeid=SUITE_ID)
-        module.name, module.obj, self._module = SUITE_ID, runner, module
+        module = pytest.Module.from_parent(session, path=Path(suite_module.__file__), nodeid=SUITE_ID)
+        module.name, module.obj, self._module = SUITE_ID, suite_module, module
         added: list[Any] = [_item(module, name, self._bodies[name]) for name in self._names]
         hooks = session.config.hook
         hooks.pytest_collectreport(report=pytest.CollectReport(SUITE_ID, "passed", None, added))
@@ -99,9 +100,7 @@ def _item(module: pytest.Module, name: str, body: _Body) -> pytest.Function:
         body(request.node, benchmark)
 
     item = pytest.Function.from_parent(module, name=name, callobj=built_in_benchmark)
-    # From 9.2, pytest holds an id in parts, and --lf compares them with those that it parses from text.
-    if parts := getattr(item, "_id", None):
-        setattr(item, "_id", parts.parse(item.nodeid))  # noqa: B010
+    reparse_id(item)
     # The project's autouse fixtures could change the device, or need things that the suite does not have.
     item.fixturenames[:] = ["request", "benchmark"]
     item.add_marker("mlx_benchmark")

@@ -5,6 +5,7 @@ import enum
 import functools
 import hashlib
 import re
+import types
 from collections.abc import Mapping
 from pathlib import PurePath
 
@@ -12,11 +13,14 @@ import mlx.core as mx
 import pytest
 
 from pytest_mlx.bench.benchmark_options import BenchmarkOptions
+from pytest_mlx.bench.function_identity import bound_values, lambda_source
 
 _MAX_LENGTH = 120
 _MAX_DEPTH = 6
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
 _DECLARED = ("bytes", "flops", "tokens", "cold", "pipelined")
+# Values that an earlier test cannot have changed in place.
+_SETTLED = (str, int, float, tuple, enum.Enum, mx.Dtype, types.FunctionType)
 
 
 def identify(item: pytest.Item, options: BenchmarkOptions, arguments: Mapping[str, object]) -> dict[str, str]:
@@ -45,6 +49,11 @@ def _describe(value: object, depth: int = _MAX_DEPTH) -> str:
         return repr(value)
     if isinstance(value, PurePath):
         return value.name  # the folder differs between checkouts
+    if isinstance(value, types.FunctionType) and "<" in value.__qualname__:
+        # Every lambda has one name, and so has every function that one factory makes.
+        name = lambda_source(value.__code__) if value.__code__.co_name == "<lambda>" else value.__qualname__
+        bound = [one for one in bound_values(value) if isinstance(one, _SETTLED)]
+        return name + (inner(bound) if bound else "")
     if hasattr(value, "__qualname__"):
         return str(value.__qualname__)
     if isinstance(value, mx.array) and not value.ndim:
@@ -66,7 +75,7 @@ def _describe(value: object, depth: int = _MAX_DEPTH) -> str:
         public = {
             name: one for name, one in getattr(value, "__dict__", {}).items() if not name.startswith("_")
         }
-        return text + inner({name: one for name, one in public.items() if isinstance(one, str | int | tuple)})
+        return text + inner({name: one for name, one in public.items() if isinstance(one, _SETTLED)})
     return text
 
 

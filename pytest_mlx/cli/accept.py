@@ -8,8 +8,8 @@ from pathlib import Path
 from pytest_mlx.cli.folders import default_history, from_rootdir
 from pytest_mlx.report.findings import is_regression
 from pytest_mlx.report.formatting import one_line
-from pytest_mlx.results.acceptance import selects, write_acceptance
-from pytest_mlx.results.records import Result
+from pytest_mlx.results.acceptance import write_acceptance
+from pytest_mlx.results.records import EVERYTHING, Result, selects
 from pytest_mlx.results.sources import load_run, load_runs
 
 
@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
     path = write_acceptance(history, tuple(dict.fromkeys(ids)), reason)
     print(f"Wrote {path}\nCommit it with the change. Each machine starts a new baseline for:")
     for one in dict.fromkeys(ids):
-        print(f"  {one_line(one)}")
+        print("  every benchmark" if one == EVERYTHING else f"  {one_line(one)}")
     return 0
 
 
@@ -52,7 +52,9 @@ def _regressed(result: Result) -> bool:
 
 def _warn_of_unknown(ids: list[str], history: Path) -> None:
     """Only a warning: the benchmark may have run on other machines alone."""
-    known = {result.id for one in load_runs([history], lambda message: None) for result in one.results}
+    known = {
+        result.id for one in load_runs([history], lambda message: None, latest=20) for result in one.results
+    }
     for given in ids:
         if known and not any(selects(given, one) for one in known):
             near = "".join(f"; did you mean {one}?" for one in difflib.get_close_matches(given, known, n=1))

@@ -1,24 +1,28 @@
-"""pytest-mlx compare: two result files, judged as a run would be against its history."""
+"""pytest-mlx compare: a result file, judged as a run would be against its history."""
 
 import argparse
-import sys
-from dataclasses import replace
+import itertools
+import math
+from collections.abc import Iterator
+from datetime import timedelta
 from pathlib import Path
 
 from pytest_mlx import values
-from pytest_mlx.analysis.baseline import Baseline, Past, find_baseline
-from pytest_mlx.analysis.estimates import FEW_RUNS
-from pytest_mlx.analysis.suite_noise import suite_spread
-from pytest_mlx.analysis.verdicts import LARGE_CHANGE, Rules, judge, version_changes
-from pytest_mlx.bench.history_judge import describe_memory
+from pytest_mlx.analysis.baseline import Baseline, find_baseline
+from pytest_mlx.analysis.history_verdict import judge
+from pytest_mlx.analysis.verdicts import Verdict
+from pytest_mlx.cli.conversion import warn
+from pytest_mlx.cli.folders import project_setup
 from pytest_mlx.machine.identity import machine_facts, machine_key
 from pytest_mlx.options import DEFAULT_TOLERANCE
-from pytest_mlx.report.findings import is_regression
-from pytest_mlx.report.formatting import duration, one_line, percent, signed_percent
-from pytest_mlx.results.history import History
-from pytest_mlx.results.identity import same_workload
-from pytest_mlx.results.records import Result, Run
-from pytest_mlx.results.sources import load_run, load_runs
+from pytest_mlx.report import verdict_text
+from pytest_mlx.report.formatting import one_line, percent
+from pytest_mlx.results.history import History, StoredRun, read_newest_first, read_stored
+from pytest_mlx.results.listing import in_order, list_runs, read_acceptances
+from pytest_mlx.results.records import Result, Run, parse_time
+from pytest_mlx.results.sources import load_run
+
+TWO_FILES_TOLERANCE = 0.2  # two files say nothing of how runs vary
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,59 +30,115 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "old", type=Path, metavar="OLD", help="a result file, pytest-benchmark's JSON, or a history"
     )
     parser.add_argument("new", type=Path, metavar="NEW", help="a result file, or pytest-benchmark's JSON")
-    parser.add_argument("--tolerance", metavar="PCT", help="the smallest slowdown that counts (default: 5)")
+    parser.add_argument(
+        "--tolerance",
+        metavar="PCT",
+        help="the smallest slowdown that counts (default: mlx_tolerance; else 5, or 20 for two files)",
+    )
     parser.add_argument("--force", action="store_true", help="compare even if the machines differ")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    try:
-        tolerance = None if arguments.tolerance is None else values.parse_percent(arguments.tolerance)
-    except ValueError as error:
-        raise ValueError(f"--tolerance: {error}") from None
-    old = load_runs([arguments.old], lambda message: print(f"warning: {message}", file=sys.stderr))
+    named = _named_tolerance(arguments.tolerance)
     new = load_run(arguments.new)
-    for path, runs in ((arguments.old, old), (arguments.new, [new])):
-        if not any(one.results for one in runs):
-            raise ValueError(f"{path}: holds no results")
-    alike = [one for one in old if machine_key(one.hardware) == machine_key(new.hardware)]
-    alike = alike or [one for one in old if not _differences(one, new)]
-    if not alike and not arguments.force:
-        raise ValueError(
-            f"the machines differ ({'; '.join(_differences(old[-1], new))}); --force compares anyway"
-        )
-    old = alike or old
+    if not new.results:
+        raise ValueError(f"{arguments.new}: holds no results")
+    of_folder = arguments.old.is_dir()
+    history = _history(arguments.old, new, arguments.force)
+    usual = named if named is not None else DEFAULT_TOLERANCE if of_folder else TWO_FILES_TOLERANCE
 
-    rules = Rules(DEFAULT_TOLERANCE if tolerance is None else tolerance, len(new.results), new.versions)
-    # Someone who names a tolerance for two files means it.
-    rules = replace(rules, large_change=LARGE_CHANGE if tolerance is None else 0)
-    stored = [({result.id: result for result in one.results}, one) for one in reversed(old)]
-    acceptances = (
-        History(arguments.old, "", lambda message: None).acceptances if arguments.old.is_dir() else []
-    )
-    devices = {result.device for result in new.results if result.kind}
-    spreads = {device: suite_spread(reversed(old), device) for device in devices}
-    judged = []
+    verdicts = {}
     for result in new.results:
-        pasts = [Past(by_id[result.id], one) for by_id, one in stored if result.id in by_id]
-        pasts = [past for past in pasts if _comparable(past.result, result, arguments.force)]
-        # A run that has honoured an acceptance starts anew, whether or not its file is at hand.
-        pasts = [past for past in pasts if set(result.acceptances) <= set(past.result.acceptances)]
-        covering = [one for one in acceptances if one.covers(result.id)]
-        baseline = find_baseline(pasts, covering) if arguments.old.is_dir() else Baseline(tuple(pasts))
-        # Between unlike machines the controls would hide the very difference that was asked for.
-        plain = replace(
-            result, change=None, reason=None, control_seconds=result.control_seconds if alike else {}
+        tolerance = usual if result.tolerance is None else result.tolerance
+        verdicts[result.id] = judge(
+            result, new, _baseline(history, result, of_folder, arguments.force), tolerance
         )
-        spread = spreads.get(result.device, 0.0)
-        judged.append(judge(plain, baseline, replace(rules, suite_spread=spread)).result)
 
-    _print(judged, old[-1], new)
-    if tolerance is None and any(one.change and one.change.baseline_runs < FEW_RUNS for one in judged):
-        print(f"With fewer than {FEW_RUNS} earlier runs, only a change over {percent(LARGE_CHANGE)} counts.")
-    return int(any(map(is_regression, judged)))
+    latest = next(history.runs(), None)
+    if latest is None:
+        warn(f"{arguments.old} holds no run before {arguments.new}, and a run is never its own baseline")
+    for path, one in ((arguments.new, new), *([(latest.path, latest.run)] if latest else [])):
+        if not one.complete:
+            warn(f"{path}: the run was cut off, so results are missing")
+    _print(new, verdicts, set(latest.results) if latest else set())
+    if named is None and not of_folder:
+        print(
+            f"Between two files, only a change over {percent(usual)} counts; --tolerance sets another limit."
+        )
+    return int(any(one.regressed for one in verdicts.values()))
 
 
-def _differences(old: Run, new: Run) -> list[str]:
+def _named_tolerance(flag: str | None) -> float | None:
+    source, text = ("--tolerance", flag) if flag is not None else ("mlx_tolerance", _project_tolerance())
+    try:
+        return None if text is None else values.parse_percent(text)
+    except ValueError as error:
+        raise ValueError(f"{source}: {error}") from None
+
+
+def _project_tolerance() -> str | None:
+    value = project_setup()[2].get("mlx_tolerance")
+    return None if value is None else str(value).strip() or None
+
+
+def _history(old: Path, new: Run, force: bool) -> History:
+    """Return OLD's runs from NEW's machine, or else from one that may be the same, or else by force."""
+    entries = list_runs(old, warn) if old.is_dir() else []
+    single = None if old.is_dir() else read_stored(old)
+    warned: set[str] = set()
+
+    def warn_once(message: str) -> None:
+        if message not in warned:
+            warned.add(message)
+            warn(message)
+
+    def stored() -> Iterator[StoredRun]:
+        return (one for one in ([single] if single else read_newest_first(entries, warn_once)) if one.results)
+
+    if (latest := next(stored(), None)) is None:
+        raise ValueError(f"{old}: holds no results")
+    for alike in (
+        (one for one in stored() if machine_key(one.run.hardware) == machine_key(new.hardware)),
+        (one for one in stored() if not _machine_differences(one.run, new)),
+        (one for one in stored() if force),
+    ):
+        if first := next(alike, None):
+            runs = _before(itertools.chain([first], alike), new, of_folder=single is None)
+            return History(runs, read_acceptances(old, warn), warn_once)
+    raise ValueError(
+        f"the machines differ ({'; '.join(_machine_differences(latest.run, new))}); --force compares anyway"
+    )
+
+
+def _before(newest_first: Iterator[StoredRun], new: Run, of_folder: bool) -> Iterator[StoredRun]:
+    """Leave out NEW itself. If the history holds it, leave out the runs that followed it too."""
+    later: list[StoredRun] = []
+    for one in newest_first:
+        if _is_same_run(one, new):
+            later, of_folder = [], False
+        elif of_folder and new.time and in_order(one.run) > in_order(new):
+            later.append(one)
+        else:
+            yield from (*later, one)
+            later = []
+    yield from later
+
+
+def _is_same_run(stored: StoredRun, new: Run) -> bool:
+    """Also true of a copy that was cut off."""
+    shared = [(stored.results[one.id], one) for one in new.results if one.id in stored.results]
+    # pytest-benchmark dates each file as it writes it.
+    imported = any(None in (raw.get("device"), one.device) for raw, one in shared)
+    apart = abs(parse_time(stored.run.time) - parse_time(new.time))
+    return (
+        bool(shared)
+        and apart <= timedelta(minutes=30 * imported)
+        and all(isinstance(raw.get("seconds"), int | float) for raw, _ in shared)
+        and all(math.isclose(raw["seconds"], one.seconds) for raw, one in shared)
+    )
+
+
+def _machine_differences(old: Run, new: Run) -> list[str]:
     """pytest-benchmark's files know little of a machine: only what both files know can differ."""
     before, after = machine_facts(old.hardware), machine_facts(new.hardware)
     return [
@@ -88,30 +148,40 @@ def _differences(old: Run, new: Run) -> list[str]:
     ]
 
 
-def _comparable(old: Result, new: Result, force: bool) -> bool:
-    if None in (old.device, new.device):  # from pytest-benchmark, which records no workload
-        return True
-    return same_workload(replace(old, device=new.device) if force else old, new)
+def _baseline(history: History, result: Result, of_folder: bool, force: bool) -> Baseline:
+    stored = history.past(result.id, None if force else result.device, result.workload)
+    pasts = (
+        past
+        for past in stored
+        if None in (past.result.device, result.device) or past.result.workload == result.workload
+        # A run that has honoured an acceptance starts anew, whether or not its file is at hand.
+        if set(result.acceptances) <= set(past.result.acceptances)
+    )
+    if not of_folder:
+        return Baseline(tuple(pasts))
+    return find_baseline(pasts, [one for one in history.acceptances if one.covers(result.id)])
 
 
-def _print(judged: list[Result], old: Run, new: Run) -> None:
-    for line in version_changes(old.versions, new.versions):
+def _print(new: Run, verdicts: dict[str, Verdict], earlier_ids: set[str]) -> None:
+    changes = {name: verdict_text.to_change(one.change) for name, one in verdicts.items() if one.change}
+    for line in dict.fromkeys(text for one in changes.values() for text in (*one.versions, *one.conditions)):
         print(one_line(line))
-    earlier = {result.id for result in old.results}
-    for result in sorted(judged, key=lambda one: one.verdict != "slower"):
-        print(f"{result.verdict:<13}{one_line(result.id)}")
-        details = [result.reason]
-        if change := result.change:
-            details[:0] = [
-                f"{duration(change.baseline_seconds)} -> {duration(result.seconds)}, "
-                f"{signed_percent(change.estimate)} "
-                f"({signed_percent(change.low)} to {signed_percent(change.high)})"
-            ]
-        elif result.id in earlier:
-            details.append("its device or workload changed, it was accepted, or no earlier run is good")
-        if result.memory_verdict in ("smaller", "larger"):
-            details.append(describe_memory(result))
-        for detail in filter(None, details):
-            print(f"{'':<13}{detail}")
-    for result_id in sorted(earlier.difference(result.id for result in judged)):
-        print(f"{'vanished':<13}{one_line(result_id)}")
+    for result in sorted(new.results, key=lambda one: verdicts[one.id].time != "slower"):
+        verdict, details = verdicts[result.id], []
+        print(f"{verdict.time:<13}{one_line(result.id)}")
+        if change := changes.get(result.id):
+            times = verdict_text.describe_times(change, result.seconds)
+            details.append(f"{times}, {verdict_text.describe_interval(change)}")
+        elif verdict.accepted_reason:
+            details.append(f"accepted: {verdict.accepted_reason}")
+        elif result.id in earlier_ids:
+            details.append("its device or workload changed, it was accepted, or no earlier run passed")
+        if verdict.memory in ("smaller", "larger"):
+            peaks = result.peak_memory_bytes, verdict.baseline_memory_bytes
+            details.append(verdict_text.describe_memory(verdict.memory, *peaks))
+        for detail in details:
+            print(f"{'':<13}{one_line(detail)}")
+    for result_id in sorted(earlier_ids.difference(verdicts)):
+        print(f"{'vanished' if new.complete else 'not run':<13}{one_line(result_id)}")
+    if sensitivity := verdict_text.describe_sensitivity(changes.values()):
+        print(sensitivity)

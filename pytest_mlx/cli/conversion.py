@@ -2,12 +2,13 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from pytest_mlx.files import check_writable_file
+from pytest_mlx.report.formatting import one_line
+from pytest_mlx.results.listing import Warn
 from pytest_mlx.results.records import Run
-from pytest_mlx.results.sources import load_runs
 
 
 def typed_path(text: str) -> Path:
@@ -25,10 +26,12 @@ def add_sources(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def read_sources(sources: Sequence[Path]) -> tuple[list[Run], list[str]]:
+def read_sources(
+    sources: Sequence[Path], load: Callable[[Sequence[Path], Warn], list[Run]]
+) -> tuple[list[Run], list[str]]:
     """The runs, and the warnings about files that were left out, which are printed too."""
     warnings: list[str] = []
-    runs = load_runs(sources, warnings.append)
+    runs = load(sources, warnings.append)
     for warning in warnings:
         warn(warning)
     if not runs:
@@ -50,4 +53,4 @@ def check_output(path: Path, sources: Sequence[Path]) -> None:
 
 
 def warn(message: str) -> None:
-    print(f"pytest-mlx: warning: {message}", file=sys.stderr)
+    print(f"pytest-mlx: warning: {one_line(message)}", file=sys.stderr)

@@ -2,16 +2,18 @@
 
 import argparse
 import sys
+from functools import partial
 
 from pytest_mlx.cli.conversion import add_sources, check_output, read_sources, typed_path, warn
 from pytest_mlx.cli.folders import default_history
 from pytest_mlx.files import write_atomically
 from pytest_mlx.machine.description import describe
 from pytest_mlx.report import exports
-from pytest_mlx.report.findings import is_credible
+from pytest_mlx.report.findings import is_credible, moment
 from pytest_mlx.report.fleet import by_machine, device_of
 from pytest_mlx.report.formatting import one_line
 from pytest_mlx.results.records import Run
+from pytest_mlx.results.sources import load_runs
 
 _ACTION = "github-action-benchmark"
 
@@ -42,13 +44,19 @@ def run(arguments: argparse.Namespace) -> int:
     sources = arguments.sources or [default_history()]
     if arguments.output:
         check_output(arguments.output, sources)
-    machines = [group for group in by_machine(read_sources(sources)[0]) if group[-1].results]
+    # A tracker takes one run. The few before it show whether the history mixes devices.
+    load = partial(load_runs, latest=None if arguments.format == "csv" else 10)
+    machines = [group for group in by_machine(read_sources(sources, load)[0]) if group[-1].results]
     if not machines:
         raise ValueError("these runs timed nothing: make them with --mlx-bench")
+    runs = [one for group in machines for one in (group if arguments.format == "csv" else group[-1:])]
+    for one in runs:
+        if not one.complete:
+            warn(f"the run of {moment(one) or 'unknown date'} was cut off, so results are missing")
     if arguments.format == "csv":
-        text = exports.spreadsheet([one for group in machines for one in group])
+        text = exports.spreadsheet(runs)
     else:
-        text = _for_tracker([group[-1] for group in machines], arguments.format, arguments.metric or "time")
+        text = _for_tracker(runs, arguments.format, arguments.metric or "time")
     if arguments.output:
         write_atomically(arguments.output, text)
     else:

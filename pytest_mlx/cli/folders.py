@@ -1,9 +1,12 @@
 """Finding the rootdir, the settings and the history that pytest would use from here."""
 
 import os
+import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 from pytest_mlx.options import DEFAULT_HISTORY, SUITE_ID
+from pytest_mlx.results.records import EVERYTHING
 
 
 def default_history() -> Path:
@@ -21,19 +24,25 @@ def from_rootdir(test_id: str) -> str:
     if Path(file).name == SUITE_ID:
         file = SUITE_ID
     elif file and os.path.exists(file):  # noqa: PTH110 (Path.exists raises for a name that is too long)
-        file = os.path.relpath(file, project_setup()[0])
+        rootdir = project_setup()[0]
+        file = (
+            EVERYTHING
+            if rootdir.resolve().is_relative_to(Path(file).resolve())
+            else os.path.relpath(file, rootdir)
+        )
     return file + separator + rest
 
 
-def project_setup() -> tuple[Path, Path | None, dict[str, object]]:
+def project_setup() -> tuple[Path, Path | None, Mapping[str, object]]:
     """The rootdir, the ini file and its settings, found without running any conftest.py."""
     import pytest
 
-    from pytest_mlx.bench.rootdir import find_setup
+    from pytest_mlx.compat.rootdir import find_setup
 
     try:
-        rootdir, inifile, settings = find_setup(Path.cwd(), [])
+        found = find_setup(Path.cwd(), [])
     except (pytest.UsageError, pytest.fail.Exception) as error:
         raise ValueError(str(error)) from None
-    # pytest 9 wraps each value.
-    return rootdir, inifile, {name: getattr(one, "value", one) for name, one in settings.items()}
+    if found is None:
+        print("pytest-mlx: warning: the project's settings cannot be read with this pytest", file=sys.stderr)
+    return found or (Path.cwd(), None, {})

@@ -6,11 +6,12 @@ import statistics
 import sys
 from pathlib import Path
 
-from pytest_mlx.analysis.trends import NEW_WORKLOAD, Trend, build_trends
+from pytest_mlx.analysis.trends import Trend, build_trends
 from pytest_mlx.cli.folders import default_history
 from pytest_mlx.machine.description import machine_label
 from pytest_mlx.report.formatting import duration, one_line, rate, signed_percent
-from pytest_mlx.results.sources import load_runs
+from pytest_mlx.report.verdict_text import describe_step
+from pytest_mlx.results.sources import load_for_trends
 
 _BARS = "▁▂▃▄▅▆▇█"
 _PLAIN_BARS = "_.-=+*#@"
@@ -35,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
     for path in paths:
         if not path.exists():
             raise ValueError(f"{path}: does not exist; `pytest --mlx-bench --mlx-save` starts a history")
-    runs = load_runs(paths, lambda message: print(f"warning: {one_line(message)}", file=sys.stderr))
+    runs = load_for_trends(paths, lambda message: print(f"warning: {one_line(message)}", file=sys.stderr))
     wanted = arguments.k.strip().casefold()
     trends = [trend for trend in build_trends(runs) if wanted in trend.id.casefold()]
     if not trends:
@@ -56,13 +57,14 @@ def _print_trend(trend: Trend) -> None:
     print(f"  {one_line(trend.id)}" + (f" ({trend.device})" if trend.device else ""))
     print(f"    {_sparkline(trend)}  {count} run{'s' * (count != 1)}; last {one_line(figures)}")
     for before, level in itertools.pairwise(trend.levels):
-        cause = level.cause or ""
+        last, first = trend.points[level.start - 1 : level.start + 1]
+        cause = describe_step(last, first)
         change = (
             "restart"
-            if NEW_WORKLOAD in cause
+            if last.result.workload != first.result.workload
             else f"step {signed_percent(level.seconds / before.seconds - 1)}"
         )
-        date = (trend.points[level.start].run.time or "")[:10]
+        date = (first.run.time or "")[:10]
         print(
             f"    {change} to {duration(level.seconds)} at {one_line(', '.join(filter(None, [date, cause])))}"
         )

@@ -10,6 +10,7 @@ from pytest_mlx.files import write_atomically
 from pytest_mlx.report.fleet import by_machine
 from pytest_mlx.report.markdown import render_markdown
 from pytest_mlx.report.page import render_html
+from pytest_mlx.results.sources import load_for_trends
 
 DEFAULT_HTML = Path("mlx-report.html")
 
@@ -29,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
     html = arguments.html or (None if arguments.markdown else DEFAULT_HTML)
     for path in filter(None, (html, arguments.markdown)):
         check_output(path, sources)
-    runs, warnings = read_sources(sources)
+    runs, warnings = read_sources(sources, load_for_trends)
     if arguments.markdown:
         write_atomically(arguments.markdown, render_markdown([group[-1] for group in by_machine(runs)]))
     if html:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import contextlib
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pytest
 
@@ -46,7 +47,7 @@ def why_off(config: pytest.Config) -> str | None:
 
 
 def claim(benchmark: Any) -> None:
-    if benchmark._mode:
+    if getattr(benchmark, "_mode", None):
         pytest.fail(
             f"a test can hold one benchmark, and this one has already used {benchmark._mode}; "
             "parametrize it, or use mlx_benchmark.compare",
@@ -55,18 +56,30 @@ def claim(benchmark: Any) -> None:
     benchmark._mode = _MODE
 
 
-def limits(benchmark: Any) -> tuple[float, float, int, bool]:
-    """min_time, max_time, min_rounds and disable_gc, from the benchmark marker or its flags."""
-    return benchmark._min_time, benchmark._max_time, benchmark._min_rounds, bool(benchmark._disable_gc)
+class Limits(NamedTuple):
+    """From the benchmark marker or its flags. The defaults are pytest-benchmark's."""
+
+    min_time: float = 5e-6
+    max_time: float = 1.0
+    min_rounds: int = 5
+    disable_gc: bool = False
+
+
+def limits(benchmark: Any) -> Limits:
+    return Limits._make(
+        getattr(benchmark, f"_{name}", usual) for name, usual in Limits._field_defaults.items()
+    )
 
 
 def hand_over(benchmark: Any, result: Result) -> None:
+    """Give it the samples, for its own table, files and comparisons."""
     calls = result.calls_per_sample or 1
     figures = {name: value for name in _FIGURES if (value := getattr(result, name)) is not None}
     benchmark.extra_info.update(figures | benchmark.extra_info)
-    stats = benchmark._make_stats(calls)
-    for seconds in result.samples:
-        stats.update(seconds * calls)
+    with contextlib.suppress(AttributeError, TypeError):
+        stats = benchmark._make_stats(calls)
+        for seconds in result.samples:
+            stats.update(seconds * calls)
 
 
 def hide_table(config: pytest.Config, ours: set[str]) -> None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from pytest_mlx.machine.identity import virtual_macos
+
 if TYPE_CHECKING:
     from vllm_mlx.hardware import HardwareInfo
 
@@ -73,5 +75,6 @@ def machine_label(hardware: HardwareInfo) -> str:
         hardware.cpu_cores and f"{hardware.cpu_cores} CPU{'s' * (hardware.cpu_cores != 1)}",
         hardware.total_memory_gb and f"{round(hardware.total_memory_gb)} GiB",
         not hardware.virtual and hardware.model,
+        (macos := virtual_macos(hardware)) and f"macOS {macos}",
     )
     return ", ".join(part for part in parts if part)

@@ -1,13 +1,34 @@
 """What makes two machines the same."""
 
+from __future__ import annotations
+
 import hashlib
 import json
+from typing import TYPE_CHECKING
 
-from vllm_mlx.hardware import HardwareInfo
+if TYPE_CHECKING:
+    from vllm_mlx.hardware import HardwareInfo
 
 
 def machine_facts(hardware: HardwareInfo) -> dict[str, object]:
-    """What the machine is. Versions stay out, so that a slower release is compared with the one before."""
+    """Return what the machine is. Versions stay out, so that a slower release is compared with the last."""
+    return _hardware_facts(hardware) | {"macOS": virtual_macos(hardware)}
+
+
+def machine_key(hardware: HardwareInfo) -> str:
+    macos = virtual_macos(hardware)
+    return hardware_key(hardware) + (f"-macos-{macos}" if macos else "")
+
+
+def virtual_macos(hardware: HardwareInfo) -> str | None:
+    """Return a virtual Mac's major version. MLX ships other kernels for each, and CI runs several at once."""
+    is_mac = hardware.system == "Darwin" or hardware.apple_silicon
+    return (
+        hardware.os_version.partition(".")[0] if is_mac and hardware.virtual and hardware.os_version else None
+    )
+
+
+def _hardware_facts(hardware: HardwareInfo) -> dict[str, object]:
     # A guest's kernel keeps a slightly different amount of memory on each boot.
     memory_gb = None if hardware.total_memory_gb is None else round(hardware.total_memory_gb)
     return {
@@ -22,6 +43,6 @@ def machine_facts(hardware: HardwareInfo) -> dict[str, object]:
     }
 
 
-def machine_key(hardware: HardwareInfo) -> str:
+def hardware_key(hardware: HardwareInfo) -> str:
     """It is part of stored file names: it must never change."""
-    return hashlib.sha256(json.dumps(list(machine_facts(hardware).values())).encode()).hexdigest()[:10]
+    return hashlib.sha256(json.dumps(list(_hardware_facts(hardware).values())).encode()).hexdigest()[:10]

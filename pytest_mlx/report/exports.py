@@ -65,13 +65,26 @@ def spreadsheet(runs: Sequence[Run]) -> str:
     """CSV: a row for each result of each run."""
     output = io.StringIO()
     writer = csv.writer(output)
-    writer.writerow(("time", "commit", "branch", "machine", "mlx_version", *_RESULT_COLUMNS, "change"))
+    writer.writerow(
+        (
+            "time",
+            "commit",
+            "branch",
+            "machine",
+            "mlx_version",
+            *_RESULT_COLUMNS,
+            "change",
+            "change_low",
+            "change_high",
+        )
+    )
     for run in runs:
         version = run.versions.get("MLX", run.hardware.mlx_version)
         origin = (run.time, run.commit, run.branch, describe(run.hardware), version)
         for result in run.results:
             figures = (getattr(result, name) for name in _RESULT_COLUMNS)
-            writer.writerow(map(_inert, (*origin, *figures, result.change and result.change.estimate)))
+            change = (result.change and getattr(result.change, name) for name in ("estimate", "low", "high"))
+            writer.writerow(map(_inert, (*origin, *figures, *change)))
     return output.getvalue()
 
 

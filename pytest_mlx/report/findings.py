@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pytest_mlx.report import formatting
-from pytest_mlx.results.records import IMPOSSIBLE_SHARE, Result, Run
-from pytest_mlx.results.result_file import parse_time
+from pytest_mlx.report import formatting, verdict_text
+from pytest_mlx.results.records import IMPOSSIBLE_SHARE, Result, Run, parse_time
 
 _SAME = "with no clear change"
 
@@ -90,7 +89,17 @@ def cautions(run: Run) -> list[str]:
         "Low-power mode was on.": run.hardware.low_power_mode,
         "The run was cut off, so results are missing.": not run.complete,
     }
-    return [note for note, applies in notes.items() if applies]
+    return [note for note, applies in notes.items() if applies] + list(filter(None, [sensitivity(run)]))
+
+
+def sensitivity(run: Run) -> str | None:
+    return verdict_text.describe_sensitivity(one.change for one in run.results if one.change)
+
+
+def differences(run: Run) -> list[str]:
+    """Return the versions and conditions that differ from those of any result's baseline."""
+    changes = [one.change for one in run.results if one.change]
+    return list(dict.fromkeys(text for one in changes for text in (*one.versions, *one.conditions)))
 
 
 def _cells(result: Result) -> dict[str, str]:
@@ -98,7 +107,7 @@ def _cells(result: Result) -> dict[str, str]:
         "Time": formatting.duration(result.seconds),
         "Rate": formatting.rate(result),
         "Of peak": "" if result.efficiency is None else formatting.percent(result.efficiency),
-        "Time change": formatting.signed_percent(result.change.estimate) if result.change else "",
+        "Time change": verdict_text.describe_interval(result.change) if result.change else "",
         "Speedup": f"{formatting.significant(result.speedup)}x" if result.speedup else "",
         "Peak memory": formatting.size(result.peak_memory_bytes) if result.peak_memory_bytes else "",
         "Verdict": _verdict(result),
@@ -132,9 +141,8 @@ def _title(result: Result) -> str:
 def _explanation(result: Result) -> str:
     parts = []
     if result.verdict == "slower" and (change := result.change):
-        before, after = map(formatting.duration, (change.baseline_seconds, result.seconds))
-        low, high = map(formatting.signed_percent, (change.low, change.high))
-        parts += [f"from {before} to {after} (interval {low} to {high})", *change.versions]
+        times = verdict_text.describe_times(change, result.seconds)
+        parts += [f"{times}, {verdict_text.describe_interval(change)}", *change.versions, *change.conditions]
     if result.memory_verdict == "larger" and result.peak_memory_bytes:
         before = formatting.size(result.baseline_memory_bytes or 0)
         parts.append(f"peak memory from {before} to {formatting.size(result.peak_memory_bytes)}")

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from pytest_mlx.machine.identity import machine_key
+from pytest_mlx.results.listing import in_order
 from pytest_mlx.results.records import Run
-from pytest_mlx.results.result_file import parse_time
 
 
 def by_machine(runs: Iterable[Run]) -> list[list[Run]]:
@@ -26,4 +26,4 @@ def device_of(run: Run) -> str | None:
 def _distinct(runs: Iterable[Run]) -> list[Run]:
     # Twin machines may start in the same second, but never measure the same times.
     unique = {(run.time or id(run), run.hardware, *(one.seconds for one in run.results)): run for run in runs}
-    return sorted(unique.values(), key=lambda run: parse_time(run.time))
+    return sorted(unique.values(), key=in_order)

@@ -1,5 +1,6 @@
 """Figures as people read them."""
 
+from pytest_mlx.analysis.roofline import Roofline
 from pytest_mlx.results.records import Result
 
 _BINDING_SHARE = 0.1
@@ -43,7 +44,7 @@ def rate(result: Result) -> str:
     return next(iter(rates(result)), "")
 
 
-def binding_limit(result: Result) -> str | None:
+def binding_limit(result: Result | Roofline) -> str | None:
     """None if even the nearest limit explains little of the time, which then goes to something undeclared."""
     share = result.ceiling_efficiency
     return result.bound if result.bound == "dispatch" or share is None or share >= _BINDING_SHARE else None

@@ -40,6 +40,8 @@ def _section(run: Run) -> Iterator[str]:
         for problem in problems:
             yield f"- **{problem.title}**: {_code(problem.result.id)}<br>{_prose(problem.message)}"
         yield ""
+    if differences := findings.differences(run):
+        yield from (f"Changed since the baseline: {', '.join(map(_code, differences))}.", "")
     if judgement := findings.judgement(run):
         yield from (_text(judgement), "")
     elif best := findings.best_bandwidth(run):

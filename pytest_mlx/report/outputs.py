@@ -37,10 +37,10 @@ def write_reports(
 
 def _write_html(path: Path, run: Run, history: Path) -> None:
     from pytest_mlx.report.page import render_html
-    from pytest_mlx.results.sources import load_runs
+    from pytest_mlx.results.sources import load_for_trends
 
     warnings: list[str] = []
-    stored = load_runs([history], warnings.append) if history.is_dir() else []
+    stored = load_for_trends([history], warnings.append) if history.is_dir() else []
     write_atomically(path, render_html([*stored, run], warnings))
 
 

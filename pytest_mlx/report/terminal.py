@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import pytest
 
 from pytest_mlx.machine.description import describe
+from pytest_mlx.report import findings
 from pytest_mlx.report.formatting import (
     binding_limit,
     duration,
@@ -15,13 +16,12 @@ from pytest_mlx.report.formatting import (
     percent,
     rate,
     rates,
-    signed_percent,
     size,
 )
 from pytest_mlx.results.records import Result, Run
 
 _WIDTH = 80
-_NAME_WIDTH = 20
+_NAME_WIDTH = 16
 _TITLES = {
     "bandwidth": "bandwidth",
     "sweep": "add, by array size",
@@ -40,8 +40,14 @@ def write_summary(
     reporter.section("mlx")
     for line, colour in summary_lines(run) if run.results else ():
         reporter.write_line(line, **({colour: True} if colour else {}))
-    for line in _wrapped(run.judging or ""):
-        reporter.write_line(line)
+    changed = "; ".join(findings.differences(run))
+    for text in (
+        changed and f"changed since the baseline: {changed}",
+        findings.sensitivity(run),
+        run.judging,
+    ):
+        for line in _wrapped(one_line(text or "")):
+            reporter.write_line(line)
     if run.vanished:
         reporter.write_line("vanished (in the history, but no longer in the project):", yellow=True)
         for result_id in run.vanished:
@@ -57,8 +63,12 @@ def summary_lines(run: Run) -> Iterator[tuple[str, str | None]]:
     """Each line with its colour."""
     devices = " and ".join(sorted({result.device or "?" for result in run.results}))
     yield from ((line, None) for line in _wrapped(f"{describe(run.hardware)}; run on the {devices.upper()}"))
+    judged = any(result.change for result in run.results)
     with_peak = any(result.efficiency is not None for result in run.results)
-    yield _row("", "median", "spread", "rate", "of peak" if with_peak else "", "verdict"), None
+    yield (
+        _row("", "median", "rate", "peak" if with_peak else "", "verdict", "change (interval)" * judged),
+        None,
+    )
     for kind, title in _TITLES.items():
         results = [result for result in run.results if result.kind == kind]
         if results and kind == "bandwidth":
@@ -83,22 +93,25 @@ def _result_lines(result: Result, name: str) -> Iterator[str]:
         yield from textwrap.wrap(name, _WIDTH, initial_indent="  ", subsequent_indent="  ")
         name = ""
     verdict = result.verdict or ""
-    if result.change and verdict != "inconclusive":
-        verdict += f" {signed_percent(result.change.estimate)}"
     if result.outcome != "passed" and result.verdict != "slower":
         verdict = result.outcome.upper()
     yield _row(
         f"  {name}",
         duration(result.seconds),
-        "" if result.spread is None else percent(result.spread),
         rate(result),
         "" if result.efficiency is None else percent(result.efficiency),
         verdict,
+        _change(result),
     )
 
 
-def _row(name: str, time: str, spread: str, speed: str, share: str, verdict: str) -> str:
-    return f"{name:<{_NAME_WIDTH}}{time:>9} {spread:>6} {speed:>18} {share:>7}  {verdict}".rstrip()
+def _change(result: Result) -> str:
+    change = result.change
+    return f"{change.estimate:+.0%} ({change.low:+.0%}, {change.high:+.0%})" if change else ""
+
+
+def _row(name: str, time: str, speed: str, share: str, verdict: str, change: str) -> str:
+    return f"{name:<{_NAME_WIDTH}}{time:>9} {speed:>15} {share:>4} {verdict:<12} {change}".rstrip()
 
 
 def _details(result: Result) -> Iterator[str]:
@@ -106,6 +119,7 @@ def _details(result: Result) -> Iterator[str]:
         yield f"speedup {result.speedup:.2f}x ({result.speedup_low:.2f} to {result.speedup_high:.2f})"
     if result.kind is None:
         yield from rates(result)[1:]
+        yield f"spread {percent(result.spread or 0)}"
         if limit := binding_limit(result):
             yield f"{limit}-bound"
         if result.ceiling_efficiency is not None:
@@ -122,8 +136,6 @@ def _details(result: Result) -> Iterator[str]:
         yield f"memory {result.memory_verdict} (was {size(result.baseline_memory_bytes or 0)})"
     if result.reason:
         yield one_line(result.reason)
-    if result.change and result.verdict != "same":
-        yield from map(one_line, result.change.versions)
 
 
 def _wrapped(text: str, indent: str = "") -> list[str]:

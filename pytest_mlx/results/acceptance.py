@@ -3,34 +3,15 @@
 import json
 import re
 import uuid
-from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_mlx.bench.environment import now
 from pytest_mlx.files import write_atomically
 from pytest_mlx.results.codec import decode
-from pytest_mlx.results.result_file import parse_time
+from pytest_mlx.results.records import Acceptance, now, parse_time
 from vllm_mlx.json_file import MIB, BadFileError, check_format, read_json_object
 
 FOLDER = "accepted"
 FORMAT = 1
-
-
-@dataclass(frozen=True)
-class Acceptance:
-    name: str  # what results record once they have honoured it
-    ids: tuple[str, ...]
-    reason: str
-    time: str | None = None
-
-    def covers(self, result_id: str) -> bool:
-        return any(selects(one, result_id) for one in self.ids)
-
-
-def selects(given: str, result_id: str) -> bool:
-    """As on pytest's command line, a folder, file, class or function stands for everything in it."""
-    given = given.rstrip("/")
-    return result_id == given or result_id.startswith((given + "[", given + "::", given + "/"))
 
 
 def write_acceptance(history: Path, ids: tuple[str, ...], reason: str) -> Path:

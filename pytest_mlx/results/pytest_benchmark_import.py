@@ -1,10 +1,9 @@
-"""pytest-benchmark's JSON as a Run, so that people can bring their past runs."""
+"""pytest-benchmark's JSON as a result file, so that people can bring their past runs."""
 
 from pathlib import Path
 from typing import Any
 
-from pytest_mlx.results.records import FORMAT, Run
-from pytest_mlx.results.result_file import decode_run
+from pytest_mlx.results.records import FORMAT
 from vllm_mlx.hardware.chips import parse_chip
 from vllm_mlx.hardware.info import UNKNOWN_CHIP
 from vllm_mlx.json_file import BadFileError
@@ -14,10 +13,10 @@ def is_pytest_benchmark(document: dict[str, Any]) -> bool:
     return "format" not in document and isinstance(document.get("benchmarks"), list)
 
 
-def from_pytest_benchmark(path: Path, document: dict[str, Any]) -> Run:
+def from_pytest_benchmark(path: Path, document: dict[str, Any]) -> dict[str, Any]:
     try:
         machine, commit = document.get("machine_info") or {}, document.get("commit_info") or {}
-        converted = {
+        return {
             "format": FORMAT,
             "hardware": _hardware(machine),
             "results": [_result(one) for one in document["benchmarks"]],
@@ -29,7 +28,6 @@ def from_pytest_benchmark(path: Path, document: dict[str, Any]) -> Run:
         }
     except (AttributeError, KeyError, TypeError, ZeroDivisionError) as error:
         raise BadFileError(path, f"is a damaged pytest-benchmark file ({error!r})") from None
-    return decode_run(path, converted)
 
 
 def _known(text: object) -> object:

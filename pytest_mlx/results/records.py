@@ -1,10 +1,16 @@
 """What a run records. These classes are the result file's format: add fields, never change one."""
 
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import NamedTuple
 
 from vllm_mlx.hardware import HardwareInfo
 
 FORMAT = 1
+# How benchmarks are measured. Raise it when times or peaks of unchanged code may move.
+# 1: control workloads between rounds, large inputs moved about, and peaks that counted MLX running ahead.
+METHOD = 2
+EVERYTHING = "*"  # among an acceptance's ids
 IMPOSSIBLE_SHARE = 1.05  # an efficiency above this is a measuring error
 
 
@@ -20,6 +26,9 @@ class Change:
     baseline_runs: int
     baseline_commit: str | None = None
     versions: tuple[str, ...] = ()  # what differs from the baseline, like "MLX 0.32.4 -> 0.32.5"
+    conditions: tuple[str, ...] = ()  # likewise for settings, power and load
+    seconds: float | None = None  # this run's time, of the same kind as baseline_seconds
+    statistic: str | None = None  # that kind: "fastest" round or "median"
 
 
 @dataclass(frozen=True)
@@ -27,10 +36,10 @@ class Anchor:
     """The level that a benchmark is held to, handed from run to run so that small steps cannot add up."""
 
     seconds: float
-    control_seconds: dict[str, float] = field(default_factory=dict, hash=False)
+    control_seconds: dict[str, float] = field(default_factory=dict, hash=False)  # method 1 only
     peak_memory_bytes: int | None = None
     commit: str | None = None
-    mlx_version: str | None = None
+    mlx_version: str | None = None  # method 1 only
 
 
 @dataclass(frozen=True)
@@ -71,14 +80,14 @@ class Result:
     bound: str | None = None  # "memory", "compute" or "dispatch"
 
     peak_memory_bytes: int | None = None
-    peak_memory_wander: float | None = None  # how far below it the lowest call's peak was, as a fraction
+    peak_memory_wander: float | None = None  # method 1 only
     leak_bytes_per_call: int | None = None
 
-    # For each control workload: `seconds` over the median ratio of paired rounds, and that ratio's spread.
+    # These three describe the control workloads of method 1, and are empty in later runs.
     control_seconds: dict[str, float] = field(default_factory=dict, hash=False)
     control_spread: dict[str, float] = field(default_factory=dict, hash=False)
-    # How the control, and the ratio to it, changed from the fast rounds to the slow ones: two logarithms.
     control_response: dict[str, tuple[float, ...]] = field(default_factory=dict, hash=False)
+
     tolerance: float | None = None  # the test's own, if it has one
     verdict: str | None = None  # "new", "same", "faster", "slower" or "inconclusive"
     reason: str | None = None  # why, where the verdict needs explaining
@@ -116,3 +125,38 @@ class Run:
     complete: bool = True  # False if the run was cut off
     requirements: Requirements = Requirements()
     vanished: tuple[str, ...] = ()  # ids that the history has and the project no longer does
+    method: int = 1  # see METHOD
+
+
+class Past(NamedTuple):
+    """A stored result, with its run."""
+
+    result: Result
+    run: Run
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    name: str  # what results record once they have honoured it
+    ids: tuple[str, ...]
+    reason: str
+    time: str | None = None
+
+    def covers(self, result_id: str) -> bool:
+        return any(selects(one, result_id) for one in self.ids)
+
+
+def selects(given: str, result_id: str) -> bool:
+    """As on pytest's command line, a folder, file, class or function stands for everything in it."""
+    given = given.rstrip("/")
+    return given in (result_id, EVERYTHING) or result_id.startswith((given + "[", given + "::", given + "/"))
+
+
+def parse_time(text: str | None) -> datetime:
+    """A run without a time sorts first."""
+    moment = datetime.fromisoformat(text) if text else datetime.min
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="microseconds")

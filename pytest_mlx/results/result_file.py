@@ -2,66 +2,78 @@
 
 import functools
 import json
-from datetime import UTC, datetime
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from pytest_mlx.results.codec import decode
-from pytest_mlx.results.records import FORMAT, Result, Run
+from pytest_mlx.results.pytest_benchmark_import import from_pytest_benchmark, is_pytest_benchmark
+from pytest_mlx.results.records import FORMAT, Result, Run, parse_time
 from vllm_mlx.hardware.info import UNKNOWN_CHIP
 from vllm_mlx.json_file import MIB, BadFileError, check_format, read_json_object
 
 MAX_FILE_BYTES = 64 * MIB
 # Nothing real is outside these, and inside them no ratio or square of two times overflows.
 _SECONDS = (1e-15, 1e9)
-_LARGEST_LOG = 100
+ENDING = "\n ]\n}\n"
+_dumps = functools.partial(json.dumps, allow_nan=False, default=vars)
 
 
 def dump_run(run: Run) -> str:
     """One line a key and a result: compact, yet readable in a diff."""
-    dumps = functools.partial(json.dumps, allow_nan=False, default=vars)
     document = dict(vars(run))
-    results = ",\n".join("  " + dumps(result) for result in document.pop("results"))
+    results = ",\n".join(map(dump_result, document.pop("results")))
     head = {"format": FORMAT, "time": document.pop("time"), **document}
-    lines = "".join(f' "{key}": {dumps(value)},\n' for key, value in head.items())
-    return f'{{\n{lines} "results": [\n{results}\n ]\n}}\n'
+    lines = "".join(f' "{key}": {_dumps(value)},\n' for key, value in head.items())
+    return f'{{\n{lines} "results": [\n{results}{ENDING}'
+
+
+def dump_result(result: Result) -> str:
+    return "  " + _dumps(result)
 
 
 def read_run(path: Path) -> Run:
-    """Raises BadFileError, which names the file and the cause."""
+    """Read a result file of our own. Raises BadFileError, which names the file and the cause."""
     return decode_run(path, read_json_object(path, MAX_FILE_BYTES))
 
 
+def read_document(path: Path) -> dict[str, Any]:
+    """Parse a result file, or convert pytest-benchmark's JSON to one."""
+    document = read_json_object(path, MAX_FILE_BYTES)
+    return from_pytest_benchmark(path, document) if is_pytest_benchmark(document) else document
+
+
 def decode_run(path: Path, document: dict[str, Any]) -> Run:
-    check_result_file(path, document)
-    hardware = {"chip_name": UNKNOWN_CHIP, **document["hardware"]}
-    try:
-        run = decode(Run, {**document, "hardware": hardware})
-        parse_time(run.time)
-        for result in run.results:
-            check_times(result)
-    except ValueError as error:
-        raise BadFileError(path, f"is damaged: {error}") from None
-    return run
+    run = decode_header(path, document)
+    return replace(run, results=tuple(decode_result(path, one) for one in document["results"]))
 
 
-def check_result_file(path: Path, document: dict[str, Any]) -> None:
+def decode_header(path: Path, document: dict[str, Any]) -> Run:
+    """Return the run without its results."""
     check_format(path, document, "result file", FORMAT)
     if not isinstance(document.get("hardware"), dict) or not isinstance(document.get("results"), list):
         raise BadFileError(path, 'is not a result file: it needs "hardware" and "results"')
+    hardware = {"chip_name": UNKNOWN_CHIP, **document["hardware"]}
+    try:
+        run = decode(Run, {**document, "hardware": hardware, "results": []})
+        parse_time(run.time)
+    except ValueError as error:
+        raise BadFileError(path, f"is damaged: {error}") from None
+    if "os_version" not in hardware and "macOS" in run.versions:
+        run = replace(run, hardware=replace(run.hardware, os_version=run.versions["macOS"]))
+    if "MLX" not in run.versions and run.hardware.mlx_version:
+        run = replace(run, versions={**run.versions, "MLX": run.hardware.mlx_version})
+    return run
 
 
-def check_times(result: Result) -> None:
-    times = [result.seconds, *result.samples, *result.control_seconds.values()]
-    if result.anchor:
-        times += [result.anchor.seconds, *result.anchor.control_seconds.values()]
-    if any(len(pair) != 2 or max(map(abs, pair)) > _LARGEST_LOG for pair in result.control_response.values()):
-        raise ValueError(f'{result.id!r:.80} has a "control_response" that is not two logarithms')
+def decode_result(path: Path, raw: object) -> Result:
+    try:
+        result = decode(Result, raw)
+    except ValueError as error:
+        raise BadFileError(path, f'is damaged: "results": {error}') from None
+    times = [result.seconds, *result.samples, *([result.anchor.seconds] if result.anchor else [])]
     if not _SECONDS[0] < min(times) <= max(times) < _SECONDS[1]:
-        raise ValueError(f"{result.id!r:.80} has a time that is zero, negative or out of range")
-
-
-def parse_time(text: str | None) -> datetime:
-    """A run without a time sorts first."""
-    moment = datetime.fromisoformat(text) if text else datetime.min
-    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+        raise BadFileError(
+            path, f"is damaged: {result.id!r:.80} has a time that is zero, negative or out of range"
+        )
+    return result

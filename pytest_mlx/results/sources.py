@@ -1,38 +1,116 @@
 """Runs from the files and folders that people name on the command line."""
 
-from collections.abc import Iterable
+import itertools
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import fields, replace
 from pathlib import Path
+from typing import Any
 
 from pytest_mlx.machine.identity import machine_key
-from pytest_mlx.results.history import Warn, regular_file, walk
-from pytest_mlx.results.pytest_benchmark_import import from_pytest_benchmark, is_pytest_benchmark
-from pytest_mlx.results.records import Run
-from pytest_mlx.results.result_file import MAX_FILE_BYTES, decode_run, parse_time
-from vllm_mlx.json_file import BadFileError, read_json_object
+from pytest_mlx.results.history import StoredRun, read_newest_first, read_stored
+from pytest_mlx.results.listing import Entry, Warn, future_warning, in_order, list_runs
+from pytest_mlx.results.records import Result, Run
+from pytest_mlx.results.result_file import decode_result, decode_run, read_document
+from vllm_mlx.json_file import BadFileError
+
+_TREND_KEYS = ("id", "seconds", "device", "outcome", "kind", "name", "verdict", "reason")
+_WITHOUT_DEFAULT = [
+    one.name for one in fields(Result) if one.default_factory is dict and one.name != "workload"
+]
+_EMPTY: dict[str, object] = {}
 
 
 def load_run(path: Path) -> Run:
-    """A result file, or pytest-benchmark's JSON. Raises BadFileError."""
-    document = read_json_object(path, MAX_FILE_BYTES)
-    return (
-        from_pytest_benchmark(path, document) if is_pytest_benchmark(document) else decode_run(path, document)
-    )
+    """Read a result file, or pytest-benchmark's JSON. Raises BadFileError."""
+    return decode_run(path, read_document(path))
 
 
-def load_runs(paths: Iterable[Path], warn: Warn) -> list[Run]:
-    """The oldest first, and a copied run once. A bad file raises if it was named, and warns in a folder."""
-    runs: list[Run] = []
+def load_runs(paths: Iterable[Path], warn: Warn, latest: int | None = None) -> list[Run]:
+    """Return the runs, the oldest first; with `latest`, only that many of each machine from a folder."""
+    return _sorted(_decoded(_stored(paths, warn, latest), warn, for_trends=False))
+
+
+def load_for_trends(paths: Iterable[Path], warn: Warn) -> list[Run]:
+    """As load_runs, but a benchmark's earlier results hold only what a trend shows.
+
+    Its latest one is whole. A million whole results would take 4 GiB.
+    """
+    return _sorted(_decoded(_stored(paths, warn, None), warn, for_trends=True))
+
+
+def _sorted(runs: Iterable[Run]) -> list[Run]:
+    return sorted(runs, key=in_order)
+
+
+def _stored(paths: Iterable[Path], warn: Warn, latest: int | None) -> Iterator[tuple[StoredRun, bool]]:
+    """Yield each run with whether its file was named, in which case a fault in it raises."""
+    entries: list[Entry] = []
     for path in paths:
-        if not path.is_dir():
-            runs.append(load_run(path))
+        if path.is_dir():
+            entries += list_runs(path, warn)
             continue
-        for file in (Path(parent, name) for parent, name, accepted in walk(path, warn) if not accepted):
-            try:
-                runs.append(load_run(regular_file(file)))
-            except BadFileError as error:
-                warn(f"{error}; skipped")
-    distinct = {
-        (run.time or index, machine_key(run.hardware), *((one.id, one.seconds) for one in run.results)): run
-        for index, run in enumerate(runs)
-    }
-    return sorted(distinct.values(), key=lambda run: parse_time(run.time))
+        stored = read_stored(path)
+        if not in_order(stored.run)[0]:
+            warn(future_warning(str(path)))
+        yield stored, True
+    if latest is None:
+        yield from ((one, False) for one in read_newest_first(entries, warn))
+        return
+    for key in dict.fromkeys(entry.hardware_key for entry in entries):
+        runs = read_newest_first((entry for entry in entries if entry.hardware_key == key), warn)
+        yield from ((one, False) for one in itertools.islice((one for one in runs if one.results), latest))
+
+
+def _decoded(stored_runs: Iterable[tuple[StoredRun, bool]], warn: Warn, for_trends: bool) -> Iterator[Run]:
+    seen: set[int] = set()
+    summaries = _Summaries()
+    for index, (stored, named) in enumerate(stored_runs):
+        run = stored.run
+        try:
+            if for_trends and not named:
+                results = summaries.results(stored)
+            else:
+                results = tuple(decode_result(stored.path, one) for one in stored.results.values())
+        except BadFileError as error:
+            if named:
+                raise
+            warn(f"{error}; skipped")
+            continue
+        digest = hash(
+            (run.time or index, machine_key(run.hardware), *((one.id, one.seconds) for one in results))
+        )
+        if digest not in seen:  # else it is a copy
+            seen.add(digest)
+            yield replace(run, results=results)
+
+
+class _Summaries:
+    """Decodes runs, the newest first: a benchmark's first result whole, and the rest as small as can be."""
+
+    def __init__(self) -> None:
+        self._seen: set[tuple[str, bool, str, object]] = set()
+        self._workloads: dict[str, dict[str, str]] = {}
+
+    def results(self, stored: StoredRun) -> tuple[Result, ...]:
+        machine, simulated = machine_key(stored.run.hardware), stored.run.hardware.simulated
+        keys = [(machine, simulated, name, str(one.get("device"))) for name, one in stored.results.items()]
+        results = tuple(
+            self._summary(stored.path, one) if key in self._seen else decode_result(stored.path, one)
+            for key, one in zip(keys, stored.results.values(), strict=True)
+        )
+        self._seen.update(keys)
+        return results
+
+    def _summary(self, path: Path, raw: dict[str, Any]) -> Result:
+        checked = decode_result(path, {name: raw.get(name) for name in (*_TREND_KEYS, "workload")})
+        # Without __init__, the other fields take no memory: they read as the class's defaults.
+        summary = object.__new__(Result)
+        for name in _TREND_KEYS:
+            value = getattr(checked, name)
+            object.__setattr__(summary, name, sys.intern(value) if isinstance(value, str) else value)
+        workload = self._workloads.setdefault(repr(checked.workload), checked.workload)
+        object.__setattr__(summary, "workload", workload)
+        for name in _WITHOUT_DEFAULT:
+            object.__setattr__(summary, name, _EMPTY)
+        return summary

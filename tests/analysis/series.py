@@ -1,30 +1,26 @@
 """Made-up runs, judged and stored as a real one is."""
 
+import itertools
 import math
 import random
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
-from pytest_mlx.analysis.baseline import Past, find_baseline
-from pytest_mlx.analysis.verdicts import Rules
-from pytest_mlx.bench.history_judge import Patience, history_failure, settle, with_failure
-from pytest_mlx.results.records import Result, Run
+from pytest_mlx.analysis.baseline import find_baseline
+from pytest_mlx.analysis.history_verdict import judge
+from pytest_mlx.bench.failures import fails_on_time
+from pytest_mlx.bench.history_judge import measure_until_settled
+from pytest_mlx.report.verdict_text import to_change
+from pytest_mlx.results.records import METHOD, Past, Result, Run
 from vllm_mlx.hardware import HardwareInfo
 
 MAC = HardwareInfo("M3 Max", 64, 400, 40, backend="metal", virtual=False, cpu_cores=16, model="Mac15,9")
+GUEST = replace(MAC, virtual=True)
 ID = "test_it.py::test_it"
 
 
-def result(seconds=1.0, control=1.0, control_name="memory", **fields):
-    usual = {
-        "id": ID,
-        "device": "gpu",
-        "rounds": 60,
-        "spread": 0.04,
-        "peak_memory_bytes": 10**8,
-        "control_seconds": {control_name: control},
-        "control_spread": {control_name: 0.03},
-    }
+def result(seconds=1.0, **fields):
+    usual = {"id": ID, "device": "gpu", "rounds": 60, "spread": 0.04, "peak_memory_bytes": 10**8}
     return Result(seconds=seconds, **usual | fields)
 
 
@@ -33,35 +29,73 @@ def run(index, *results, hardware=MAC, mlx="0.32.5", **fields):
     return Run(hardware, results, time, commit=f"c{index:04}", versions={"MLX": mlx}, **fields)
 
 
+def steady(generator):
+    while True:
+        yield math.exp(generator.gauss(0, 0.005))
+
+
+def long_tailed(generator):
+    while True:
+        yield math.exp(0.03 * generator.expovariate(1) ** 1.5)
+
+
+def two_speed(generator):
+    slow = False
+    while True:
+        slow ^= generator.random() < (0.3 if slow else 0.1)
+        yield (1.5 if slow else 1) * math.exp(generator.gauss(0, 0.02))
+
+
+def drifting(generator):
+    level = 0
+    while True:
+        level = 0.9 * level + generator.gauss(0, 0.03)
+        yield math.exp(level)
+
+
 class Series:
-    """One benchmark on one machine. `noise` is the spread between runs that no control explains."""
+    """One benchmark on one machine, whose speed in each measurement comes from `noise`."""
 
-    def __init__(self, saved=5, noise=0.0, drift=0.0, seed=0, bare_metal=False, benchmarks=3, **fields):
-        self.past, self.acceptances, self.pauses, self.measurements = [], [], [], 0
-        self._random = random.Random(seed)
-        self._noise, self._drift, self._fields = noise, drift, fields
-        self._bare_metal, self._benchmarks = bare_metal, benchmarks
+    def __init__(self, saved=5, noise=steady, seed=0, hardware=None, **fields):
+        self.past, self.acceptances, self.measurements = [], [], 0
+        self._speeds = noise(random.Random(seed))
+        self.hardware = hardware or (MAC if noise is steady else GUEST)
+        # A run's median over its fastest round. Speeds also change within a run, about one time in four.
+        self._scatters = itertools.cycle(
+            {steady: [1.002], two_speed: [1.03, 1.03, 1.03, 1.5]}.get(noise, [1.2])
+        )
         for _ in range(saved):
-            self.step(save=True)
+            self.step(save=True, **fields)
 
-    def step(self, work=1.0, machine=1.0, *, save=False, mlx="0.32.5", tolerance=0.05, fail_on=(), **fields):
-        """`work` and `machine` may be lists, with a value for each attempt."""
-        # Half of the variance stays with the process; half is new in each measurement.
-        sigma = self._noise / math.sqrt(2)
-        process = self._random.gauss(0, sigma)
-        works, machines = (list(one) if isinstance(one, list) else [one] * 3 for one in (work, machine))
+    def step(self, work=1.0, *, save=False, tolerance=0.05, fail_on=(), method=METHOD, **fields):
+        """`work` may be a list, with a value for each measurement."""
+        works = list(work) if isinstance(work, list) else [work] * 3
 
         def measure():
             self.measurements += 1
-            speed = machines.pop(0) * math.exp(self._random.gauss(0, self._drift))
-            seconds = works.pop(0) * speed * math.exp(process + self._random.gauss(0, sigma))
-            return result(seconds, speed, **self._fields | fields)
+            fastest = works.pop(0) * next(self._speeds)
+            median = fastest * next(self._scatters)
+            return result(median, samples=(fastest, median, median), **fields)
 
+        def fails(verdict):
+            return fails_on_time(verdict, fail_on, self.hardware)
+
+        this = run(len(self.past), hardware=self.hardware, method=method)
         baseline = find_baseline(reversed(self.past), self.acceptances)
-        rules = Rules(tolerance, self._benchmarks, {"MLX": mlx}, saving=save)
-        found = settle(measure(), measure, baseline, rules, Patience(sleep=self.pauses.append))
-        found = with_failure(found, history_failure(found, baseline, fail_on, self._bare_metal))
-        found = replace(found, outcome="failed" if found.failure else "passed")
+        found, verdict = measure_until_settled(
+            measure, lambda one: judge(one, this, baseline, tolerance), fails, 0
+        )
+        failed = fails(verdict) or verdict.regressed
+        found = replace(
+            found,
+            verdict=verdict.time,
+            change=verdict.change and to_change(verdict.change),
+            memory_verdict=verdict.memory,
+            anchor=verdict.anchor,
+            acceptances=verdict.acceptances,
+            outcome="failed" if failed else "passed",
+            failure="failed" if failed else None,
+        )
         if save:
-            self.past.append(Past(found, run(len(self.past), found, mlx=mlx)))
+            self.past.append(Past(found, this))
         return found

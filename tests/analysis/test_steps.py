@@ -5,6 +5,7 @@ import pytest
 
 from pytest_mlx.analysis.steps import find_steps
 from pytest_mlx.analysis.trends import build_trends
+from pytest_mlx.report.verdict_text import describe_step
 from tests.analysis.series import result, run
 
 
@@ -53,8 +54,8 @@ def test_a_level_names_the_commit_and_version_at_which_it_began():
         run(index, result(1.5 if index >= 4 else 1), mlx="2" if index >= 4 else "1") for index in range(8)
     ]
     [trend] = build_trends([*runs, run(8, result(1.5, workload={"bytes": "1"}), mlx="2")])
-    assert [(level.start, level.seconds, level.cause) for level in trend.levels] == [
-        (0, 1, None),
-        (4, 1.5, "commit c0004; MLX 1 -> 2"),
-        (8, 1.5, "commit c0008; the workload changed"),
+    assert [(level.start, level.seconds) for level in trend.levels] == [(0, 1), (4, 1.5), (8, 1.5)]
+    assert [describe_step(*trend.points[start - 1 : start + 1]) for start in (4, 8)] == [
+        "commits c0003..c0004; MLX 1 -> 2",
+        "commits c0007..c0008; the workload changed",
     ]

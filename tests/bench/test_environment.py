@@ -2,8 +2,11 @@ import subprocess
 
 import pytest
 
-from pytest_mlx.bench.environment import handicaps, start_run
-from tests.analysis.series import MAC
+from pytest_mlx.analysis.differences import condition_differences
+from pytest_mlx.bench.environment import start_run
+from pytest_mlx.report.verdict_text import known_slowdown_causes
+from tests.analysis.series import MAC, run
+from vllm_mlx.hardware.gpu_load import parse_ioreg_load
 
 
 def git(folder, *arguments):
@@ -45,4 +48,37 @@ def test_no_repository_and_no_git(repository, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("value", "known"), [("1", ["Metal's validation layer is on"]), ("0", [])])
 def test_settings_that_distort_timings_are_recorded(tmp_path, value, known):
-    assert handicaps(start_run(MAC, tmp_path, {"METAL_DEVICE_WRAPPER_TYPE": value}).conditions) == known
+    assert (
+        known_slowdown_causes(start_run(MAC, tmp_path, {"METAL_DEVICE_WRAPPER_TYPE": value}).conditions)
+        == known
+    )
+
+
+def test_libraries_and_every_mlx_setting_but_secrets_are_recorded(tmp_path, monkeypatch, hardware):
+    (tmp_path / "mlx_lm-9.9.dist-info").mkdir()
+    (tmp_path / "mlx_lm-9.9.dist-info" / "METADATA").write_text("Name: mlx-lm\nVersion: 9.9\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    found = start_run(hardware, tmp_path, {"MLX_MAX_OPS_PER_BUFFER": "4", "MLX_API_KEY": "k", "HOME": "/"})
+    assert (found.versions["mlx-lm"], found.versions["MLX build"][:3]) == ("9.9", "mlx")
+    assert [name for name in found.conditions if name.isupper()] == ["MLX_MAX_OPS_PER_BUFFER"]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "old_method", "named"),
+    [
+        ({}, {"MLX_X": "1"}, 2, ["MLX_X"]),
+        ({}, {"MLX_X": "1", "MLX_ENABLE_TF32": "0"}, 1, ["MLX_ENABLE_TF32"]),
+        ({"power": "ac", "load": "0.1"}, {"power": "battery", "load": "0.4"}, 2, ["power"]),
+        ({"GPU load": "2%"}, {"GPU load": "40%", "load": "9"}, 2, ["GPU load"]),
+    ],
+)
+def test_only_known_changes_of_conditions_are_named(before, after, old_method, named):
+    found = condition_differences(
+        run(1, conditions=before, method=old_method), run(2, conditions=after, method=2)
+    )
+    assert [one.name for one in found] == named
+
+
+def test_a_macs_gpu_load_is_read_from_the_registry():
+    line = '"PerformanceStatistics" = {"Tiler Utilization %"=3,"Device Utilization %"=41,"recoveryCount"=0}'
+    assert (parse_ioreg_load(line), parse_ioreg_load("")) == (41, None)

@@ -1,7 +1,7 @@
 import pytest
 
-from pytest_mlx.bench.floors import find_floors, impossible, judging, shortfall
-from pytest_mlx.bench.peak import Peak, find_peak
+from pytest_mlx.bench.failures import bandwidth_failure
+from pytest_mlx.bench.floors import Peak, describe_bandwidth, find_floors, find_peak
 from pytest_mlx.options import get_options
 from vllm_mlx.hardware import HardwareInfo
 
@@ -42,22 +42,26 @@ def test_where_the_peak_comes_from(pytester, hardware, device, changes, peak):
 def test_only_a_bare_metal_gpu_has_floors_by_default(hardware, device, asked, best, each):
     floors = find_floors(hardware, device, PEAK, asked)
     assert (floors.best, floors.each) == (best, pytest.approx(each))
-    assert ("measured, not judged" in judging(floors, ("add", 200), True)) == (best is None)
+    assert ("No minimum is enforced" in describe_bandwidth(floors, ("add", 200), True)) == (best is None)
 
 
 def test_an_uncertain_bin_gets_the_benefit_of_the_doubt_at_both_ends():
-    assert shortfall("add", 180, 0.6, PEAK, []) is None
-    assert impossible("add", 420, PEAK) is None
-    assert "measuring error" in impossible("add", 421, PEAK)
-    assert "the bin is uncertain" in judging(find_floors(MAC, "gpu", PEAK, None), ("add", 200), True)
+    assert bandwidth_failure("add", 180, 0.6, PEAK, {}) is None
+    assert bandwidth_failure("add", 420, None, PEAK, {}) is None
+    assert "measuring error" in bandwidth_failure("add", 421, None, PEAK, {})
+    assert "the bin is uncertain" in describe_bandwidth(
+        find_floors(MAC, "gpu", PEAK, None), ("add", 200), True
+    )
 
 
 def test_a_shortfall_gives_measured_expected_and_causes():
-    message = shortfall("add", 150, 0.6, PEAK, ["it runs on battery"])
+    message = bandwidth_failure("add", 150, 0.6, PEAK, {"power": "battery"})
     assert "measured 150.0 GB/s, 50% of the 300 GB/s peak" in message
     assert "expected at least 180.0 GB/s (60%)" in message
     assert "Likely causes: it runs on battery;" in message
 
 
 def test_a_deselected_floor_is_not_reported_as_passed():
-    assert "not judged" in judging(find_floors(MAC, "gpu", PEAK, None), ("add", 1), None)
+    assert "No minimum is enforced" in describe_bandwidth(
+        find_floors(MAC, "gpu", PEAK, None), ("add", 1), None
+    )

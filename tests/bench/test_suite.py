@@ -18,7 +18,7 @@ def test_the_main_job_in_an_empty_folder(project):
     cases = [case.get("name") for case in ET.parse(project.path / "junit.xml").iter("testcase")]
     assert cases == list(outcome.results)
     outcome.stdout.fnmatch_lines(["mlx-suite ....*", "  add * GB/s *new"])
-    assert "measured, not judged" in outcome.document["judging"]
+    assert "No minimum is enforced" in outcome.document["judging"]
     start = next(index for index, line in enumerate(outcome.outlines) if " mlx ==" in line)
     assert max(len(line) for line in outcome.outlines[start:] if "junit.xml" not in line) <= 80
     assert not (project.path / ".mlx-bench").exists()

@@ -21,6 +21,13 @@ class Plain:
         self.rows = rows
 
 
+def times(factor):
+    def scale(a):
+        return a * factor
+
+    return scale
+
+
 def identity(parameter=None, argument=None):
     item = SimpleNamespace(callspec=SimpleNamespace(params={"case": parameter}))
     return identify(item, BenchmarkOptions(), {"0": argument})
@@ -36,6 +43,13 @@ def identity(parameter=None, argument=None):
         (mx.array(1), mx.array(2)),
         (Plain(1), Plain(2)),
         (mx.sin, mx.cos),
+        (Plain(0.1), Plain(0.2)),
+        (Plain(mx.float16), Plain(mx.float32)),
+        (lambda a: a + a, lambda a: a * a),
+        (lambda a: lambda b: a + b, lambda a: lambda b: a - b),
+        [lambda a, n=n: a * n for n in (1, 2)],
+        (times(1), times(2)),
+        (eval("lambda a: a + 1"), eval("lambda a: a + 2")),
         (functools.partial(max, 1), functools.partial(max, 2)),
         ("x" * 500 + "a", "x" * 500 + "b"),
     ],
@@ -49,6 +63,8 @@ def test_other_parameters_are_another_workload(one, other):
     [
         (object(), object()),
         (lambda: 1, lambda: 1),
+        (lambda a: a + 1, lambda a: a + 1),
+        (times(2), times(2)),
         ({"a": 1, "b": 2}, {"b": 2, "a": 1}),
         (mx.ones(2), mx.zeros(2)),
         (Path("/runner/one/data.npy"), Path("/runner/two/data.npy")),

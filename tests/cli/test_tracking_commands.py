@@ -1,13 +1,15 @@
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from pytest_mlx.cli import main
-from pytest_mlx.results.acceptance import read_acceptance, selects
-from pytest_mlx.results.history import file_name
+from pytest_mlx.results.acceptance import read_acceptance
+from pytest_mlx.results.listing import file_name
+from pytest_mlx.results.records import selects
 from pytest_mlx.results.result_file import dump_run
-from tests.analysis.series import ID, MAC, result, run
+from tests.analysis.series import GUEST, ID, MAC, result, run
 
 
 @pytest.fixture
@@ -43,7 +45,7 @@ def save(tmp_path):
         (result(1.5), ["--tolerance=60"], 0, "same"),
         (result(1.5, tolerance=0.6), [], 0, "same"),
         (result(1.5, acceptances=("one",)), [], 0, "it was accepted"),
-        (result(2, control=2), [], 0, "the machine itself is slow"),
+        (result(2, control_seconds={"compute": 2}), [], 1, "slower"),
         (result(peak_memory_bytes=10**9), [], 1, "peak memory is larger"),
         (result(9, workload={"bytes": "9"}), [], 0, "workload changed"),
         (result(9, id="renamed"), [], 0, f"vanished     {ID}"),
@@ -62,7 +64,7 @@ def test_compare_with_a_history_sees_smaller_changes(command, save):
 
 
 def test_unlike_machines_are_refused_unless_forced(command, save):
-    files = save(run(1, result())), save(run(2, result(2, control=2), hardware=replace(MAC, chip_name="M1")))
+    files = save(run(1, result())), save(run(2, result(2), hardware=replace(MAC, chip_name="M1")))
     status, output = command("compare", *files)
     assert (status, "M3 Max against M1" in output) == (2, True)
     assert command("compare", *files, "--force")[0] == 1
@@ -110,7 +112,7 @@ def test_history_shows_each_machine_and_where_a_step_began(command, save, tmp_pa
         "M3 Max, 40 GPU",
         "M1, 40",
         "10 runs",
-        "step +30.0% to 1.30 s at 2026-01-01, commit c0006",
+        "step +30.0% to 1.30 s at 2026-01-01, commits c0005..c0006",
         "stray",
     ):
         assert text in output
@@ -156,3 +158,90 @@ def test_accept_refuses_to_write_an_empty_acceptance(command, tmp_path, words):
 )
 def test_an_id_covers_what_it_would_select(given, covered):
     assert selects(given, "a/b.py::test_x[1]") is covered
+
+
+def imported(folder, name, time, seconds, count=1):
+    """A file of pytest-benchmark's."""
+    stats = {"median": seconds, "iqr": seconds / 100}
+    document = {
+        "machine_info": {"system": "Darwin", "cpu": {"brand_raw": "Apple M2"}},
+        "benchmarks": [{"fullname": f"test_op[{index}]", "stats": stats} for index in range(count)],
+        "datetime": f"2026-03-{time}+00:00",
+    }
+    folder.mkdir(exist_ok=True)
+    (folder / name).write_text(json.dumps(document))
+    return folder / name
+
+
+@pytest.mark.parametrize("count", [1, 1000])
+@pytest.mark.parametrize("flags", [(), ("--tolerance=5",)])
+def test_a_clear_change_fails_however_many_benchmarks_there_are(command, tmp_path, count, flags):
+    old = imported(tmp_path, "old.json", "01T12:00", 0.010, count)
+    status, output = command("compare", old, imported(tmp_path, "new.json", "02T12:00", 0.014, count), *flags)
+    assert (status, output.count("slower   ")) == (1, count)
+
+
+def test_a_run_is_never_its_own_baseline(command, save, tmp_path):
+    files = [save(run(index, result(seconds))) for index, seconds in enumerate([1, 2, 2, 2])]
+    assert command("compare", ".mlx-bench", files[1])[0] == 1
+    assert "never its own baseline" in command("compare", ".mlx-bench", files[0])[1]
+    imported(tmp_path / "theirs", "1.json", "01T12:00", 1)
+    imported(tmp_path / "theirs", "2.json", "02T12:00:01", 2)
+    assert command("compare", "theirs", imported(tmp_path, "copy.json", "02T12:00:00", 2))[0] == 1
+
+
+def test_real_runs_with_a_lucky_one_among_them_pass(command):
+    folder = Path(__file__).parents[1] / "data" / "lucky-run"
+    assert command("compare", folder / "history", folder / "unchanged.json")[0] == 0
+
+
+@pytest.mark.parametrize(("hardware", "saved"), [(MAC, 1), (MAC, 6), (GUEST, 6)])
+def test_a_slowdown_of_everything_is_slower_and_names_what_changed(command, save, hardware, saved):
+    def results(seconds):
+        shared = {"control_seconds": {"compute": seconds}}
+        return result(seconds, **shared), result(seconds, id="mlx-suite::matmul", kind="matmul", **shared)
+
+    for index in range(saved):
+        save(run(index, *results(1), hardware=hardware))
+    new = run(9, *results(2.7), hardware=hardware, mlx="0.33", conditions={"MLX_ENABLE_TF32": "0"})
+    status, output = command("compare", ".mlx-bench", save(new, "new"))
+    assert (status, output.count("slower   ")) == (1, 2)
+    assert "MLX 0.32.5 -> 0.33\nMLX_ENABLE_TF32 unset -> 0\n" in output
+
+
+def test_compare_takes_the_projects_tolerance_and_names_a_damaged_acceptance(command, save, tmp_path):
+    save(run(1, result()))
+    new = save(run(2, result(1.5)), "new")
+    (tmp_path / "pytest.ini").write_text("[pytest]\nmlx_tolerance = 60 %")
+    (tmp_path / ".mlx-bench" / "accepted").mkdir()
+    (tmp_path / ".mlx-bench" / "accepted" / "torn.json").write_text("{")
+    status, output = command("compare", ".mlx-bench", new)
+    assert (status, "torn.json" in output) == (0, True)
+    assert command("compare", ".mlx-bench", new, "--tolerance=10")[0] == 1
+
+
+def test_a_run_that_was_cut_off_is_named(command, save):
+    old, new = save(run(1, result(), result(id="b"))), save(run(2, result(), complete=False))
+    assert "not run      b" in command("compare", old, new)[1]
+    for words in (
+        ["compare", old, new],
+        ["compare", new, old],
+        ["export", "--format=bencher"],
+        ["export", "--format=csv"],
+    ):
+        assert "cut off" in command(*words)[1]
+
+
+def test_accepting_the_rootdir_covers_everything(command, save):
+    save(run(1, result()))
+    new = save(run(2, result(2)), "new")
+    assert command("compare", ".mlx-bench", new)[0] == 1
+    assert "warning" not in command("accept", ".", "--reason=new compiler")[1]
+    status, output = command("compare", ".mlx-bench", new)
+    assert (status, "accepted: new compiler" in output) == (0, True)
+
+
+def test_exporting_the_latest_run_leaves_old_files_unread(command, save):
+    oldest, *_ = [save(run(index, result(1 + index))) for index in range(30)]
+    oldest.write_text("damaged")
+    assert json.loads(command("export", "--format=bencher")[1])[ID]["latency"]["value"] == 30e9

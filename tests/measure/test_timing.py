@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from vllm_mlx.measure.comparison import compare, estimate_speedup
 from vllm_mlx.measure.memory import forget_earlier_work, measure_memory
 from vllm_mlx.measure.stopping import StoppingRule, relative_spread
-from vllm_mlx.measure.timing import measure
+from vllm_mlx.measure.timing import time_workload
 from vllm_mlx.measure.workload import Workload
 
 MIB = 2**20
@@ -35,20 +35,19 @@ def scripted(*seconds):
 
 
 @pytest.mark.parametrize(
-    ("samples", "elapsed", "ratios", "done"),
+    ("samples", "elapsed", "done"),
     [
-        ([1.0] * 4, 99, [], False),
-        (NOISY[:5], 1.0, [], True),
-        ([1.0] * 19, 0.5, [], False),
-        ([1.0] * 20, 0.5, [], True),
-        (NOISY, 0.5, [], False),
-        (NOISY, 0.5, [NOISY], False),
-        (NOISY, 0.5, [NOISY, [2.0] * 60], True),
-        (NOISY * 2, 0.5, [], True),
+        ([1.0] * 4, 99, False),
+        (NOISY[:5], 1.0, True),
+        ([1.0] * 19, 0.5, False),
+        ([1.0] * 20, 0.5, True),
+        ([1.0] * 60, 0.4, False),
+        (NOISY, 0.5, False),
+        (NOISY * 2, 0.5, True),
     ],
 )
-def test_it_stops_on_precision_or_on_its_budget(samples, elapsed, ratios, done):
-    assert StoppingRule().done(samples, elapsed, ratios) is done
+def test_it_stops_on_precision_or_on_its_budget(samples, elapsed, done):
+    assert StoppingRule().done(samples, elapsed) is done
 
 
 def test_it_is_warm_once_times_stop_falling():
@@ -65,18 +64,13 @@ def test_the_spread_does_not_depend_on_the_unit(samples, scale):
 
 
 def test_compiling_and_warming_up_stay_out_of_the_figure():
-    found = measure(scripted(5, 3, 2, 1, 0.5, 0.25), StoppingRule(max_seconds=60))
+    found = time_workload(scripted(5, 3, 2, 1, 0.5, 0.25), StoppingRule(max_seconds=60))
     assert set(found.samples) == {0.25}
 
 
 def test_short_calls_are_batched():
-    found = measure(scripted(2**-16), StoppingRule(max_seconds=60))
-    assert (found.seconds, found.calls_per_sample) == (2**-16, 66)
-
-
-def test_each_round_is_paired_with_a_round_of_the_control():
-    found = measure(scripted(0.5), StoppingRule(), {"slow": (scripted(2), 1)})
-    assert found.ratios_to("slow") == [0.25] * len(found.samples)
+    found = time_workload(scripted(2**-16), StoppingRule(max_seconds=60))
+    assert (found.seconds, found.calls_per_sample) == (pytest.approx(2**-16, rel=1e-5), 263)
 
 
 def test_compare_finds_the_ratio():
@@ -129,7 +123,9 @@ def test_garbage_in_a_cycle_is_no_leak():
 
 def test_a_leak_is_stopped_before_it_exhausts_the_machine():
     a, hidden = mx.ones(4 * MIB), []
-    measure(started(lambda: hidden.append(a + a) or hidden[-1]), StoppingRule(max_seconds=60, precision=0))
+    time_workload(
+        started(lambda: hidden.append(a + a) or hidden[-1]), StoppingRule(max_seconds=60, precision=0)
+    )
     assert len(hidden) * a.nbytes < 1024 * MIB
 
 

@@ -12,6 +12,7 @@ from vllm_mlx.hardware import HardwareInfo
 
 OUR_TAGS = {
     "body",
+    "blockquote",
     "h2",
     "h3",
     "p",

@@ -61,7 +61,7 @@ def test_a_regression_is_annotated_on_its_line_under_github_actions_only(write, 
     assert write(run, "--mlx-bench") == ([], [])
     _, (command,) = write(run, "--mlx-bench", GITHUB_ACTIONS="true")
     assert command.startswith("::error file=tests/test_model.py,line=12,title=Slower (+50")
-    assert "::tests/test_model.py::test_slowed%0Afrom 2" in command
+    assert "::tests/test_model.py::test_slowed%0A2.00 ms -> 3.00 ms" in command
 
 
 def test_an_expected_failure_is_a_warning_and_a_built_in_has_no_file(run):

@@ -13,9 +13,12 @@ from pytest_mlx.analysis.baseline import find_baseline
 from pytest_mlx.files import write_atomically
 from pytest_mlx.machine.identity import machine_key
 from pytest_mlx.results import history as history_module
-from pytest_mlx.results.history import History, file_name
+from pytest_mlx.results.history import open_history
+from pytest_mlx.results.listing import file_name
 from pytest_mlx.results.result_file import decode_run, dump_run, read_run
-from tests.analysis.series import MAC, Series, result, run
+from pytest_mlx.results.run_writer import RunWriter
+from pytest_mlx.results.sources import load_for_trends, load_runs
+from tests.analysis.series import GUEST, ID, MAC, Series, result, run
 from vllm_mlx.json_file import BadFileError
 
 RELEASED = Path(__file__).parents[1] / "data" / "history-format-1"
@@ -26,9 +29,13 @@ def store(folder, *runs):
         write_atomically(folder / file_name(one), dump_run(one))
 
 
+def past_of(folder, like, warn=pytest.fail, hardware=MAC):
+    return open_history(folder, run(-1, hardware=hardware), warn).past(like.id, like.device, like.workload)
+
+
 def times(folder, warnings=None, like=None):
     warn = pytest.fail if warnings is None else warnings.append
-    return [past.result.seconds for past in History(folder, machine_key(MAC), warn).past(like or result())]
+    return [past.result.seconds for past in past_of(folder, like or result(), warn)]
 
 
 def test_a_run_survives_the_round_trip(tmp_path):
@@ -121,11 +128,11 @@ def test_a_long_history_is_barely_read(tmp_path, monkeypatch):
     for index in range(1000):
         one = run(index, result(), hardware=replace(MAC, virtual=bool(index % 2)))
         (tmp_path / file_name(one)).write_text(dump_run(one))
-    opened, read = [], history_module.read_json_object
-    monkeypatch.setattr(history_module, "read_json_object", lambda *given: opened.append(1) or read(*given))
-    history = History(tmp_path, machine_key(MAC), pytest.fail)
-    assert len(find_baseline(history.past(result())).good) == 10
-    assert not find_baseline(history.past(result(id="new"))).good
+    opened, read = [], history_module.read_document
+    monkeypatch.setattr(history_module, "read_document", lambda *given: opened.append(1) or read(*given))
+    history = open_history(tmp_path, run(-1), pytest.fail)
+    assert len(find_baseline(history.past(ID, "gpu", {})).runs) == len(opened) == 30
+    assert not find_baseline(history.past("new", "gpu", {})).runs
     assert len(opened) == history_module.MAX_ABSENT_RUNS
 
 
@@ -166,6 +173,10 @@ def test_any_value_in_any_field_is_refused_or_can_be_written_again(data, value):
     assert decode_run(Path("run.json"), json.loads(dump_run(decoded))) == decoded
 
 
+def holds(new, old):
+    return all(holds(new[key], one) for key, one in old.items()) if isinstance(old, dict) else new == old
+
+
 def test_files_of_format_1_open_whole():
     """These files were written by a release: never edit them."""
     [path] = RELEASED.glob("*.json")
@@ -175,8 +186,62 @@ def test_files_of_format_1_open_whole():
         (stored["hardware"], again["hardware"]),
         *zip(stored["results"], again["results"], strict=True),
     ]:
-        assert old.items() <= new.items()
+        assert holds(new, old)
     assert all(again[key] == stored[key] for key in stored.keys() - {"hardware", "results"})
-    history = History(RELEASED, machine_key(opened.hardware), pytest.fail)
-    assert [past.result for past in history.past(opened.results[0])] == [opened.results[0]]
+    history = open_history(RELEASED, run(-1, hardware=opened.hardware), pytest.fail)
+    assert [past.result for past in past_of(RELEASED, opened.results[0], hardware=opened.hardware)] == [
+        opened.results[0]
+    ]
     assert [one.covers(opened.results[0].id) for one in history.acceptances] == [True]
+
+
+@pytest.mark.parametrize(("hardware", "found"), [(GUEST, [1]), (MAC, [2, 1])])
+def test_macos_major_versions_are_two_machines_only_when_virtual(tmp_path, hardware, found):
+    old, new, now = (replace(hardware, os_version=one) for one in ("15.6", "26.1", "15.7.1"))
+    store(tmp_path, run(1, result(1), hardware=old), run(2, result(2), hardware=new))
+    assert [past.result.seconds for past in past_of(tmp_path, result(), hardware=now)] == found
+
+
+@pytest.mark.parametrize("renamed", [False, True])
+def test_a_run_dated_in_the_future_is_named_and_is_not_the_latest(tmp_path, renamed):
+    store(tmp_path, run(1, result(1)), run(2, result(2)))
+    future = run(10**6, result(9))
+    (tmp_path / ("later.json" if renamed else file_name(future))).write_text(dump_run(future))
+    warnings = []
+    assert times(tmp_path, warnings) == [2, 1, 9]
+    assert [one.results[0].seconds for one in load_runs([tmp_path], warnings.append)] == [9, 1, 2]
+    assert ["dated in the future" in one for one in warnings] == [True, True]
+
+
+def test_a_run_is_not_in_its_own_history(tmp_path):
+    store(tmp_path, run(-1, result(5)), run(1, result(1)))
+    assert times(tmp_path) == [1]
+
+
+def test_a_growing_file_is_always_whole_and_is_not_written_anew(tmp_path):
+    path, results = tmp_path / "run.json", [result(id=f"é{index}") for index in range(5)]
+    writer, inodes = RunWriter(path), set()
+    for count, one in enumerate(results, 1):
+        writer.add(one, run(1, *results[:count]))
+        inodes.add(path.stat().st_ino)
+        assert read_run(path) == run(1, *results[:count], complete=False)
+    assert len(inodes) == 1
+    writer.add(result(2, id="é4"), run(1, *results[:4], result(2, id="é4")))
+    assert [one.seconds for one in read_run(path).results] == [1, 1, 1, 1, 2]
+
+
+def test_a_disk_that_fills_up_keeps_the_finished_results(tmp_path, monkeypatch):
+    writer, write = RunWriter(tmp_path / "run.json"), os.pwrite
+    writer.add(result(), run(1, result()))
+    monkeypatch.setattr(os, "pwrite", lambda file, data, offset: write(file, data[:10], offset))
+    with pytest.raises(OSError, match="full"):
+        writer.add(result(id="b"), run(1, result(), result(id="b")))
+    assert read_run(writer.path).results == (result(),)
+
+
+def test_trends_keep_only_each_benchmarks_latest_result_whole(tmp_path):
+    first, other, last = (result(n, id=name, samples=(n,), verdict="same") for n, name in enumerate("aba", 1))
+    store(tmp_path, run(1, first, other), run(2, last))
+    old, new = load_for_trends([tmp_path], pytest.fail)
+    assert (old.results[1], new.results[0]) == (other, last)
+    assert old.results[0] == replace(first, samples=(), rounds=None, spread=None, peak_memory_bytes=None)

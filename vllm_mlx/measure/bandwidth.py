@@ -1,6 +1,8 @@
 """The bandwidth kernels, and the bytes that each moves."""
 
 import functools
+import mmap
+import secrets
 import shutil
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,13 +13,13 @@ from vllm_mlx.json_file import MIB
 from vllm_mlx.measure.cuda_fill import cuda_fill
 from vllm_mlx.measure.device import CannotMeasureError, Target
 from vllm_mlx.measure.kernel import Kernel
-from vllm_mlx.measure.placement import gap
 
 # Every array is rows of this many four-byte numbers. A row holds small whole numbers, so checks are exact.
 WIDTH = 4096
 _ROW_BYTES = 4 * WIDTH
 _SCALAR = 3
 _OUTPUTS_IN_FLIGHT = 3
+_FLUSH_BYTES = 256 * MIB
 # A smaller share costs more to hand to a stream than it saves.
 _BYTES_PER_STREAM = {"cpu": MIB, "gpu": 256 * MIB}
 
@@ -62,6 +64,16 @@ class _Share(NamedTuple):
     gaps: list[bytes]  # held, so that no output comes to lie against an input
 
 
+def _gap(array_bytes: int) -> bytes:
+    """While it is held, the next array of that size starts at a random distance from the one before.
+
+    On a CPU, arrays that lie end to end can compete for the same cache lines, which costs up to 15%. The gap
+    is as large as the array, or it would go into some smaller hole. It uses no pages.
+    """
+    # Not `random`, whose state belongs to the user's tests.
+    return bytes(array_bytes + mmap.PAGESIZE * secrets.randbelow(256))
+
+
 def _share(stream: mx.Stream, definition: _Definition, shape: tuple[int, int]) -> _Share:
     inputs, gaps = [], []
     for row in _ROWS[: definition.reads]:
@@ -69,7 +81,7 @@ def _share(stream: mx.Stream, definition: _Definition, shape: tuple[int, int]) -
             inputs.append(mx.contiguous(mx.broadcast_to(mx.array(row, definition.dtype), shape)))
         mx.eval(inputs)
         if stream.device.type == mx.cpu:
-            gaps.append(gap(inputs[-1].nbytes))
+            gaps.append(_gap(inputs[-1].nbytes))
     return _Share(stream, inputs or [shape], gaps)
 
 
@@ -122,3 +134,9 @@ def dispatch_kernel(operations: int = 1) -> Kernel:
         return total
 
     return Kernel(run, lambda total: total.tolist() == [operations + 1] * 4, pipelined=False)
+
+
+def cache_flusher(target: Target) -> Callable[[], None]:
+    """Reading, unlike writing, leaves no dirty lines for the timed call to write back."""
+    kernel = bandwidth_kernel("read", target, min(_FLUSH_BYTES, target.array_bytes))
+    return lambda: mx.eval(kernel.run())

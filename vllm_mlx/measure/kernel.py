@@ -1,15 +1,14 @@
 """A built-in kernel: its work, what that moves, and how its output is checked."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from vllm_mlx.hardware.info import GIB
 from vllm_mlx.measure.device import Target
-from vllm_mlx.measure.memory import forget_earlier_work
 from vllm_mlx.measure.stopping import StoppingRule
-from vllm_mlx.measure.timing import Controls, Measurement, measure
-from vllm_mlx.measure.workload import Workload
+from vllm_mlx.measure.timing import Timing, time_workload
+from vllm_mlx.measure.workload import FirstCall, Workload
 
 
 class WrongOutputError(RuntimeError):
@@ -28,11 +27,9 @@ class Kernel:
 
 @dataclass(frozen=True)
 class KernelMeasurement:
-    timing: Measurement
-    first_call_seconds: float
+    timing: Timing
     bytes: int | None
     flops: int | None
-    array_bytes: int | None
 
     @property
     def bandwidth_gbs(self) -> float:
@@ -43,22 +40,26 @@ class KernelMeasurement:
         return (self.flops or 0) / self.timing.seconds / 1e9
 
 
-def measure_kernel(kernel: Kernel, target: Target, controls: Controls | None = None) -> KernelMeasurement:
-    """Call this inside measuring_on(target)."""
-    forget_earlier_work()
+def start_kernel(kernel: Kernel) -> tuple[Workload, FirstCall]:
+    """Make the first call and check its output. Raises WrongOutputError."""
     workload = Workload(kernel.run, pipelined=kernel.pipelined)
-    first_call_seconds = workload.first_call().seconds
-    timing = measure(workload, _rule(kernel, target), controls)
-    if not kernel.is_right(kernel.run()):
+    first = workload.first_call()
+    if not kernel.is_right(first.output):
         raise WrongOutputError("the kernel's output is wrong, so its time is not reported")
-    return KernelMeasurement(timing, first_call_seconds, kernel.bytes, kernel.flops, kernel.array_bytes)
+    return workload, replace(first, output=None)  # it may take gigabytes
 
 
-def _rule(kernel: Kernel, target: Target) -> StoppingRule:
+def measure_kernel(kernel: Kernel, target: Target) -> KernelMeasurement:
+    """Call this inside measuring_on(target)."""
+    timing = time_workload(start_kernel(kernel)[0], stopping_rule(kernel, target))
+    return KernelMeasurement(timing, kernel.bytes, kernel.flops)
+
+
+def stopping_rule(kernel: Kernel, target: Target) -> StoppingRule:
     if not kernel.pipelined:
-        return StoppingRule(max_seconds=0.2)
+        return StoppingRule(max_seconds=0.5)
     if target.name == "cpu":
-        return StoppingRule(max_seconds=0.25, min_rounds=12, round_seconds=0.005)
+        return StoppingRule(max_seconds=0.5, min_rounds=12, round_seconds=0.005)
     # A long round spreads the cost of starting and draining the queue, 0.1 ms, which shows at full speed.
     round_seconds = 0.15 if (kernel.array_bytes or 0) >= GIB else 0.02
     return StoppingRule(max_seconds=0.4, round_seconds=round_seconds, precision=0.001, precise_after_rounds=8)

@@ -2,51 +2,31 @@
 
 import math
 import statistics
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 _IQR_PER_SIGMA = 1.349
-MEDIAN_ERROR_FACTOR = math.sqrt(math.pi / 2)  # a median's standard error, over a mean's
+_MEDIAN_ERROR_FACTOR = math.sqrt(math.pi / 2)  # a median's standard error, over a mean's
 
 
 @dataclass(frozen=True)
 class StoppingRule:
     max_seconds: float = 1.0
     min_rounds: int = 5
-    round_seconds: float = 0.001  # shorter calls are batched
+    round_seconds: float = 0.004  # shorter calls are batched, so that max_rounds last half a second
     precision: float = 0.004  # the median's standard error, as a fraction
-    # A few rounds can agree by chance, and a quiet moment says little of the next.
-    precise_after_rounds: int = 20
-    precise_after_seconds: float = 0.1
+    precise_after_rounds: int = 20  # a few rounds can agree by chance
     max_rounds: int = 120
-    # A drifting machine never gives precise times, but its ratios to a control workload do settle.
-    ratio_precision: float = 0.01
-    ratio_after_rounds: int = 50
 
-    def done(
-        self, samples: Sequence[float], elapsed_seconds: float, ratios: Iterable[Sequence[float]] = ()
-    ) -> bool:
+    def done(self, samples: Sequence[float], elapsed_seconds: float) -> bool:
         if len(samples) < max(1, self.min_rounds):
             return False
         if elapsed_seconds >= self.max_seconds or len(samples) >= self.max_rounds:
             return True
-        if len(samples) < self.precise_after_rounds or elapsed_seconds < self.precise_after_seconds:
+        # A shared machine is just as steady in a slow spell, so a precise median is no reason to stop early.
+        if len(samples) < self.precise_after_rounds or elapsed_seconds < self.max_seconds / 2:
             return False
-        if _error_of(samples) <= self.precision:
-            return True
-        enough = len(samples) >= self.ratio_after_rounds
-        return enough and any(_error_of(series) <= self.ratio_precision for series in ratios)
-
-    def shared_by(self, parts: int) -> "StoppingRule":
-        """The rule for each of several stretches that together make one measurement."""
-        return replace(
-            self,
-            max_seconds=self.max_seconds / parts,
-            min_rounds=math.ceil(self.min_rounds / parts),
-            max_rounds=self.max_rounds // parts,
-            precise_after_rounds=self.precise_after_rounds // 2,
-            precise_after_seconds=self.precise_after_seconds / parts,
-        )
+        return _median_error(samples) <= self.precision
 
     def warm(self, samples: Sequence[float], elapsed_seconds: float) -> bool:
         """Warm once the last three rounds are no faster than the three before them."""
@@ -63,15 +43,7 @@ def relative_spread(samples: Sequence[float]) -> float:
     return (high - low) / 2 / middle
 
 
-def _error_of(samples: Sequence[float]) -> float:
-    return standard_error(relative_spread(samples), len(samples))
-
-
-def standard_deviation(spread: float) -> float:
-    """Of normal samples with that relative spread, as a fraction."""
-    return 2 * spread / _IQR_PER_SIGMA
-
-
-def standard_error(spread: float, count: int) -> float:
-    """Of the median of `count` samples with that relative spread, as a fraction."""
-    return MEDIAN_ERROR_FACTOR * standard_deviation(spread) / math.sqrt(count)
+def _median_error(samples: Sequence[float]) -> float:
+    """Return the standard error of the median, as a fraction."""
+    deviation = 2 * relative_spread(samples) / _IQR_PER_SIGMA
+    return _MEDIAN_ERROR_FACTOR * deviation / math.sqrt(len(samples))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pytest_mlx.analysis.trends import Trend
-from pytest_mlx.report import findings, formatting
+from pytest_mlx.report import findings, formatting, verdict_text
 from pytest_mlx.report.page.machines import Machine
 from pytest_mlx.results.records import Result, Run
 
@@ -85,5 +85,11 @@ def _trend(trend: Trend, positions: dict[int, int]) -> dict[str, Any]:
             for index, result in enumerate(results)
             if result.verdict in ("slower", "inconclusive") or result.outcome != "passed"
         },
-        "levels": [[one.start, one.stop, one.seconds, one.noise, one.cause] for one in trend.levels],
+        "levels": [
+            [one.start, one.stop, one.seconds, one.noise, _cause(trend, one.start)] for one in trend.levels
+        ],
     }
+
+
+def _cause(trend: Trend, start: int) -> str | None:
+    return verdict_text.describe_step(*trend.points[start - 1 : start + 1]) if start else None

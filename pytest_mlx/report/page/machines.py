@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from pytest_mlx.analysis.trends import Trend, build_trends
 from pytest_mlx.machine.description import describe, short_name
+from pytest_mlx.machine.identity import virtual_macos
 from pytest_mlx.report import findings
 from pytest_mlx.report.fleet import by_machine, device_of
+from pytest_mlx.results.listing import in_order
 from pytest_mlx.results.records import Result, Run
-from pytest_mlx.results.result_file import parse_time
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Machine:
 
 def machines(runs: Sequence[Run]) -> list[Machine]:
     """The one that ran last comes first."""
-    groups = sorted(by_machine(runs), key=lambda group: parse_time(group[-1].time), reverse=True)
+    groups = sorted(by_machine(runs), key=lambda group: in_order(group[-1]), reverse=True)
     labels = _labels([group[-1] for group in groups])
     return [
         Machine(label, describe(group[-1].hardware), group, build_trends(group))
@@ -50,6 +51,7 @@ def _labels(runs: list[Run]) -> list[str]:
         [(device_of(run) or "").upper() for run in runs],
         [f"{run.hardware.gpu_cores} GPU cores" if run.hardware.gpu_cores else "" for run in runs],
         [f"{run.hardware.total_memory_gb:.0f} GiB" if run.hardware.total_memory_gb else "" for run in runs],
+        [f"macOS {macos}" if (macos := virtual_macos(run.hardware)) else "" for run in runs],
         [run.hardware.model or "" for run in runs],
         [f"no. {number}" for number, _ in enumerate(runs, 1)],
     )

@@ -1,11 +1,8 @@
 import pytest
 
-from pytest_mlx.bench.ceilings import Ceilings
-from pytest_mlx.bench.figures import with_roofline
+from pytest_mlx.analysis.roofline import DispatchCost, find_rates, find_roofline
 from pytest_mlx.report.formatting import binding_limit
 from pytest_mlx.results.records import Result
-from vllm_mlx.measure.device import Target
-from vllm_mlx.measure.workload import FirstCall
 
 
 @pytest.mark.parametrize(
@@ -20,12 +17,9 @@ from vllm_mlx.measure.workload import FirstCall
         (0.5, {"tokens": 1}, 1, None, None),
     ],
 )
-def test_the_bound_is_the_limit_that_takes_longest(hardware, seconds, declared, operations, bound, share):
-    ceilings = Ceilings(Target(hardware, "cpu"))
-    ceilings.bandwidth_by_kernel = {"read": 50, "add": 100}
-    ceilings.gflops_by_dtype = {"float32": 10, "float16": 1000}
-    result = Result("id", seconds, dispatch_seconds=8e-5, control_seconds={"dispatch": 27e-5}, **declared)
-    found = with_roofline(result, FirstCall(None, 1, operations, 1, "float16"), ceilings)
+def test_the_bound_is_the_limit_that_takes_longest(seconds, declared, operations, bound, share):
+    rates = find_rates(seconds, *map(declared.get, ("bytes", "flops", "tokens")), None)
+    found = find_roofline(seconds, rates, operations, 100, 1000, DispatchCost(8e-5, 3e-6))
     assert (found.bound, found.ceiling_efficiency) == (bound, pytest.approx(share))
 
 

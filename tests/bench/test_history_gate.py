@@ -1,4 +1,4 @@
-"""The gate in real runs. A stored run is made a hundred times as fast, so no verdict depends on noise."""
+"""The gate in real runs. A stored run is made a thousand times as fast, so no verdict depends on noise."""
 
 import json
 import os
@@ -25,7 +25,7 @@ def save_a_fast_past(project):
     [path] = stored(project)
     document = json.loads(path.read_text())
     for result in document["results"]:
-        result["seconds"] /= 100
+        result["seconds"] /= 1000
     path.write_text(json.dumps(document))
 
 
@@ -40,7 +40,7 @@ def test_a_regression_is_an_ordinary_failure_until_it_is_accepted(project):
 
     assert main(["accept", "--from=result.json", "--reason=on purpose"]) == 0
     assert project.bench(PATIENT, "--mlx-save").results["test_it"]["verdict"] == "new"
-    assert project.bench(PATIENT).results["test_it"]["verdict"] == "same"
+    assert project.bench(PATIENT).results["test_it"]["change"]["baseline_runs"] == 1
     assert len(stored(project)) == 3
 
 
@@ -146,18 +146,15 @@ def test_a_read_only_history_is_compared_with_and_refuses_a_save(project):
     project.run(*QUICK, "--mlx-save").stderr.fnmatch_lines(["*--mlx-history: cannot write*"])
 
 
-@pytest.mark.parametrize(("wander", "verdict"), [(1, "slower"), (100, "inconclusive")])
-def test_a_built_in_kernel_is_held_to_the_noise_of_the_stored_suite(project, wander, verdict):
-    only_latency = ("--mlx-suite=only", "-k", "latency")
-    project.bench(*only_latency, "--mlx-save")
+def test_the_suite_has_the_same_gate_and_selecting_changes_no_interval(project):
+    project.write(SOURCE)
+    both = ("--mlx-suite=on", "-k", "latency or test_it")
+    project.bench(*both, "--mlx-save")
     [path] = stored(project)
     document = json.loads(path.read_text())
-    [latency] = document["results"]
-    latency |= {"seconds": latency["seconds"] / 1000, "control_seconds": {}, "spread": 0.0}
-    path.unlink()
-    for day in range(1, 6):
-        others = [latency | {"id": f"mlx-suite::{name}", "seconds": wander ** (day % 2)} for name in "abc"]
-        past = document | {"time": f"2026-01-0{day}T00:00:00+00:00", "results": [latency, *others]}
-        path.with_name(f"{day}.json").write_text(json.dumps(past))
-    [found] = project.bench(*only_latency).results.values()
-    assert found["verdict"] == verdict
+    document["results"][0]["seconds"] /= 1000
+    path.write_text(json.dumps(document))
+    found = [project.bench(*one).results["test_dispatch[latency]"] for one in (both, (*both[:2], "latency"))]
+    assert [(one["verdict"], one["control_seconds"]) for one in found] == [("slower", {})] * 2
+    first, second = ((1 + one["change"]["high"]) / (1 + one["change"]["low"]) for one in found)
+    assert first == pytest.approx(second)

@@ -1,0 +1,47 @@
+"""One benchmark, ready to be timed, and the interface of whatever gives it a verdict."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import pytest
+
+from pytest_mlx.analysis.verdicts import Verdict
+from pytest_mlx.bench.benchmark_options import BenchmarkOptions
+from pytest_mlx.bench.floors import Peak
+from vllm_mlx.measure.comparison import Comparison
+from vllm_mlx.measure.device import Target
+from vllm_mlx.measure.stopping import StoppingRule
+from vllm_mlx.measure.timing import Timing
+from vllm_mlx.measure.workload import FirstCall, Workload
+
+
+@dataclass(frozen=True)
+class BuiltIn:
+    """What only a benchmark of the built-in suite has."""
+
+    kind: str
+    name: str
+    array_bytes: int | None
+    floor: float | None  # the least share of the peak
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    id: str
+    item: pytest.Item
+    fixture: Any  # pytest-benchmark's
+    target: Target
+    workload: Workload  # its first call has been made
+    first: FirstCall
+    identity: dict[str, str]  # of the workload: when it changes, there is no baseline
+    options: BenchmarkOptions
+    rule: StoppingRule
+    peak: Peak | None
+    built_in: BuiltIn | None = None
+    comparison: Comparison | None = None
+
+
+class Judge(Protocol):
+    def __call__(self, benchmark: Benchmark, time: Callable[[], Timing]) -> tuple[Timing, Verdict | None]:
+        """Call `time` once or more. Return the timing that stands, and its verdict if it gets one."""

@@ -1,0 +1,81 @@
+"""From a benchmark to its Result, for the fixture and the built-in suite alike."""
+
+from typing import Any
+
+from pytest_mlx.analysis.roofline import Rates, Roofline, find_rates, find_roofline
+from pytest_mlx.analysis.verdicts import Verdict
+from pytest_mlx.bench.benchmark import Benchmark
+from pytest_mlx.bench.ceilings import Ceilings
+from pytest_mlx.bench.failures import find_failure
+from pytest_mlx.bench.session import Benchmarking
+from pytest_mlx.report.verdict_text import known_slowdown_causes, to_change
+from pytest_mlx.results.records import Result, Run
+from vllm_mlx.measure.timing import rounded, time_workload
+
+
+def measure(session: Benchmarking, benchmark: Benchmark) -> Result:
+    """Time it, judge it, and hand the result to the recorder."""
+    options, built_in, compared = benchmark.options, benchmark.built_in, benchmark.comparison
+    recorder, ceilings = session.recorder, session.ceilings(benchmark.target)
+    run = recorder.run  # its conditions are read before the device is busy
+
+    timing, verdict = session.judge(benchmark, lambda: time_workload(benchmark.workload, benchmark.rule))
+    peak_gbs = benchmark.peak.gbs if benchmark.peak else None
+    rates = find_rates(timing.seconds, options.bytes, options.flops, options.tokens, peak_gbs)
+    roofline = Roofline() if built_in else _roofline(benchmark, timing.seconds, rates, ceilings)
+    file, line = (None, None) if built_in else recorder.location(benchmark.item)
+
+    result = Result(
+        id=benchmark.id,
+        device=benchmark.target.name,
+        kind=built_in.kind if built_in else None,
+        name=built_in.name if built_in else None,
+        array_bytes=built_in.array_bytes if built_in else None,
+        file=file,
+        line=line,
+        workload=benchmark.identity,
+        seconds=timing.seconds,
+        samples=timing.samples,
+        rounds=len(timing.samples),
+        calls_per_sample=timing.calls_per_sample,
+        spread=rounded(timing.spread),
+        first_call_seconds=benchmark.first.seconds,
+        warmup_seconds=rounded(timing.warmup_seconds),
+        dispatch_seconds=ceilings.dispatch.call_seconds,
+        bytes=options.bytes,
+        flops=options.flops,
+        tokens=options.tokens,
+        **vars(rates),
+        **vars(roofline),
+        peak_memory_bytes=timing.peak_memory_bytes,
+        leak_bytes_per_call=timing.memory.leak_bytes,
+        speedup=compared.speedup if compared else None,
+        speedup_low=compared.low if compared else None,
+        speedup_high=compared.high if compared else None,
+        tolerance=options.tolerance,
+        **(_verdict_fields(verdict, run) if verdict else {}),
+        failure=find_failure(benchmark, timing, rates, roofline, verdict, session.options.fail_on, run),
+    )
+    recorder.hold(benchmark.item, benchmark.fixture, result)
+    return result
+
+
+def _roofline(benchmark: Benchmark, seconds: float, rates: Rates, ceilings: Ceilings) -> Roofline:
+    gbs = ceilings.bandwidth_gbs() if rates.bandwidth_gbs else None
+    gflops = ceilings.gflops(benchmark.first.dtype) if rates.gflops else None
+    return find_roofline(seconds, rates, benchmark.first.operations, gbs, gflops, ceilings.dispatch)
+
+
+def _verdict_fields(verdict: Verdict, run: Run) -> dict[str, Any]:
+    reasons = known_slowdown_causes(run.conditions) if verdict.time in ("slower", "inconclusive") else []
+    if verdict.accepted_reason:
+        reasons.append(f"accepted: {verdict.accepted_reason}")
+    return {
+        "verdict": verdict.time,
+        "reason": "; ".join(reasons) or None,
+        "change": to_change(verdict.change) if verdict.change else None,
+        "memory_verdict": verdict.memory,
+        "baseline_memory_bytes": verdict.baseline_memory_bytes,
+        "anchor": verdict.anchor,
+        "acceptances": verdict.acceptances,
+    }

@@ -1,0 +1,58 @@
+"""Warnings for a benchmark that probably does not measure what its author meant."""
+
+from pytest_mlx.bench.failures import describe_leak
+from pytest_mlx.report.formatting import rate
+from pytest_mlx.results.records import IMPOSSIBLE_SHARE, Result
+from vllm_mlx.measure.workload import FirstCall, Workload
+
+_BEYOND_CACHES_BYTES = 2**30
+_CONSTANTS_BYTES = 1024  # building a graph allocates its Python numbers
+_IMPOSSIBLE_CEILINGS = 30  # beyond any cache, and any number of CPU streams
+
+
+def warnings_for(workload: Workload, first: FirstCall, result: Result) -> list[str]:
+    messages = [unseen_work(workload, first, result.peak_memory_bytes or 0, result.dispatch_seconds)]
+    if result.leak_bytes_per_call:
+        messages.append(
+            f"{describe_leak(result.leak_bytes_per_call)}. "
+            "If that is state which should grow, pass it as an argument."
+        )
+    if (result.efficiency or 0) > IMPOSSIBLE_SHARE and (result.bytes or 0) >= _BEYOND_CACHES_BYTES:
+        messages.append(f"{rate(result)} is more than the {result.device}'s peak: check the declared bytes")
+    elif (result.ceiling_efficiency or 0) > _IMPOSSIBLE_CEILINGS:
+        messages.append(
+            f"{rate(result)} is far beyond what this device can do: check the declared bytes and flops, "
+            "and that the function computes its result rather than a view of an earlier one"
+        )
+    return [message for message in messages if message]
+
+
+def _does_work(workload: Workload, peak_bytes: int, dispatch_seconds: float | None) -> bool:
+    if peak_bytes > _CONSTANTS_BYTES:
+        return True
+    # A reduction that the function evaluates itself takes as little memory as a constant, but it waits.
+    for _ in range(3):
+        pending, seconds = workload.inspect_call()
+        if pending or not peak_bytes or seconds < (dispatch_seconds or 0) / 2:
+            return pending > 0
+    return True
+
+
+def unseen_work(
+    workload: Workload,
+    first: FirstCall,
+    peak_bytes: int,
+    dispatch_seconds: float | None,
+    subject: str = "the function",
+) -> str | None:
+    if _does_work(workload, peak_bytes, dispatch_seconds):
+        return None
+    if first.arrays:
+        return (
+            f"{subject} returns arrays that are already computed, so no MLX work is timed. "
+            "Build the result inside it: mlx_benchmark(lambda: a @ b)."
+        )
+    return (
+        f"no MLX work can be seen in {subject}. MLX is lazy: return the arrays that it computes, "
+        "or pass the state that it changes as an argument."
+    )

@@ -1,0 +1,117 @@
+"""Verdicts in words: the change, its interval, and what else differs from the baseline."""
+
+import statistics
+from collections.abc import Iterable, Mapping
+
+from pytest_mlx.analysis.differences import Difference, condition_differences, version_differences
+from pytest_mlx.analysis.verdicts import TimeChange
+from pytest_mlx.report.formatting import duration, percent, signed_percent, significant, size
+from pytest_mlx.results.records import Change, Past
+
+
+def to_change(change: TimeChange) -> Change:
+    """Return the stored form, in which the differences are text."""
+    return Change(
+        **vars(change.interval),
+        tolerance=change.tolerance,
+        seconds=change.seconds,
+        statistic=change.statistic,
+        baseline_seconds=change.baseline_seconds,
+        baseline_runs=change.baseline_runs,
+        baseline_commit=change.baseline_commit,
+        versions=tuple(map(describe_difference, change.versions)),
+        conditions=tuple(map(describe_difference, change.conditions)),
+    )
+
+
+def describe_difference(difference: Difference) -> str:
+    return f"{difference.name} {difference.before or 'unset'} -> {difference.after or 'unset'}"
+
+
+def describe_interval(change: Change) -> str:
+    """Like "+12.0% (+3.1% to +21.7%)"."""
+    return (
+        f"{signed_percent(change.estimate)} ({signed_percent(change.low)} to {signed_percent(change.high)})"
+    )
+
+
+def describe_times(change: Change, median_seconds: float) -> str:
+    """Like "1.00 ms -> 1.12 ms": the two times of which the change is the ratio."""
+    times = f"{duration(change.baseline_seconds)} -> {duration(change.seconds or median_seconds)}"
+    return f"fastest round {times}" if change.statistic == "fastest" else times
+
+
+def describe_change(change: Change, bytes_per_call: int | None = None) -> str:
+    """Return the body of a failure's message."""
+
+    def timed(seconds: float) -> str:
+        rate = f" ({significant(bytes_per_call / seconds / 1e9)} GB/s)" if bytes_per_call else ""
+        return duration(seconds) + rate
+
+    commit = f"commit {change.baseline_commit[:12]}" if change.baseline_commit else "commit unknown"
+    lines = [
+        f"{signed_percent(change.estimate)} (interval {signed_percent(change.low)} to "
+        f"{signed_percent(change.high)}; tolerance {percent(change.tolerance)})",
+        "fastest round "
+        * (change.statistic == "fastest")
+        + f"now {timed(change.baseline_seconds * (1 + change.estimate))}; "
+        f"baseline {timed(change.baseline_seconds)}, "
+        f"from {change.baseline_runs} saved run{'s' * (change.baseline_runs != 1)}, {commit}",
+        *change.versions,
+        *change.conditions,
+    ]
+    return "\n  ".join(lines)
+
+
+def describe_memory(verdict: str | None, peak_bytes: int | None, baseline_bytes: int | None) -> str:
+    return (
+        f"peak memory is {verdict}: {size(peak_bytes or 0)} against a baseline of {size(baseline_bytes or 0)}"
+    )
+
+
+def describe_sensitivity(changes: Iterable[Change]) -> str | None:
+    """Say how large a slowdown the history can show, if that is more than the tolerance."""
+    # A slowdown counts once the interval's lower end is above zero.
+    least = [(1 + one.estimate) / (1 + one.low) - 1 for one in changes if _is_wide(one)]
+    if not least:
+        return None
+    usual, most = percent(statistics.median(least)), percent(max(least))
+    return (
+        f"For {len(least)} benchmark{'s' * (len(least) != 1)}, this history is too short or too noisy for "
+        f"the tolerance: it can show a slowdown of {usual} or more{f' ({most} at worst)' * (most != usual)}. "
+        "--mlx-against=REF sees smaller ones."
+    )
+
+
+def _is_wide(change: Change) -> bool:
+    return change.low > -1 and (1 + change.estimate) / (1 + change.low) > 1 + change.tolerance
+
+
+def describe_step(before: Past, first: Past) -> str:
+    """Name what changed between the last run of one level and the first of the next."""
+    old, new = before.run, first.run
+    differences = (*version_differences(old.versions, new.versions), *condition_differences(old, new))
+    causes = list(map(describe_difference, differences))
+    if old.commit and new.commit and old.commit != new.commit:
+        causes.insert(0, f"commits {old.commit[:12]}..{new.commit[:12]}")
+    elif new.commit:
+        causes.insert(0, f"commit {new.commit[:12]}" + " (unchanged)" * bool(old.commit and not new.dirty))
+    if old.method != new.method:
+        causes.append("pytest-mlx's measuring method changed")
+    if first.result.workload != before.result.workload:
+        causes.append("the workload changed")
+    elif first.result.verdict == "new" and first.result.reason:
+        causes.append(first.result.reason)
+    return "; ".join(causes) or "no commit was recorded"
+
+
+def known_slowdown_causes(conditions: Mapping[str, str]) -> list[str]:
+    validation = any(
+        conditions.get(one, "0") != "0" for one in ("METAL_DEVICE_WRAPPER_TYPE", "MTL_DEBUG_LAYER")
+    )
+    known = {
+        "it runs on battery": conditions.get("power") == "battery",
+        "low power mode is on": "low power mode" in conditions,
+        "Metal's validation layer is on": validation,
+    }
+    return [text for text, holds in known.items() if holds]
