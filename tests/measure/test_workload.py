@@ -1,11 +1,15 @@
 """A made-up clock shows what lies between its readings, so nothing here depends on speed."""
 
+import asyncio
 import functools
+import itertools
+import types
 
 import mlx.core as mx
 import pytest
+from mlx import nn
 
-from vllm_mlx.measure.arrays import pending_operations
+from vllm_mlx.measure.arrays import find_arrays, pending_operations
 from vllm_mlx.measure.workload import Workload
 
 
@@ -146,3 +150,155 @@ def test_a_result_that_is_stored_in_the_closure_is_evaluated():
     workload.first_call()
     workload.time_round(1)
     assert pending_operations([store["latest"]]) == 0
+
+
+TOTAL = mx.zeros(2)
+
+
+def add_to_a_global():
+    global TOTAL
+    TOTAL = TOTAL + 1
+
+
+def steps_with_state():
+    """Functions that add 1 to state that they are not given, each with a way to read the state."""
+    box, rebound, in_place, traced = Box(mx.zeros(2)), mx.zeros(2), mx.zeros(2), {"total": mx.zeros(2)}
+    library, log, cache = types.ModuleType("library"), [], {}
+    library.step = add_to_a_global
+
+    def in_an_object():
+        box.value = box.value + 1
+
+    def in_a_cell():
+        nonlocal rebound
+        rebound = rebound + 1
+
+    def in_an_array():
+        in_place[:] = in_place + 1
+
+    def in_a_bounded_cache():
+        key = next(iter(cache), 0)
+        cache[key + 1] = cache.pop(key, mx.zeros(2)) + 1
+
+    def in_a_new_holder():
+        box.value = {"inner": [box.value["inner"][0] + 1 if type(box.value) is dict else box.value + 1]}
+
+    class Stepper:
+        def step(self):
+            add_to_a_global()
+
+        __call__ = step
+
+    stepper = Stepper()
+    compiled = mx.compile(lambda: traced.update(total=traced["total"] + 1), inputs=traced, outputs=traced)
+    return {
+        "object": (in_an_object, lambda: box.value),
+        "cell": (in_a_cell, lambda: rebound),
+        "array": (in_an_array, lambda: in_place),
+        "bounded cache": (in_a_bounded_cache, lambda: next(iter(cache.values()))),
+        "new holder": (in_a_new_holder, lambda: box.value["inner"][0]),
+        "list": (lambda: log.append(mx.zeros(2) + len(log)), lambda: log[-1]),
+        "global": (add_to_a_global, lambda: TOTAL),
+        "module": (lambda: library.step(), lambda: TOTAL),
+        "method": (lambda: stepper.step(), lambda: TOTAL),
+        "bound method": (stepper.step, lambda: TOTAL),
+        "callable object": (stepper, lambda: TOTAL),
+        "partial": (functools.partial(in_a_cell), lambda: rebound),
+        "comprehension": (lambda: [add_to_a_global() for _ in "x"], lambda: TOTAL),
+        "compiled": (compiled, lambda: traced["total"]),
+    }
+
+
+@pytest.mark.parametrize("passed", [False, True])
+@pytest.mark.parametrize("name", steps_with_state())
+def test_state_that_an_inner_function_changes_is_evaluated_after_each_call(name, passed):
+    step, read = steps_with_state()[name]
+    workload = Workload(lambda fn: fn(), [step]) if passed else Workload(lambda: step())
+    workload.first_call()
+    for _ in range(3):
+        before = read().tolist()
+        workload.run(1)
+        assert pending_operations([read()]) == 0
+        assert read().tolist() == [one + 1 for one in before]
+
+
+@pytest.mark.parametrize("pipelined", [False, True])
+@pytest.mark.parametrize("returns_the_model", [False, True])
+def test_only_the_arrays_that_a_call_changes_are_evaluated(returns_the_model, pipelined):
+    def step(model, x):
+        model.layers[7].bias = model.layers[7].bias + 1
+        return model.layers[0](x), model if returns_the_model else None
+
+    model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(100)))
+    workload = Workload(step, [model, mx.ones(2)], pipelined=pipelined)
+    workload.first_call()
+    workload.time_round(2)
+    arrays = workload.lazy_call()
+    assert len(arrays) == 2
+    assert arrays[1] is model.layers[7].bias
+
+
+def test_state_that_first_changes_on_a_later_call_is_charged_and_then_followed(clock, monkeypatch):
+    evaluate, box, calls = mx.eval, Box(mx.ones(2)), itertools.count()
+
+    def slow_eval(*arrays):
+        clock.now += pending_operations(find_arrays(arrays))
+        evaluate(*arrays)
+
+    monkeypatch.setattr(mx, "eval", slow_eval)
+    workload = Workload(lambda: box.double() if next(calls) else None, clock=clock)
+    workload.first_call()
+    assert workload.run(1) == 0
+    assert workload.watch_state() == workload.run(1) > 0
+
+
+@pytest.mark.parametrize(("queued", "expected"), [(0, 2), (50, 52)])
+def test_a_function_that_evaluates_is_charged_only_for_work_it_left_running(monkeypatch, queued, expected):
+    now, running = [0], []
+
+    def fn():
+        now[0] += 2
+        running.append(queued)
+
+    def synchronize():
+        now[0] += 10 + sum(running)
+        running.clear()
+
+    monkeypatch.setattr(mx, "synchronize", synchronize)
+    workload = Workload(fn, clock=lambda: now[0])
+    assert workload.first_call().seconds == workload.time_round(1) == workload.time_round(4) == expected
+
+
+@pytest.mark.parametrize("in_a_running_loop", [False, True])
+@pytest.mark.parametrize("kind", ["coroutine", "generator", "nested"])
+def test_async_code_is_run_and_its_arrays_are_evaluated(clock, kind, in_a_running_loop):
+    async def coroutine():
+        async with asyncio.timeout(60):
+            await asyncio.sleep(0)
+        clock.now += 3
+        return clock.watch(mx.ones(1) + 1)
+
+    async def generator():
+        yield await coroutine()
+
+    def measure():
+        fn = {"coroutine": coroutine, "generator": generator, "nested": lambda: (coroutine(),)}[kind]
+        workload = Workload(fn, clock=clock)
+        first = workload.first_call()
+        assert find_arrays(first.output)[0].tolist() == [2]
+        assert (first.seconds, workload.time_round(2), clock.pending[-1]) == (3, 3, 0)
+
+    async def async_test():
+        task = asyncio.current_task()
+        measure()
+        await asyncio.sleep(0)
+        assert asyncio.current_task() is task
+
+    asyncio.run(async_test()) if in_a_running_loop else measure()
+
+
+def test_an_async_setup_is_awaited():
+    async def setup():
+        return (mx.ones(1),)
+
+    assert Workload(lambda x: x + 1, setup=setup).first_call().output.tolist() == [2]

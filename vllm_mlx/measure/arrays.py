@@ -7,6 +7,7 @@ import inspect
 import io
 import itertools
 import logging
+import operator
 import types
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Container, Iterable, Iterator
@@ -14,65 +15,75 @@ from typing import Any
 
 import mlx.core as mx
 
+from vllm_mlx.measure.counting.graph import UnreadableError, list_operations, names_of
+from vllm_mlx.measure.event_loop import complete, is_async
+
 MAX_GENERATED_ITEMS = 1_000_000
-_PLAIN = frozenset({int, float, complex, bool, str, bytes, type(None)})
+PLAIN = frozenset({int, float, complex, bool, str, bytes, type(None)})
 # Through these, everything in the process could be reached.
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.FrameType, logging.Logger)
-_SEQUENCES: tuple[Any, ...] = (list, tuple, set, frozenset, deque, type({}.values()), type({}.items()))
+_OPAQUE_PACKAGES = ("_pytest", "pluggy", "pytest_mlx", "asyncio")
+_COLLECTIONS: tuple[Any, ...] = (set, frozenset, type({}.values()), type({}.items()))
+_MAX_DRAINED_DEPTH = 32
+
+Reader = Callable[[Any, Any], Any]  # gives a holder's part by its key
+Parts = Iterator[tuple[Reader, Iterable[tuple[Any, object]]]]  # groups of (key, part)
 
 
 def find_arrays(root: object, skipped: Container[int] = ()) -> list[mx.array]:
+    """Each array under `root` once, less those under an object with a skipped id."""
     if type(root) is mx.array:
         return [root]
-    return [one for one in reachable(root, skipped) if isinstance(one, mx.array)]
-
-
-def barren_parts(root: object) -> dict[int, object]:
-    """By id, the objects under `root` from which no array can be reached."""
-    objects = {id(one): one for one in reachable(root)}
-    holders = defaultdict(list)
-    for key, one in objects.items():
-        for part in _parts(one):
-            holders[id(part)].append(key)
-    fruitful = [key for key, one in objects.items() if isinstance(one, mx.array)]
-    while fruitful:
-        if objects.pop(key := fruitful.pop(), None) is not None:
-            fruitful += holders[key]
-    return objects
-
-
-def reachable(root: object, skipped: Container[int] = ()) -> Iterator[object]:
-    """Each object under `root` once, the nearest first, less those with a skipped id. No property is run."""
+    arrays, queue = [], [root]
     seen: dict[int, object] = {}  # held, or a later object could take a dead one's id
-    queue = deque([root])
-    while queue:
-        one = queue.popleft()
-        if type(one) in _PLAIN or id(one) in seen or id(one) in skipped:
+    for one in queue:
+        if type(one) in PLAIN or id(one) in seen or id(one) in skipped:
             continue
         seen[id(one)] = one
-        yield one
-        queue.extend(_parts(one))
+        if isinstance(one, mx.array):
+            arrays.append(one)
+        else:
+            queue += [part for _, parts in parts_of(one) for _, part in parts]
+    return arrays
 
 
-def _parts(one: Any) -> Iterable[object]:
+def parts_of(one: Any) -> Parts:
+    """An object's items and attributes, and how to read each again. No property is run."""
     kind: Any = type(one)
-    if kind is mx.array or issubclass(kind, _OPAQUE):
-        return ()
-    parts: list[object] = []
+    if _is_opaque(kind):
+        return
     if issubclass(kind, dict):
-        parts += dict.values(one)
+        yield dict.get, dict.items(one)
     elif kind is types.MappingProxyType:
-        parts += one.values()
-    elif issubclass(kind, _SEQUENCES):
-        parts += one
+        yield operator.getitem, one.items()
+    elif issubclass(kind, list | tuple | deque):
+        yield operator.getitem, enumerate(one)
+    elif issubclass(kind, _COLLECTIONS):
+        yield _read_all, [(None, list(one))]
     if kind.__dictoffset__:
-        parts += object.__getattribute__(one, "__dict__").values()
-    for slot in _slots(kind):
-        try:
-            parts.append(slot.__get__(one))
-        except AttributeError:  # not set yet
-            continue
-    return parts
+        yield read_attribute, object.__getattribute__(one, "__dict__").items()
+    if slots := _slots(kind):
+        yield _read_slot, [(slot, _read_slot(one, slot)) for slot in slots]
+
+
+def read_attribute(one: object, name: str) -> object:
+    return object.__getattribute__(one, "__dict__")[name]
+
+
+def _read_all(one: Iterable[object], _: None) -> list[object]:
+    return list(one)
+
+
+def _read_slot(one: object, slot: Any) -> object:
+    try:
+        return slot.__get__(one)
+    except AttributeError:  # not set yet
+        return None
+
+
+@functools.cache
+def _is_opaque(kind: type) -> bool:
+    return issubclass(kind, _OPAQUE) or str(kind.__module__).partition(".")[0] in _OPAQUE_PACKAGES
 
 
 @functools.cache
@@ -81,36 +92,33 @@ def _slots(kind: type) -> list[Any]:
     return [one for one in members if isinstance(one, types.MemberDescriptorType)]
 
 
-def bound_state(fn: Callable[..., object]) -> list[object]:
-    """What a callable passes to itself: a method's object, a partial's arguments, a module's parameters."""
-    if isinstance(fn, functools.partial):
-        return [*bound_state(fn.func), *fn.args, *fn.keywords.values()]
-    return [fn.__self__] if inspect.ismethod(fn) else [fn]
+def drain(value: Any) -> Any:
+    """`value` with each iterator in it run into a list and each coroutine awaited; itself if it has none."""
+    done: dict[int, tuple[object, object]] = {}  # by id: the original, held, and what it became
+
+    def drained(one: Any, depth: int) -> Any:
+        if type(one) is mx.array or type(one) in PLAIN or depth > _MAX_DRAINED_DEPTH:
+            return one
+        if id(one) not in done:
+            done[id(one)] = one, one  # for a link back to it
+            done[id(one)] = one, _drained(one, lambda part: drained(part, depth + 1), outermost=not depth)
+        return done[id(one)][1]
+
+    try:
+        return drained(value, 0)
+    finally:
+        done.clear()  # the closure is a cycle, and would hold the arrays until the collector ran
 
 
-def captured(fn: Callable[..., object]) -> list[object]:
-    """The closure, defaults and globals that a function names."""
-    fn = fn.func if isinstance(fn, functools.partial) else fn
-    if not isinstance(fn, types.FunctionType):
-        return []
-    values = [fn.__defaults__, *(fn.__globals__.get(name) for name in fn.__code__.co_names)]
-    for cell in fn.__closure__ or ():
-        try:
-            values.append(cell.cell_contents)
-        except ValueError:  # not assigned yet
-            continue
-    return values
-
-
-def drain(value: Any, depth: int = 8) -> Any:
-    """`value` with each iterator in it run into a list; the same object if it holds none."""
-    if type(value) is mx.array or type(value) in _PLAIN or not depth:
-        return value
+def _drained(value: Any, drain_part: Callable[[Any], Any], outermost: bool) -> Any:
+    # A future inside a result belongs to whoever made it.
+    if is_async(value) and (outermost or inspect.iscoroutine(value) or inspect.isasyncgen(value)):
+        return drain_part(complete(value, MAX_GENERATED_ITEMS)[0])
     if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
         items = list(itertools.islice(value, MAX_GENERATED_ITEMS + 1))
         if len(items) > MAX_GENERATED_ITEMS:
             raise ValueError(f"the function returned a generator of over {MAX_GENERATED_ITEMS:,} items")
-        return drain(items, depth)
+        return drain_part(items)
     if isinstance(value, list | tuple):
         parts: dict[Any, Any] = dict(enumerate(value))
     elif type(value) in (dict, OrderedDict, defaultdict):
@@ -119,7 +127,7 @@ def drain(value: Any, depth: int = 8) -> Any:
         parts = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     else:
         return value
-    changed = {key: new for key, old in parts.items() if (new := drain(old, depth - 1)) is not old}
+    changed = {key: new for key, old in parts.items() if (new := drain_part(old)) is not old}
     return _rebuilt(value, parts, changed) if changed else value
 
 
@@ -135,8 +143,18 @@ def _rebuilt(value: Any, parts: dict[Any, Any], changed: dict[Any, Any]) -> Any:
 
 
 def pending_operations(arrays: list[mx.array]) -> int:
-    """How many operations have still to run for these arrays."""
-    graph = io.StringIO()
-    if arrays:
-        mx.export_to_dot(graph, *arrays)
-    return graph.getvalue().count("shape=rectangle")
+    """How many operations have still to run for these arrays; one each if MLX's graph cannot be read."""
+    try:
+        return len(list_operations(arrays).nodes) if arrays else 0
+    except UnreadableError:
+        return len(arrays)
+
+
+def pending_arrays(arrays: list[mx.array]) -> list[mx.array]:
+    """Those that are not computed yet; all of them if MLX's graph cannot be read."""
+    try:
+        return (
+            list(itertools.compress(arrays, (pending for _, pending in names_of(arrays)))) if arrays else []
+        )
+    except UnreadableError:
+        return arrays

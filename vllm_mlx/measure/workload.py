@@ -1,7 +1,8 @@
 """A function with its arguments, run so that all of its work lies between two readings of the clock."""
 
-import itertools
+import contextlib
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,20 +10,14 @@ from typing import Any
 
 import mlx.core as mx
 
-from vllm_mlx.measure.arrays import (
-    barren_parts,
-    bound_state,
-    captured,
-    drain,
-    find_arrays,
-    pending_operations,
-    reachable,
-)
+from vllm_mlx.measure.arrays import MAX_GENERATED_ITEMS, drain, find_arrays, pending_operations
+from vllm_mlx.measure.closures import bound_state
+from vllm_mlx.measure.event_loop import complete, is_async
+from vllm_mlx.measure.state import ChangingState, Search
 
 Clock = Callable[[], float]
-# A closure can lead to a whole application; its own inputs are among the nearest objects.
-_MAX_CAPTURED_OBJECTS = 20_000
-_SMALL_STATE_OBJECTS = 50
+_SECONDS_BETWEEN_SEARCHES = 20  # for each second that one takes
+_NEAREST_OBJECTS = 50
 
 
 @dataclass(frozen=True)
@@ -50,9 +45,10 @@ class Workload:
     ) -> None:
         self._fn, self._args, self._kwargs = fn, tuple(args), dict(kwargs or {})
         self._setup, self._flush, self._clock = setup, flush, clock
-        self._state: list[object] = []
-        self._enclosed: list[object] = []  # evaluated like state, but what it gathers is a leak
-        self._barren: dict[int, object] = {}
+        self._state = ChangingState()
+        self._next_search = 0.0
+        # A function may return its model, most of which it has not changed.
+        self._holders = weakref.WeakValueDictionary[int, object]()
         self._streams: list[mx.Stream] = []
         self._lazy = self._generates = False
         self.pipelined = pipelined
@@ -67,7 +63,7 @@ class Workload:
         return self._setup is not None
 
     def inputs(self) -> list[mx.array]:
-        return [one for one in self._within_reach() if type(one) is mx.array]
+        return self._search().arrays()
 
     def first_call(self) -> FirstCall:
         self.prepare_first()
@@ -77,19 +73,15 @@ class Workload:
         self._prepare(first=True)
 
     def run_first(self) -> FirstCall:
+        returned, seconds = self._call()
         start = self._clock()
-        returned = self._fn(*self._args, **self._kwargs)
         output = drain(returned)
-        paused = self._clock()
-        outputs = find_arrays(output)
-        self._enclosed = self._enclosed_with_pending_work()
-        self.watch_state()
-        arrays = self._arrays(output)
+        seconds += self._clock() - start
+        self._learn_state()
+        outputs, arrays = find_arrays(output), self._arrays(output)
         operations = pending_operations(arrays)
-        start += self._clock() - paused
         self._generates, self._lazy = output is not returned, operations > 0
-        self._wait(arrays)
-        seconds = self._clock() - start
+        seconds += self._evaluate(arrays) + self._wait_for_the_rest()
         largest = max(outputs, key=lambda one: one.nbytes, default=None)
         dtype = None if largest is None else str(largest.dtype).rpartition(".")[2]
         return FirstCall(output, seconds, operations, len(outputs), dtype)
@@ -102,34 +94,40 @@ class Workload:
     def time_round(self, calls: int) -> float:
         """Seconds per call."""
         self.prepare()
-        return self.run(calls) / calls
+        seconds = self.run(calls)
+        if time.perf_counter() >= self._next_search:
+            seconds += self.watch_state()
+        return seconds / calls
 
     def run(self, calls: int) -> float:
-        return self._run_queued(calls) if self.pipelined else sum(self._run_one() for _ in range(calls))
+        """Seconds for all the calls."""
+        seconds = self._run_queued(calls) if self.pipelined else sum(self._run_one() for _ in range(calls))
+        return seconds + self._wait_for_the_rest()
+
+    def lazy_call(self) -> list[mx.array]:
+        """Call the function, and return the arrays that a timed call would evaluate next."""
+        return self._arrays(self._call()[0])
 
     def inspect_call(self) -> tuple[int, float]:
         """One more call: the operations that it leaves to evaluate, and how long it takes to return."""
         self.prepare()
-        start = self._clock()
-        output = self._call()
-        seconds = self._clock() - start
+        output, seconds = self._call()
         arrays = self._arrays(output)
         pending = pending_operations(arrays)
-        self._wait(arrays)
+        mx.eval(arrays)
+        self.synchronize()
         return pending, seconds
 
-    def watch_state(self) -> None:
-        """Note where the arguments hold arrays, so that a call need not search all of a large object."""
-        barren = barren_parts([self._passed(), self._enclosed])
-        self._barren = barren if len(barren) > _SMALL_STATE_OBJECTS else {}
-        self._state = [one for one in self._passed() if find_arrays(one, barren)]
+    def watch_state(self) -> float:
+        """Evaluate changed state that was missed, and from now on after each call. Returns the seconds."""
+        return self._evaluate(self._learn_state())
 
     @property
     def arguments(self) -> dict[str, object]:
         return {str(position): one for position, one in enumerate(self._args)} | self._kwargs
 
     def state_bytes(self) -> int:
-        return sum(one.nbytes for one in find_arrays(self._state))
+        return sum(one.nbytes for one in find_arrays(self._passed()))
 
     def synchronize(self) -> None:
         mx.synchronize()
@@ -138,58 +136,81 @@ class Workload:
 
     def _prepare(self, first: bool) -> None:
         given = self._setup() if self._setup else None
+        if is_async(given):
+            given = drain(given)
         if isinstance(given, tuple):
             # pytest-benchmark's setup functions return (args, kwargs).
             paired = len(given) == 2 and isinstance(given[0], tuple | list) and type(given[1]) is dict
             self._args, self._kwargs = (tuple(given[0]), given[1]) if paired else (given, self._kwargs)
         if first or self._setup:
-            objects = self._within_reach()
-            self._streams = [one for one in objects if type(one) is mx.Stream]
-            mx.eval([one for one in objects if type(one) is mx.array], find_arrays(given))
-            if self._state:
-                self._state = self._passed()
+            search = self._search()
+            self._streams = [one for one in search.objects if type(one) is mx.Stream]
+            mx.eval(search.arrays(), find_arrays(given))
             self.synchronize()
         if self._flush:
             self._flush()
 
-    def _within_reach(self) -> list[object]:
-        nearby = itertools.islice(reachable(captured(self._fn)), _MAX_CAPTURED_OBJECTS)
-        return list({id(one): one for one in (*reachable(self._passed()), *nearby)}.values())
+    def _search(self) -> Search:
+        return Search(self._passed(), self._fn)
+
+    def _learn_state(self) -> list[mx.array]:
+        start = time.perf_counter()
+        search = self._search()
+        pending = self._state.learn(search)
+        self._holders.clear()
+        for one in search.objects[:_NEAREST_OBJECTS]:
+            with contextlib.suppress(TypeError):  # it has no weak references
+                if type(one) is not mx.array:
+                    self._holders[id(one)] = one
+        now = time.perf_counter()
+        self._next_search = now + _SECONDS_BETWEEN_SEARCHES * (now - start)
+        return pending
 
     def _passed(self) -> list[object]:
         return [*self._args, *self._kwargs.values(), *bound_state(self._fn)]
 
-    def _call(self) -> object:
+    def _call(self) -> tuple[Any, float]:
+        start = self._clock()
         output = self._fn(*self._args, **self._kwargs)
-        return drain(output) if self._generates else output
+        seconds = self._clock() - start
+        if type(output) is not mx.array and is_async(output):
+            output, awaited = complete(output, MAX_GENERATED_ITEMS, self._clock)
+            seconds += awaited
+        if self._generates:
+            start = self._clock()
+            output = drain(output)
+            seconds += self._clock() - start
+        return output, seconds
 
     def _arrays(self, output: object) -> list[mx.array]:
-        changing = self._state or self._enclosed
-        return find_arrays([output, self._state, self._enclosed] if changing else output, self._barren)
+        returned = find_arrays(output, self._holders)
+        return returned + self._state.arrays(self._passed(), self._fn) if self._state else returned
 
-    def _enclosed_with_pending_work(self) -> list[object]:
-        def nearby_arrays(value: object) -> list[mx.array]:
-            nearby = itertools.islice(reachable(value), _MAX_CAPTURED_OBJECTS)
-            return [one for one in nearby if type(one) is mx.array]
-
-        return [value for value in captured(self._fn) if pending_operations(nearby_arrays(value))]
+    def _evaluate(self, arrays: list[mx.array]) -> float:
+        if not arrays:
+            return 0.0
+        start = self._clock()
+        mx.eval(*arrays)
+        return self._clock() - start
 
     def _run_one(self) -> float:
-        start = self._clock()
-        output = self._call()
-        if not self._lazy:  # the function may have queued work that it did not return
-            self.synchronize()
-        # The device is idle now, so our search for arrays is not the code's time.
-        returned = self._clock()
-        arrays = self._arrays(output)
-        found = self._clock()
-        mx.eval(arrays)
-        return self._clock() - found + returned - start
+        output, seconds = self._call()
+        return seconds + self._evaluate(self._arrays(output))  # our search for arrays is not the code's time
 
-    def _wait(self, arrays: list[mx.array]) -> None:
-        mx.eval(arrays)
-        if not self._lazy:
-            self.synchronize()
+    def _wait_for_the_rest(self) -> float:
+        """The seconds until work has ended that the function queued itself and did not return.
+
+        Synchronizing costs something even when nothing is queued, on Metal a whole submission. A second,
+        idle one tells how much, and that part is not the function's.
+        """
+        if self._lazy:
+            return 0.0
+        start = self._clock()
+        self.synchronize()
+        ended = self._clock()
+        self.synchronize()
+        waited, idle = ended - start, self._clock() - ended
+        return waited - idle if waited > 2 * idle else 0.0
 
     def _run_queued(self, calls: int) -> float:
         queue: deque[list[mx.array]] = deque()
@@ -197,7 +218,7 @@ class Workload:
         for _ in range(calls):
             if len(queue) >= self.in_flight:
                 mx.eval(queue.popleft())
-            queue.append(self._arrays(self._call()))
+            queue.append(self.lazy_call())
             mx.async_eval(queue[-1])
-        self._wait([one for arrays in queue for one in arrays])
+        mx.eval(list(queue))
         return self._clock() - start
