@@ -58,6 +58,8 @@ def _rows(hardware: HardwareInfo) -> dict[str, str | None]:
         "Rosetta": "yes: MLX needs an arm64 Python" if hardware.rosetta else None,
         "CPU cores": _cpu_cores(hardware),
         "GPU": hardware.device_name if hardware.has_gpu else None,
+        "GPU fault": hardware.gpu_error,
+        "Matrix units": {True: "yes", False: "no", None: _UNKNOWN}[hardware.nax] if apple else None,
         "GPU cores": _gpu_cores(hardware) if apple else None,
         "Memory": _gib(hardware.total_memory_gb) or _UNKNOWN,
         "GPU memory": None if apple else _gib(hardware.gpu_memory_gb),

@@ -90,6 +90,6 @@ def benchmark_device(config: pytest.Config) -> str:
         return "cpu"
     if hardware.has_gpu:
         return "gpu"
-    if wanted == "gpu" or hardware.apple_silicon:
+    if wanted == "gpu" or hardware.apple_silicon or hardware.gpu_error:
         raise pytest.UsageError(f"--mlx-device={wanted}: {gpu_problem(hardware)}")
     return "cpu"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING
 
 from pytest_mlx.machine.identity import virtual_macos
@@ -9,13 +10,20 @@ from pytest_mlx.machine.identity import virtual_macos
 if TYPE_CHECKING:
     from vllm_mlx.hardware import HardwareInfo
 
+_NO_METAL_DEVICE = re.compile(r"no Metal device|Failed to load device", re.IGNORECASE)
+_OLD_MACOS = re.compile(r"1[1-3]\b")
+
 
 def mlx_problem(hardware: HardwareInfo) -> str | None:
-    """Why MLX does not run on this machine and what to install, in one line; None if it runs."""
+    """Why MLX does not run on this machine and what to do, in one line; None if it runs."""
     if hardware.backend:
         return None
     if hardware.rosetta:
         advice = "this Python runs under Rosetta, and MLX needs an arm64 Python: install one, then pytest-mlx"
+    elif _NO_METAL_DEVICE.search(hardware.mlx_error or ""):
+        advice = "MLX needs one even for the CPU: run outside any sandbox, or on another runner"
+    elif hardware.apple_silicon and _OLD_MACOS.match(hardware.os_version or ""):
+        advice = f"MLX needs macOS 14 or later, and this is {hardware.os_version}"
     elif hardware.apple_silicon:
         advice = "install it with: pip install --upgrade mlx"
     elif hardware.system == "Linux":
@@ -26,6 +34,8 @@ def mlx_problem(hardware: HardwareInfo) -> str | None:
 
 
 def gpu_problem(hardware: HardwareInfo) -> str:
+    if hardware.gpu_error:
+        return f"this machine's GPU cannot run a kernel ({hardware.gpu_error}); --mlx-device=cpu uses the CPU"
     if hardware.apple_silicon:
         return "MLX sees no Metal device on this Mac; --mlx-device=cpu uses the CPU"
     return 'MLX sees no GPU; an NVIDIA one needs: pip install "pytest-mlx[cuda]"'

@@ -10,6 +10,8 @@ from vllm_mlx.hardware.snapshot import CPU_TIERS, Snapshot
 _VIRTUAL_SUFFIX = re.compile(r"\(virtual\)\s*$", re.IGNORECASE)
 _POWER_SOURCES = {"ac power": "ac", "battery power": "battery", "ups power": "ups"}
 _LOW_POWER_MODE = 1  # pmset's other modes are automatic (0) and high power (2)
+_FIRST_NAX_GENERATION = {"M": 5, "A": 19}
+_FIRST_NAX_MACOS = (26, 2)
 
 
 def detect(snapshot: Snapshot, chips: ChipTable | None = None) -> HardwareInfo:
@@ -57,6 +59,8 @@ def detect(snapshot: Snapshot, chips: ChipTable | None = None) -> HardwareInfo:
         low_power_mode=None if power_mode is None else power_mode == _LOW_POWER_MODE,
         mlx_version=snapshot.mlx.get("version"),
         mlx_error=snapshot.mlx.get("error"),
+        gpu_error=snapshot.mlx.get("gpu_error"),
+        nax=_nax(snapshot, chip, virtual),
     )
 
 
@@ -140,6 +144,20 @@ def _backend(snapshot: Snapshot) -> str | None:
     return (
         "cuda" if "total_memory" in snapshot.gpu or "NVIDIA" in snapshot.gpu.get("device_name", "") else None
     )
+
+
+def _nax(snapshot: Snapshot, chip: Chip | None, virtual: bool | None) -> bool | None:
+    """MLX's own answer. An older MLX or machine file has none: then the chip and macOS decide."""
+    if "nax" in snapshot.mlx:
+        return bool(snapshot.mlx["nax"])
+    if _backend(snapshot) != "metal":
+        return False
+    if chip is None:
+        return None
+    macos = tuple(map(int, re.findall(r"\d{1,4}", snapshot.os_version or "")))
+    if chip.generation < _FIRST_NAX_GENERATION[chip.family] or (macos and macos < _FIRST_NAX_MACOS):
+        return False
+    return None if virtual else True  # a guest's GPU need not pass the units on
 
 
 def _nvml_peak_gbs(snapshot: Snapshot) -> float | None:

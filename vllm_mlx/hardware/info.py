@@ -38,6 +38,8 @@ class HardwareInfo:
     mlx_version: str | None = None
     mlx_error: str | None = None
     simulated: bool = False
+    gpu_error: str | None = None  # why a GPU that MLX lists ran no kernel; the backend is then "cpu"
+    nax: bool | None = None  # whether MLX can use an Apple GPU's matrix units (neural accelerators)
 
     @property
     def chip(self) -> Chip | None:
@@ -47,6 +49,10 @@ class HardwareInfo:
     @property
     def apple_silicon(self) -> bool:
         return self.chip is not None
+
+    @property
+    def macos(self) -> bool:
+        return self.apple_silicon or (self.system or "").lower() == "darwin"
 
     @property
     def has_gpu(self) -> bool:

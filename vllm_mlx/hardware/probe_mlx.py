@@ -31,6 +31,8 @@ def probe(base: Snapshot, timeout_seconds: float = TIMEOUT_SECONDS) -> Snapshot:
     for line in output.decode(errors="replace").splitlines():
         if _MARK in line:
             sections.update(json.loads(line.partition(_MARK)[2]))
+    if sections["mlx"].get("gpu_error") == "":
+        sections["mlx"]["gpu_error"] = failure
     return replace(base, **sections)
 
 

@@ -1,7 +1,6 @@
 """The script that probe_mlx runs. Each section is printed at once, so a later crash cannot lose it."""
 
 import json
-import re
 import sys
 from typing import Any
 
@@ -16,14 +15,28 @@ def report(**sections: dict[str, Any]) -> None:
 def ask_mlx() -> dict[str, Any]:
     import mlx.core as mx
 
+    metal = mx.metal.is_available()  # a constant of the build
     gpu: dict[str, Any] = dict(mx.device_info(mx.gpu)) if mx.device_count(mx.gpu) else {}
-    backend = "cpu" if not gpu else "metal" if mx.metal.is_available() else "cuda"
+    if metal and not gpu:  # the Metal build keeps even the CPU's arrays in Metal's buffers
+        raise RuntimeError("no Metal device is available")
     with mx.stream(mx.cpu):
         mx.eval(mx.array([1]) + 1)
-    report(
-        mlx={"version": getattr(mx, "__version__", None), "backend": backend},
-        gpu={key: value for key, value in gpu.items() if key not in _LEFT_OUT},
-    )
+    facts = {"version": getattr(mx, "__version__", None), "backend": "cpu"}
+    if not gpu:
+        report(mlx=facts)
+        return gpu
+
+    # A listed GPU counts only once it has run a kernel. The parent fills in the error if that crashes.
+    report(mlx=facts | {"gpu_error": ""}, gpu={key: gpu[key] for key in gpu if key not in _LEFT_OUT})
+    try:
+        with mx.stream(mx.gpu):
+            mx.eval(mx.array([1]) + 1)
+    except Exception as error:
+        report(mlx=facts | {"gpu_error": one_line(error)})
+        return {}
+    if metal and hasattr(mx.metal, "is_nax_available"):
+        facts["nax"] = mx.metal.is_nax_available()
+    report(mlx=facts | {"backend": "metal" if metal else "cuda"})
     return gpu
 
 
@@ -46,7 +59,11 @@ def ask_nvml(pci_bus_id: str) -> None:
 def describe(error: Exception) -> str:
     if isinstance(error, ModuleNotFoundError) and error.name in ("mlx", "mlx.core"):
         return "MLX is not installed"
-    return "MLX cannot start: " + re.sub(r"\s+", " ", str(error))[:200]
+    return f"MLX cannot start: {one_line(error)}"
+
+
+def one_line(error: Exception) -> str:
+    return " ".join(str(error).split())[:200] or type(error).__name__
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ _SCHEMA: dict[str, Any] = {
     "sysctl": SYSCTL_TYPES,
     "power": {"source": str, "mode": int},
     "host": {"cpu_model": str, "cpus": int, "memory_bytes": int, "memory_limit_bytes": int, "virtual": bool},
-    "mlx": {"version": str, "backend": ("metal", "cuda", "cpu"), "error": str},
+    "mlx": {"version": str, "backend": ("metal", "cuda", "cpu"), "error": str, "gpu_error": str, "nax": bool},
     "gpu": {
         "device_name": str,
         "memory_size": int,
