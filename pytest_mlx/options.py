@@ -21,13 +21,16 @@ DEFAULT_TOLERANCE = 0.05
 _SWITCHES = {
     "bench": "Run the built-in suite, time mlx_benchmark tests, and judge both against profile and history.",
     "save": "Add this run to the history.",
+    "operators": "Add attention, quantized matmul and other operators of real models to the built-in suite.",
+    "isolate": "Seed MLX, NumPy and random before each test; restore MLX's device, streams and limits after.",
 }
 _FLAGS = {
     "suite": ("on|off|only", "The built-in suite beside your tests (default), left out, or alone."),
     "device": ("auto|gpu|cpu", "The device to run on (default: auto)."),
+    "tf32": ("on|off", "Whether float32 products may use TF32 (default: MLX decides)."),
     "min-efficiency": ("PCT", "Fail when the best bandwidth is below this share of peak."),
     "peak-bandwidth": ("GBS", "The peak bandwidth of a machine that has no profile, in GB/s."),
-    "simulate": ("CHIP|FILE", "Select tests as that chip or machine file would."),
+    "simulate": ("CHIP|cuda|cpu|FILE", "Select tests as that chip, Linux backend or machine file would."),
     "expect": ("SPEC", "Stop at once unless this machine matches the chip spec."),
     "fail-on": ("skip,new,inconclusive", "Also fail on a hardware skip, on no baseline, or on no verdict."),
     "history": ("DIR", f"The folder of saved runs (default: {DEFAULT_HISTORY} in the rootdir)."),
@@ -43,6 +46,9 @@ _ENVIRONMENT = {"device": "PYTEST_MLX_DEVICE", "simulate": "PYTEST_MLX_SIMULATE"
 class Options(NamedTuple):
     bench: bool
     save: bool
+    operators: bool
+    isolate: bool
+    tf32: bool | None
     suite: str
     device: str
     min_efficiency: float | None  # a fraction, like tolerance
@@ -79,6 +85,14 @@ def get_options(config: pytest.Config) -> Options:
     return config.stash[_OPTIONS]
 
 
+def early_tf32(config: pytest.Config) -> bool | None:
+    """--mlx-tf32 before the command line is fully parsed. A bad value is left for get_options to report."""
+    try:
+        return _parse_on_off(config.known_args_namespace.mlx_tf32 or config.getini("mlx_tf32"))
+    except (TypeError, ValueError):
+        return None
+
+
 class _Setting(NamedTuple):
     text: str
     source: str
@@ -104,6 +118,9 @@ def _parse(config: pytest.Config) -> Options:
     return Options(
         bench=switches["bench"],
         save=switches["save"],
+        operators=switches["operators"],
+        isolate=switches["isolate"],
+        tf32=read("tf32", _parse_on_off),
         suite=read("suite", lambda text: values.parse_choice(text, SUITES)) or "on",
         device=read("device", lambda text: values.parse_choice(text, DEVICES)) or "auto",
         min_efficiency=read("min-efficiency", values.parse_share),
@@ -153,3 +170,7 @@ def _filled(text: str) -> str:
 
 def _parse_fail_on(text: str) -> frozenset[str]:
     return frozenset(values.parse_choice(word, FAIL_ON) for word in text.replace(",", " ").split())
+
+
+def _parse_on_off(value: object) -> bool:
+    return values.parse_choice(value, ("on", "off")) == "on"

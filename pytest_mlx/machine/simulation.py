@@ -12,10 +12,14 @@ from vllm_mlx.hardware.info import HardwareInfo
 from vllm_mlx.hardware.snapshot import Snapshot, read_machine_file
 
 _VIRTUAL = re.compile(r"\(\s*virtual\s*\)$", re.IGNORECASE)
+_LINUX = {
+    "cuda": Snapshot(system="Linux", mlx={"backend": "cuda"}, gpu={"device_name": "NVIDIA GPU"}),
+    "cpu": Snapshot(system="Linux", mlx={"backend": "cpu"}, host={"cpu_model": "Linux CPU"}),
+}
 
 
 def simulate(text: str, folder: Path, chips: ChipTable) -> HardwareInfo:
-    """From a chip's name or a machine file. Raises ValueError."""
+    """From a chip's name, "cuda", "cpu" or a machine file. Raises ValueError."""
     return replace(detect(_snapshot(text, folder, chips), chips), simulated=True)
 
 
@@ -25,9 +29,13 @@ def _snapshot(text: str, folder: Path, chips: ChipTable) -> Snapshot:
         chip = parse_name(name, chips)
     except ValueError as error:
         path = folder / os.path.expanduser(text)  # noqa: PTH111 (pathlib's raises for an unknown user)
+        if text.lower() in _LINUX and not path.is_file():
+            return _LINUX[text.lower()]
         if path.suffix or os.sep in text or os.path.lexists(path):
             return read_machine_file(path)
-        raise ValueError(f'{error} (it takes one chip, such as "M3 Max", or a machine file)') from None
+        raise ValueError(
+            f'{error} (it takes one chip, such as "M3 Max", cuda, cpu or a machine file)'
+        ) from None
     brand = f"Apple {chip.name}" + " (Virtual)" * virtual
     return Snapshot(
         system="Darwin", machine="arm64", sysctl={"machdep.cpu.brand_string": brand}, mlx={"backend": "metal"}

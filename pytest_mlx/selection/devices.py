@@ -33,8 +33,9 @@ def parametrize(metafunc: pytest.Metafunc) -> None:
     if (wanted := get_options(config).device) != "auto":
         names = [wanted]
     else:
-        # A Mac without its GPU shows a skip, or half of the test would go missing in silence.
-        names = list(_DEVICES) if hardware.has_gpu or hardware.apple_silicon else ["cpu"]
+        # A GPU that should work shows a skip, or half of the test would go missing in silence.
+        expects_gpu = hardware.has_gpu or hardware.apple_silicon or hardware.gpu_error
+        names = list(_DEVICES) if expects_gpu else ["cpu"]
     cases = []
     for name in names:
         reason = _unusable(config, name)

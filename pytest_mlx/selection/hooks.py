@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_mlx.options import get_options
+from pytest_mlx.options import early_tf32, get_options
 
 if TYPE_CHECKING:
     from pytest_mlx.results.records import Requirements
@@ -19,14 +19,44 @@ MARKERS = {
     "requires_backend": "(*names, reason=None): skip unless MLX's backend is one of: metal, cuda, cpu, gpu.",
     "requires_bare_metal": "(reason=None): skip unless the machine is known not to be virtual.",
 }
+# Projects had markers of these names before we did: one that a project registers stays its own.
+SHARED_MARKERS = {
+    "requires_macos": '(spec=None, reason=None): skip unless this is macOS, of a version like ">=26.2".',
+    "requires_mlx": '(spec=None, reason=None): skip unless MLX runs here, in a version like ">=0.32".',
+    "requires_nax": "(reason=None): skip unless MLX can use the Apple GPU's matrix units.",
+    "requires_device": '(name, reason=None): skip unless the default device is this one, "gpu" or "cpu".',
+    "mlx_skipif": "(chip=, backend=, device=, virtual=, macos=, mlx=, reason=): skip if all given match.",
+    "mlx_xfail": "(chip=, backend=, device=, virtual=, macos=, mlx=, reason=, raises=, run=, strict=): "
+    "expect a failure if all given match.",
+}
 _LOG = "mlx-requirements-log"
 _GATE = "mlx-requirements-gate"
 _WORKER_PROPERTIES = pytest.StashKey[dict[str, str]]()
 
 
+# Before any conftest.py, which may compute something as it is imported.
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    _set_tf32(early_config, early_tf32(early_config))
+
+
+def _set_tf32(config: pytest.Config, enabled: bool | None) -> None:
+    if enabled is not None:
+        from pytest_mlx.selection.tf32 import set_tf32
+
+        set_tf32(config, enabled)
+
+
+@pytest.hookimpl(trylast=True)
 def pytest_configure(config: pytest.Config) -> None:
-    for name, text in MARKERS.items():
+    for name, text in _our_markers(config).items():
         config.addinivalue_line("markers", name + text)
+
+
+def _our_markers(config: pytest.Config) -> dict[str, str]:
+    ours = {name + text for name, text in SHARED_MARKERS.items()}
+    others = (line for line in config.getini("markers") if line not in ours)
+    taken = {line.partition(":")[0].partition("(")[0].strip() for line in others}
+    return MARKERS | {name: text for name, text in SHARED_MARKERS.items() if name not in taken}
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -37,23 +67,30 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     from pytest_mlx.selection.outcomes import FailOnSkip, RequirementsLog
     from pytest_mlx.selection.runner import RunnerHeader, check_runner
 
+    _set_tf32(config, get_options(config).tf32)  # again: the flag overrides a conftest.py
     if not hasattr(config, "workerinput"):
         check_runner(config)
         config.pluginmanager.register(RunnerHeader(config), "mlx-header")
     config.pluginmanager.register(RequirementsLog(), _LOG)
     if "skip" in get_options(config).fail_on:
         config.pluginmanager.register(FailOnSkip(), "mlx-fail-on-skip")
+    if get_options(config).isolate:
+        from pytest_mlx.selection.isolation import Isolation
+
+        config.pluginmanager.register(Isolation(config), "mlx-isolation")
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
     config, items = session.config, session.items
+    _set_tf32(config, get_options(config).tf32)  # and it overrides a test module
+    markers = _our_markers(config)  # again: a conftest.py deeper in the tree may have registered one
     if config.option.collectonly or not any(
-        mark.name in MARKERS for item in items for mark in item.iter_markers()
+        mark.name in markers for item in items for mark in item.iter_markers()
     ):
         return
     from pytest_mlx.selection.gate import Gate, evaluate
 
-    if evaluate(config, items, MARKERS) and not config.pluginmanager.has_plugin(_GATE):
+    if evaluate(config, items, markers) and not config.pluginmanager.has_plugin(_GATE):
         config.pluginmanager.register(Gate(), _GATE)
 
 

@@ -94,7 +94,24 @@ def test_arrays_that_do_not_fit_now_are_refused_rather_than_shrunk(hardware, mon
     mx.clear_cache()
     monkeypatch.setattr(device, "available_memory_bytes", lambda: 512 * MIB)
     with pytest.raises(CannotMeasureError, match=r"needs 1\.25 GiB of free memory, and 0\.50 GiB"):
-        bandwidth_kernel("add", Target(hardware, "cpu"), 256 * MIB)
+        bandwidth_kernel(
+            "add", Target(dataclasses.replace(hardware, max_working_set_gb=None), "cpu"), 256 * MIB
+        )
+
+
+@pytest.mark.parametrize("name", ["gpu", "cpu"])
+def test_on_a_mac_the_working_set_says_what_is_free(monkeypatch, name):
+    monkeypatch.setattr(device, "available_memory_bytes", lambda: 512 * MIB)
+    target = Target(HardwareInfo("M4", 32, 120, 10, backend="metal", max_working_set_gb=20), name)
+    assert target.free_bytes() == 20 * 2**30 - mx.get_active_memory()
+
+
+def test_the_wired_limit_is_restored(monkeypatch):
+    history = [5]  # only Metal's build remembers the limit
+    monkeypatch.setattr(mx, "set_wired_limit", lambda limit: history.append(limit) or history[-2])
+    with device.settings_kept():
+        assert mx.set_wired_limit(9) == 5
+    assert history[-1] == 5
 
 
 def test_settings_are_restored_after_an_error(hardware):

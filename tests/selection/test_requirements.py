@@ -12,6 +12,7 @@ GUEST = HardwareInfo(
     "M3 Max", 7, 400, None, backend="metal", virtual=True, min_bandwidth_gbs=300, min_gpu_cores=30
 )
 CUDA = HardwareInfo("Unknown", 15.999, 3352, None, device_name="NVIDIA H100", backend="cuda")
+M5 = replace(MAX, chip_name="M5", os_version="26.10", mlx_version="0.33.0.dev1+abc", nax=True)
 BLANK = HardwareInfo("M9", None, None, None)
 
 
@@ -51,6 +52,25 @@ BLANK = HardwareInfo("M9", None, None, None)
         (mark.requires_bare_metal, MAX, None),
         (mark.requires_bare_metal, GUEST, "needs bare metal; this is M3 Max (virtual)"),
         (mark.requires_bare_metal, CUDA, "needs bare metal; this is NVIDIA H100, which may be virtual"),
+        (mark.requires_macos, MAX, None),
+        (mark.requires_macos(" >= 26.2, <27"), M5, None),
+        (mark.requires_macos("==15.*"), M5, "needs macOS ==15.*; this is macOS 26.10"),
+        (mark.requires_macos(">=14"), MAX, "needs macOS >=14; this is macOS of an unknown version"),
+        (
+            mark.requires_macos(">=6"),
+            replace(CUDA, system="Linux", os_version="6.1"),
+            "needs macOS >=6; this is Linux",
+        ),
+        (mark.requires_mlx, MAX, None),
+        (mark.requires_mlx(spec=">=0.33"), M5, None),
+        (mark.requires_mlx("<0.33"), M5, "needs MLX <0.33; this is 0.33.0.dev1+abc"),
+        (mark.requires_mlx(">=0.1"), MAX, "needs MLX >=0.1; this is an unknown version"),
+        (mark.requires_mlx(">=0.1"), replace(MAX, simulated=True), None),
+        (mark.requires_mlx, replace(BLANK, mlx_error="it crashed"), "needs MLX; it crashed"),
+        (mark.requires_nax, M5, None),
+        (mark.requires_nax, MAX, "needs the GPU's matrix units (NAX); this is M3 Max, where that is unknown"),
+        (mark.requires_device(" GPU"), CUDA, None),
+        (mark.requires_device(name="cpu"), MAX, "needs the cpu as the default device; it is the gpu"),
     ],
 )
 def test_what_was_needed_and_found(marker, hardware, message):
@@ -75,6 +95,12 @@ def test_what_was_needed_and_found(marker, hardware, message):
         (mark.requires_backend(), "at least one"),
         (mark.requires_backend("metal", "mps"), "'mps' is not one of"),
         (mark.requires_bare_metal(False), "too many"),
+        (mark.requires_macos(26.2), "is text such as"),
+        (mark.requires_macos("26.2"), 'write ">=26.2" or'),
+        (mark.requires_macos(""), "not a version specifier"),
+        (mark.requires_mlx("=>0.32"), "not a version specifier"),
+        (mark.requires_device, "'name'"),
+        (mark.requires_device("metal"), "not one of gpu, cpu"),
     ],
 )
 def test_a_malformed_marker_is_an_error_on_any_machine(marker, cause):

@@ -19,6 +19,8 @@ MARKED = "import pytest\n@pytest.mark.requires_chip('M99')\ndef test_it(): pass"
     [
         ("m2 pro", "M2 Pro, 200 GB/s, metal", "M2 Pro None True {'bandwidth': 200, 'gpu_cores': 19}"),
         ("M3 Max", "M3 Max, 300 to 400 GB/s (bin uncertain), metal", "M3 Max None True {'bandwidth': 400, *"),
+        ("CUDA", "NVIDIA GPU, cuda", "Unknown None True None"),
+        ("cpu", "Linux CPU, cpu", "Unknown None True None"),
         ("M9 Max", "M9 Max, metal", "M9 Max None True None"),
         (
             MACHINES / "m4-max-32-cores.json",

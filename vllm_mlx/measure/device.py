@@ -68,10 +68,10 @@ class Target:
     def free_bytes(self) -> int:
         if self.discrete:
             return int(mx.device_info(self.device)["free_memory"]) + mx.get_cache_memory()
-        free = available_memory_bytes() + mx.get_cache_memory()
-        if self.name == "gpu" and self.hardware.max_working_set_gb:
-            return min(free, int(self.hardware.max_working_set_gb * GIB) - mx.get_active_memory())
-        return free
+        # What macOS calls available leaves out file caches that it would give up at once.
+        if self.hardware.max_working_set_gb:
+            return int(self.hardware.max_working_set_gb * GIB) - mx.get_active_memory()
+        return available_memory_bytes() + mx.get_cache_memory()
 
     def require_free(self, needed_bytes: int) -> None:
         if (free := self.free_bytes()) < needed_bytes:
@@ -89,16 +89,17 @@ def default_device_name() -> str:
 def settings_kept() -> Iterator[None]:
     """Whatever happens inside, MLX's default device, default streams and limits are restored."""
     device = mx.default_device()
-    streams = [mx.default_stream(one) for one in {mx.cpu, device.type}]
-    # Only the setters tell the limits.
-    cache_limit, memory_limit = mx.set_cache_limit(2**62), mx.set_memory_limit(2**62)
+    streams = [mx.default_stream(one) for one in (mx.cpu, mx.gpu) if mx.device_count(one)]
+    # Only the setters tell the limits. Each is given a value that frees nothing, or else its default.
+    setters = {mx.set_cache_limit: 2**62, mx.set_memory_limit: 2**62, mx.set_wired_limit: 0}
+    limits = {setter: setter(harmless) for setter, harmless in setters.items()}
+    for setter, limit in limits.items():
+        setter(limit)
     try:
-        mx.set_memory_limit(memory_limit)
-        mx.set_cache_limit(cache_limit)
         yield
     finally:
-        mx.set_memory_limit(memory_limit)
-        mx.set_cache_limit(cache_limit)
+        for setter, limit in limits.items():
+            setter(limit)
         for stream in streams:
             mx.set_default_stream(stream)
         mx.set_default_device(device)

@@ -1,0 +1,192 @@
+"""assert_close: comparing arrays, and containers of them, within a tolerance that suits the dtype."""
+
+import dataclasses
+import math
+import numbers
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+# (rtol, atol), as in torch.testing.assert_close. Integers and booleans must be equal.
+_TOLERANCES = {
+    "bfloat16": (1.6e-2, 1e-5),
+    "float16": (1e-3, 1e-5),
+    "float32": (1.3e-6, 1e-5),
+    "complex64": (1.3e-6, 1e-5),
+}
+_DOUBLE_TOLERANCE = (1e-7, 1e-7)
+# TF32 rounds a product's inputs by up to 2**-10. This leaves room for a few products in a row.
+_TF32_ERROR = 2**-7
+_SHOWN_DIFFERENCES = 5
+_NUMBER_KINDS = "biufc"
+
+
+class _Array(NamedTuple):
+    values: NDArray[Any]
+    dtype: str | None  # None for Python's numbers, which take the other side's
+
+
+def assert_close(
+    actual: object, expected: object, rtol: float | None = None, atol: float | None = None
+) -> None:
+    """Raise AssertionError unless |actual - expected| <= atol + rtol * |expected| for every element.
+
+    Each side is an MLX or NumPy array, a number, or lists, tuples, dicts and dataclasses of them.
+    Shapes and dtypes must be equal: nothing is broadcast. NaN is close to nothing.
+    A tolerance that is left out has the dtype's default.
+    """
+    __tracebackhide__ = True
+    for name, tolerance in (("rtol", rtol), ("atol", atol)):
+        if tolerance is not None and not (isinstance(tolerance, numbers.Real) and 0 <= tolerance < math.inf):
+            raise ValueError(f"{name} must be a finite number that is not negative, not {tolerance!r:.40}")
+    found = list(_differences(actual, expected, "actual", rtol, atol))
+    if len(found) > _SHOWN_DIFFERENCES:
+        found[_SHOWN_DIFFERENCES:] = [f"and {len(found) - _SHOWN_DIFFERENCES} more"]
+    if found:
+        raise AssertionError("\n".join(found))
+
+
+def _differences(
+    actual: object, expected: object, path: str, rtol: float | None, atol: float | None
+) -> Iterator[str]:
+    kinds = {_kind(actual), _kind(expected)}
+    if kinds == {"value"}:
+        if actual != expected:
+            yield f"{path} is {actual!r:.80}, expected {expected!r:.80}"
+    elif "array" in kinds and (ours := _array(actual)) and (theirs := _array(expected)):
+        if difference := _array_difference(ours, theirs, rtol, atol):
+            yield f"{path}: {difference}"
+    elif len(kinds) > 1 or kinds == {"array"}:
+        yield f"{path} is of type {_type_name(actual)}, expected {_type_name(expected)}"
+    else:
+        parts, wanted = _parts(actual), _parts(expected)
+        if kinds == {"sequence"} and len(parts) != len(wanted):
+            yield f"{path} has {len(parts)} items, expected {len(wanted)}"
+            return
+        yield from (f"{path}{step} is missing" for step in wanted if step not in parts)
+        yield from (f"{path}{step} was not expected" for step in parts if step not in wanted)
+        for step in parts:
+            if step in wanted:
+                yield from _differences(parts[step], wanted[step], path + step, rtol, atol)
+
+
+def _kind(value: object) -> str:
+    if value is None or isinstance(value, str | bytes):
+        return "value"
+    if _is_mlx(value) or isinstance(value, np.ndarray | np.generic | int | float | complex):
+        return "array"
+    if isinstance(value, Mapping):
+        return "mapping"
+    if isinstance(value, list | tuple):
+        return "sequence"
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return "dataclass"
+    raise TypeError(
+        f"assert_close cannot compare a {_type_name(value)}: it takes MLX and NumPy arrays, numbers, "
+        "and lists, tuples, dicts and dataclasses of them"
+    )
+
+
+def _parts(container: Any) -> dict[str, object]:
+    """By the text that reaches each, such as "['bias']"."""
+    if isinstance(container, Mapping):
+        return {f"[{key!r}]": part for key, part in container.items()}
+    if isinstance(container, list | tuple):
+        return {f"[{index}]": part for index, part in enumerate(container)}
+    return {f".{field.name}": getattr(container, field.name) for field in dataclasses.fields(container)}
+
+
+def _is_mlx(value: object) -> bool:
+    # If MLX is not loaded, there is no MLX array, and it need not even be installed.
+    return "mlx.core" in sys.modules and isinstance(value, sys.modules["mlx.core"].array)
+
+
+def _type_name(value: object) -> str:
+    return f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
+
+
+def _array(value: Any) -> _Array | None:
+    """None unless it is an array, a number or nested lists of numbers."""
+    if _is_mlx(value):
+        mx = sys.modules["mlx.core"]
+        dtype = str(value.dtype).rpartition(".")[2]
+        readable = value.astype(mx.float32) if dtype == "bfloat16" else value  # NumPy has no bfloat16
+        mx.eval(readable)  # here an error is raised; in NumPy's conversion it could end the process
+        return _Array(np.asarray(readable), dtype)
+    if isinstance(value, np.ndarray | np.generic):
+        if value.dtype.kind not in _NUMBER_KINDS:
+            raise TypeError(f"assert_close compares numbers, not an array of {value.dtype}")
+        return _Array(np.asarray(value), value.dtype.name)
+    if _is_plain(value):
+        try:
+            values = np.asarray(value)
+        except ValueError:  # lists of unequal lengths
+            return None
+        return _Array(values if values.dtype.kind in _NUMBER_KINDS else values.astype(float), None)
+    return None
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, int | float | complex)
+
+
+def _array_difference(actual: _Array, expected: _Array, rtol: float | None, atol: float | None) -> str | None:
+    ours, theirs = actual.values, expected.values
+    if ours.shape != theirs.shape:
+        return f"the shape is {ours.shape}, expected {theirs.shape}"
+    if actual.dtype and expected.dtype and actual.dtype != expected.dtype:
+        return f"the dtype is {actual.dtype}, expected {expected.dtype}"
+    dtype = actual.dtype or expected.dtype or np.result_type(ours, theirs).name
+    exact = dtype.startswith(("bool", "int", "uint"))
+    default_rtol, default_atol = (0, 0) if exact else _TOLERANCES.get(dtype, _DOUBLE_TOLERANCE)
+    rtol, atol = default_rtol if rtol is None else rtol, default_atol if atol is None else atol
+
+    # Only unequal elements are widened, which also lets equal infinities pass.
+    unequal = np.flatnonzero(ours != theirs)
+    with np.errstate(all="ignore"):
+        found, wanted = _widened(ours.flat[unequal]), _widened(theirs.flat[unequal])
+        error, size = np.abs(found - wanted).astype(float), np.abs(wanted).astype(float)
+        wrong = ~(np.isfinite(error) & (error <= atol + rtol * size))
+        places, error, relative = unequal[wrong], error[wrong], (error / size)[wrong]
+    if not places.size:
+        return None
+
+    def largest(name: str, errors: NDArray[Any]) -> str:
+        place = places[np.argmax(errors)]  # NaN counts as the largest
+        index = tuple(map(int, np.unravel_index(place, ours.shape)))
+        where = f" at index {index}" if index else ""
+        return (
+            f"  largest {name} error: {np.max(errors):.3g}{where}: "
+            f"{ours.flat[place]!s}, expected {theirs.flat[place]!s}"
+        )
+
+    lines = [
+        f"{places.size} of {ours.size} elements mismatch ({dtype}, rtol={rtol:g}, atol={atol:g})",
+        largest("absolute", error),
+        largest("relative", relative),
+    ]
+    if dtype == "float32" and _could_be_tf32(error, theirs):
+        lines.append(
+            "  If this ran on an M5 or NVIDIA GPU, TF32 could be the cause: float32 products there keep "
+            "about 3 digits. --mlx-tf32=off turns it off."
+        )
+    return "\n".join(lines)
+
+
+def _widened(values: NDArray[Any]) -> NDArray[Any]:
+    """In a type where a difference cannot overflow. Python's integers keep all 64 bits."""
+    if values.dtype.kind in "iu" and values.itemsize == 8:
+        return values.astype(object)
+    return values.astype(np.result_type(values, np.float64))
+
+
+def _could_be_tf32(errors: NDArray[Any], expected: NDArray[Any]) -> bool:
+    """A product's error follows the size of its terms, not that of an element in which they cancel."""
+    scale = np.max(np.abs(expected), where=np.isfinite(expected), initial=0)
+    return os.environ.get("MLX_ENABLE_TF32") != "0" and bool(np.max(errors) <= _TF32_ERROR * float(scale))

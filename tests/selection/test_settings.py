@@ -1,0 +1,77 @@
+"""--mlx-isolate and --mlx-tf32."""
+
+import pytest
+
+LEAKY = """
+    import random
+    import numpy as np
+
+    def settings():
+        limits = [setter(2**40) for setter in (mx.set_cache_limit, mx.set_memory_limit)]
+        mx.set_cache_limit(limits[0]), mx.set_memory_limit(limits[1])
+        return limits, mx.default_device(), mx.default_stream(mx.cpu)
+
+    def draw():
+        return mx.random.uniform().item(), np.random.rand(), random.random()
+
+    seen = []
+
+    @pytest.fixture(scope="module")
+    def shared():
+        mx.set_memory_limit(2**34)
+        return draw()
+
+    @pytest.mark.parametrize("turn", range(3))
+    def test_it(shared, turn):
+        seen.append((settings(), draw()))
+        print("\\ndrawn", shared, seen[-1][1])
+        mx.set_memory_limit(2**33 + turn)
+        mx.set_default_stream(mx.new_stream(mx.cpu))
+        mx.set_default_device(mx.Device(mx.cpu, 0))
+        mx.set_cache_limit(turn)
+        assert seen[-1][0][0][1] == 2**34
+        assert seen[-1] == seen[0]
+        assert not set(shared) & set(seen[-1][1])
+"""
+
+
+def test_isolated_tests_start_alike_in_any_order_and_wider_fixtures_keep_their_settings(project):
+    project.write(LEAKY)
+    project.run().assert_outcomes(passed=1, failed=2)
+    together, alone = project.run("--mlx-isolate", "-s"), project.run("-o", "mlx_isolate=true", "-sk", "2")
+    together.assert_outcomes(passed=3)
+    alone.assert_outcomes(passed=1)
+    assert len({line for line in together.outlines + alone.outlines if line.startswith("drawn")}) == 1
+
+
+def test_isolation_needs_no_mlx(project, broken_mlx):
+    project.pytester.makepyfile(
+        "import random\ndef test_it(): assert random.random() == random.Random(0).random()"
+    )
+    project.run("--mlx-isolate").assert_outcomes(passed=1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "wanted"), [(["--mlx-tf32=off"], "0"), (["-o", "mlx_tf32= ON"], "1"), ([], "7")]
+)
+def test_tf32_is_set_before_conftest_is_loaded(project, monkeypatch, flags, wanted):
+    monkeypatch.setenv("MLX_ENABLE_TF32", "7")
+    project.write(f"assert os.environ['MLX_ENABLE_TF32'] == {wanted!r}", "conftest.py")
+    project.write("def test_it(): pass")
+    project.run(*flags).assert_outcomes(passed=1)
+
+
+def test_tf32_off_overrides_the_project_and_gives_exact_products(project):
+    project.write("""
+        os.environ["MLX_ENABLE_TF32"] = "1"
+
+        def test_it():
+            assert os.environ["MLX_ENABLE_TF32"] == "0"
+            a = mx.random.normal((512, 512))
+            assert mx.array_equal(a @ mx.eye(512), a)
+    """)
+    project.run("--mlx-tf32=off").assert_outcomes(passed=1)
+
+
+def test_a_bad_tf32_value_is_refused(project):
+    project.run("--mlx-tf32=maybe").stderr.fnmatch_lines(["ERROR: --mlx-tf32: 'maybe' is not one of on, off"])
