@@ -35,4 +35,4 @@ def anchors(page):
 
 def test_the_reference_has_every_flag(pytestconfig):
     flags = {f"--{name.replace('_', '-')}" for name in vars(pytestconfig.option) if name.startswith("mlx_")}
-    assert flags == set(re.findall(r"--mlx-[a-z-]+", (ROOT / "docs/reference.md").read_text()))
+    assert flags == set(re.findall(r"(?<=`)--mlx-[a-z0-9-]+", (ROOT / "docs/reference.md").read_text()))

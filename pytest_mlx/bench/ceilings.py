@@ -6,9 +6,16 @@ from collections.abc import Callable
 
 from pytest_mlx.analysis.roofline import DispatchCost
 from vllm_mlx.measure.bandwidth import bandwidth_kernel, dispatch_kernel
-from vllm_mlx.measure.compute import MATMUL_DTYPES, matmul_kernel
+from vllm_mlx.measure.compute import MATMUL_DTYPES, matmul_kernel, uses_tf32
 from vllm_mlx.measure.device import CannotMeasureError, Target, measuring_on
-from vllm_mlx.measure.kernel import Kernel, KernelMeasurement, measure_kernel, start_kernel
+from vllm_mlx.measure.kernel import (
+    Kernel,
+    KernelError,
+    KernelMeasurement,
+    kernel_errors,
+    measure_kernel,
+    start_kernel,
+)
 from vllm_mlx.measure.stopping import StoppingRule
 from vllm_mlx.measure.timing import time_workload
 
@@ -25,7 +32,7 @@ class Ceilings:
         target = self._target
         if not self.bandwidth_by_kernel:
             for name in ("read", "add"):
-                with contextlib.suppress(CannotMeasureError):
+                with contextlib.suppress(CannotMeasureError, KernelError):
                     found = self._measure(lambda: bandwidth_kernel(name, target, target.array_bytes))  # noqa: B023
                     self.bandwidth_by_kernel[name] = found.bandwidth_gbs
         return max(self.bandwidth_by_kernel.values(), default=None)
@@ -33,9 +40,15 @@ class Ceilings:
     def gflops(self, dtype: str | None) -> float | None:
         name = dtype if dtype is not None and dtype in MATMUL_DTYPES else "float32"
         if name not in self.gflops_by_dtype:
-            with contextlib.suppress(CannotMeasureError):
+            with contextlib.suppress(CannotMeasureError, KernelError):
                 self.gflops_by_dtype[name] = self._measure(lambda: matmul_kernel(self._target, name)).gflops
         return self.gflops_by_dtype.get(name)
+
+    @functools.cached_property
+    def tf32(self) -> bool:
+        """Whether the float32 ceiling is really TF32's."""
+        with measuring_on(self._target):
+            return uses_tf32(self._target)
 
     @functools.cached_property
     def dispatch(self) -> DispatchCost:
@@ -48,5 +61,5 @@ class Ceilings:
         return DispatchCost(one, max(0.0, chain - one) / (_CHAIN_OPERATIONS - 1))
 
     def _measure(self, build: Callable[[], Kernel]) -> KernelMeasurement:
-        with measuring_on(self._target):
+        with measuring_on(self._target), kernel_errors():
             return measure_kernel(build(), self._target)

@@ -22,7 +22,10 @@ def measure(session: Benchmarking, benchmark: Benchmark) -> Result:
     timing, verdict = session.judge(benchmark, lambda: time_workload(benchmark.workload, benchmark.rule))
     peak_gbs = benchmark.peak.gbs if benchmark.peak else None
     rates = find_rates(timing.seconds, options.bytes, options.flops, options.tokens, peak_gbs)
-    roofline = Roofline() if built_in else _roofline(benchmark, timing.seconds, rates, ceilings)
+    # The other built-in kernels are what the roofline is drawn from.
+    under_roofs = built_in is None or built_in.kind == "operator"
+    roofline = _roofline(benchmark, timing.seconds, rates, ceilings) if under_roofs else Roofline()
+    uses_matmul = roofline.ceiling_gflops or (built_in and built_in.kind == "matmul")
     file, line = (None, None) if built_in else recorder.location(benchmark.item)
 
     result = Result(
@@ -47,6 +50,7 @@ def measure(session: Benchmarking, benchmark: Benchmark) -> Result:
         tokens=options.tokens,
         **vars(rates),
         **vars(roofline),
+        tf32=ceilings.tf32 if uses_matmul and benchmark.first.dtype == "float32" else None,
         peak_memory_bytes=timing.peak_memory_bytes,
         leak_bytes_per_call=timing.memory.leak_bytes,
         speedup=compared.speedup if compared else None,

@@ -15,8 +15,9 @@ from pytest_mlx.bench.suite_cases import Case
 from pytest_mlx.compat import pytest_benchmark
 from pytest_mlx.compat.items import skip_at_test
 from pytest_mlx.results.records import IMPOSSIBLE_SHARE, Result
+from pytest_mlx.selection.outcomes import hardware_reason
 from vllm_mlx.measure.device import CannotMeasureError, measuring_on
-from vllm_mlx.measure.kernel import WrongOutputError, start_kernel, stopping_rule
+from vllm_mlx.measure.kernel import KernelError, WrongOutputError, kernel_errors, start_kernel, stopping_rule
 
 
 class Suite:
@@ -34,11 +35,18 @@ class Suite:
         pytest_benchmark.claim(fixture)
         fixture.group = f"mlx {case.kind}"
         try:
-            with measuring_on(self._target):
+            with measuring_on(self._target), kernel_errors():
                 result = measure(self._session, self._benchmark(case, item, fixture))
         except CannotMeasureError as error:
             self._session.recorder.warn(f"{case.test_name} was skipped: {error}")
             skip_at_test(str(error))
+        except KernelError as error:
+            failure = f"MLX cannot run {case.test_name} on this {self._target.name.upper()}: {error}"
+            # A virtual GPU lacks some of a real one's features, which is no fault of the project's.
+            if self._target.name == "gpu" and self._target.hardware.virtual:
+                self._session.recorder.warn(failure)
+                skip_at_test(hardware_reason(item.config, failure))
+            raise pytest.fail.Exception(failure, pytrace=False) from None
         except WrongOutputError as error:
             raise pytest.fail.Exception(f"{case.name}: {error}", pytrace=False) from None
         self._note_ceiling(case, result)
@@ -48,7 +56,7 @@ class Suite:
         pytest_benchmark.claim(fixture)
         self._ceilings.bandwidth_gbs()
         if (best := self._best()) is None:
-            pytest.fail("no bandwidth kernel fits in the memory that is free right now", pytrace=False)
+            pytest.fail("no bandwidth kernel could run, or fit in the memory that is free", pytrace=False)
         recorder, name = self._session.recorder, f"the best kernel, {best[0]},"
         failure = bandwidth_failure(
             name, best[1], self.floors.best, self.floors.peak, recorder.run.conditions

@@ -9,6 +9,7 @@ from vllm_mlx.measure.bandwidth import DEFINITIONS, bandwidth_kernel, dispatch_k
 from vllm_mlx.measure.compute import MATMUL_DTYPES, QUANTIZED_BITS, matmul_kernel, quantized_kernel
 from vllm_mlx.measure.device import Target
 from vllm_mlx.measure.kernel import Kernel
+from vllm_mlx.measure.operators import OPERATORS, operator_kernel
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Case:
         return f"test_{self.kind}[{self.name.replace(' ', '')}]"
 
 
-def cases(target: Target) -> list[Case]:
+def cases(target: Target, operators: bool = False) -> list[Case]:
     def large(name: str) -> Kernel:
         return bandwidth_kernel(name, target, target.array_bytes)
 
@@ -38,4 +39,5 @@ def cases(target: Target) -> list[Case]:
             Case("quantized", f"{bits}-bit", partial(quantized_kernel, target, bits))
             for bits in QUANTIZED_BITS
         ),
+        *(Case("operator", name, partial(operator_kernel, name, target)) for name in OPERATORS if operators),
     ]

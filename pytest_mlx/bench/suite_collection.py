@@ -24,17 +24,20 @@ class SuiteCollection:
     def __init__(self, config: pytest.Config, session: Benchmarking) -> None:
         self._options = options = get_options(config)
         suite = suite_module.Suite(session)
+        pasted = [match[1] for match in map(_PASTED_ID.fullmatch, config.args) if match]
+        operators = options.operators or any(name and name.startswith("test_operator") for name in pasted)
         self._bodies: dict[str, _Body] = {
-            case.test_name: partial(suite.run_case, case) for case in cases(session.target)
+            case.test_name: partial(suite.run_case, case) for case in cases(session.target, operators)
         }
         if suite.floors.best is not None:
             self._bodies[_FLOOR_TEST] = lambda item, benchmark: suite.check_best(benchmark)
 
-        pasted = [match[1] for match in map(_PASTED_ID.fullmatch, config.args) if match]
         self._names = self._chosen(pasted) if pasted else [] if options.suite == "off" else list(self._bodies)
         self._module: pytest.Module | None = None
         if not self._names and config.getoption("mlx_min_efficiency") and options.min_efficiency:
             raise pytest.UsageError("--mlx-min-efficiency judges the built-in suite, which is off")
+        if not self._names and config.getoption("mlx_operators"):
+            raise pytest.UsageError("--mlx-operators adds to the built-in suite, which is off")
         self._user_args = [word for word in config.args if not _PASTED_ID.fullmatch(word)]
         if self._names and options.min_efficiency and suite.floors.peak is None and options.simulate is None:
             raise pytest.UsageError(

@@ -51,7 +51,8 @@ def is_credible(result: Result) -> bool:
 
 def label(result: Result) -> str:
     """The id on one line; a built-in benchmark's without its file."""
-    return formatting.one_line(result.id.rpartition("::")[2] if result.kind else result.id)
+    text = result.id.rpartition("::")[2] if result.kind else result.id
+    return formatting.with_precision(formatting.one_line(text), result)
 
 
 def table(results: Sequence[Result]) -> dict[str, list[str]]:

@@ -61,3 +61,8 @@ def signed_percent(fraction: float) -> str:
 def one_line(text: str) -> str:
     """With line breaks and a terminal's control characters written as escapes."""
     return "".join(one if one.isprintable() else repr(one)[1:-1] for one in text)
+
+
+def with_precision(name: str, result: Result) -> str:
+    """Label the float32 matmul ceiling when it is really TF32's."""
+    return f"{name} (TF32)" if result.kind == "matmul" and result.tf32 else name

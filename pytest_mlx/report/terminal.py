@@ -17,6 +17,7 @@ from pytest_mlx.report.formatting import (
     rate,
     rates,
     size,
+    with_precision,
 )
 from pytest_mlx.results.records import Result, Run
 
@@ -28,6 +29,7 @@ _TITLES = {
     "dispatch": "dispatch",
     "matmul": "matmul",
     "quantized": "quantized matvec",
+    "operator": "operators",
     None: "your benchmarks",
 }
 _COLOURS = {"faster": "green", "inconclusive": "yellow", "slower": "red"}
@@ -85,7 +87,7 @@ def _name(result: Result, others: Sequence[Result]) -> str:
     """The id without its file, unless another file has a test of that name."""
     short = result.id.partition("::")[2]
     unique = sum(other.id.partition("::")[2] == short for other in others) == 1
-    return one_line(result.name or (short if short and unique else result.id))
+    return with_precision(one_line(result.name or (short if short and unique else result.id)), result)
 
 
 def _result_lines(result: Result, name: str) -> Iterator[str]:
@@ -117,13 +119,13 @@ def _row(name: str, time: str, speed: str, share: str, verdict: str, change: str
 def _details(result: Result) -> Iterator[str]:
     if result.speedup and result.speedup_low and result.speedup_high:
         yield f"speedup {result.speedup:.2f}x ({result.speedup_low:.2f} to {result.speedup_high:.2f})"
+    if result.kind == "operator":
+        yield from rates(result)[1:]
+        yield from _roofline(result)
     if result.kind is None:
         yield from rates(result)[1:]
         yield f"spread {percent(result.spread or 0)}"
-        if limit := binding_limit(result):
-            yield f"{limit}-bound"
-        if result.ceiling_efficiency is not None:
-            yield f"{percent(result.ceiling_efficiency)} of the measured ceiling"
+        yield from _roofline(result)
         yield f"peak memory {size(result.peak_memory_bytes or 0)}"
         if result.leak_bytes_per_call:
             yield f"leaks {size(result.leak_bytes_per_call)} a call"
@@ -136,6 +138,14 @@ def _details(result: Result) -> Iterator[str]:
         yield f"memory {result.memory_verdict} (was {size(result.baseline_memory_bytes or 0)})"
     if result.reason:
         yield one_line(result.reason)
+
+
+def _roofline(result: Result) -> Iterator[str]:
+    if limit := binding_limit(result):
+        yield f"{limit}-bound"
+    if result.ceiling_efficiency is not None:
+        precision = " (TF32)" if result.tf32 and result.bound == "compute" else ""
+        yield f"{percent(result.ceiling_efficiency)} of the measured ceiling{precision}"
 
 
 def _wrapped(text: str, indent: str = "") -> list[str]:

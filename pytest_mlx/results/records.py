@@ -50,7 +50,7 @@ class Result:
     seconds: float  # the median per call
     device: str | None = None  # "gpu" or "cpu"
     outcome: str = "passed"  # or "failed", "xfailed"
-    # Built in: "bandwidth", "sweep", "dispatch", "matmul" or "quantized". None for a user's test.
+    # Built in: "bandwidth", "sweep", "dispatch", "matmul", "quantized" or "operator". None for a user's test.
     kind: str | None = None
     name: str | None = None  # a built-in benchmark's short name, like "triad" or "float16"
     file: str | None = None  # from the repository's root, or else from the rootdir
@@ -78,6 +78,7 @@ class Result:
     ceiling_gflops: float | None = None
     ceiling_efficiency: float | None = None  # of the ceiling that bounds the work
     bound: str | None = None  # "memory", "compute" or "dispatch"
+    tf32: bool | None = None  # whether this float32 matmul, or the one behind ceiling_gflops, ran as TF32
 
     peak_memory_bytes: int | None = None
     peak_memory_wander: float | None = None  # method 1 only

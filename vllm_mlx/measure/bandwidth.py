@@ -3,13 +3,13 @@
 import functools
 import mmap
 import secrets
-import shutil
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
 from vllm_mlx.json_file import MIB
+from vllm_mlx.measure.arrays import pending_operations
 from vllm_mlx.measure.cuda_fill import cuda_fill
 from vllm_mlx.measure.device import CannotMeasureError, Target
 from vllm_mlx.measure.kernel import Kernel
@@ -85,10 +85,21 @@ def _share(stream: mx.Stream, definition: _Definition, shape: tuple[int, int]) -
     return _Share(stream, inputs or [shape], gaps)
 
 
+def _require_fusion(target: Target) -> None:
+    """Without a working compiler, MLX leaves the triad as two kernels and says nothing."""
+    row = mx.array(_ROWS[0], mx.float32)
+    with mx.stream(target.device):
+        if pending_operations([_fused_triad()(row, row)]) > 1:
+            raise CannotMeasureError(
+                "MLX did not fuse the triad into one kernel: that needs a C++ compiler on the CPU, "
+                "and MLX_DISABLE_COMPILE unset"
+            )
+
+
 def bandwidth_kernel(name: str, target: Target, array_bytes: int, *, parallel: bool = True) -> Kernel:
     definition = DEFINITIONS[name]
-    if name == "triad" and target.name == "cpu" and not shutil.which("g++"):
-        raise CannotMeasureError("fusing a kernel on the CPU needs a C++ compiler, and g++ is not on PATH")
+    if name == "triad":
+        _require_fusion(target)
     target.require_free((definition.reads + definition.writes * _OUTPUTS_IN_FLIGHT) * array_bytes)
 
     streams = target.streams() if parallel else [mx.default_stream(target.device)]

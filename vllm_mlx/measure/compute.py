@@ -31,9 +31,22 @@ def matmul_kernel(target: Target, dtype: str, side: int | None = None) -> Kernel
     def is_right(product: mx.array) -> bool:
         rows = (0, side - 1)
         wanted = [(a[row, :, None].astype(mx.float32) * b.astype(mx.float32)).sum(axis=0) for row in rows]
-        return all(_close(product[row], one) for row, one in zip(rows, wanted, strict=True))
+        return all(rows_agree(product[row], one) for row, one in zip(rows, wanted, strict=True))
 
     return Kernel(lambda: a @ b, is_right, flops=2 * side**3, array_bytes=a.nbytes)
+
+
+def uses_tf32(target: Target) -> bool:
+    """Whether the float32 matmul rounds its inputs to TF32's 10 bits. Call this inside measuring_on(target).
+
+    It is tried, because the answer depends on the chip, the system, MLX's build and its settings.
+    """
+    if target.name == "cpu":
+        return False
+    side = matmul_side(target, "float32")
+    lost_in_tf32 = 2.0**-13
+    product = mx.full((side, side), 1 + lost_in_tf32) @ mx.eye(side)
+    return bool(product[0, 0] == 1)
 
 
 def quantized_kernel(target: Target, bits: int) -> Kernel:
@@ -54,12 +67,15 @@ def quantized_kernel(target: Target, bits: int) -> Kernel:
     def is_right(product: mx.array) -> bool:
         plain = mx.dequantize(parts[0], parts[1], parts[2], _GROUP_SIZE, bits).astype(mx.float32)
         wanted = (plain * vector.astype(mx.float32)).sum(axis=1)
-        return _close(product[0], mx.tile(wanted, rows // _CHECKED_ROWS))
+        return rows_agree(product[0], mx.tile(wanted, rows // _CHECKED_ROWS))
 
     moved = weights.nbytes + scales.nbytes + biases.nbytes + vector.nbytes + rows * vector.itemsize
     return Kernel(run, is_right, bytes=moved, flops=2 * rows * _COLUMNS, array_bytes=weight_bytes)
 
 
-def _close(found: mx.array, wanted: mx.array) -> bool:
-    error = mx.abs(found.astype(mx.float32) - wanted).sum()
-    return bool(error <= _RELATIVE_ERROR * mx.abs(wanted).sum())
+def rows_agree(found: mx.array, wanted: mx.array) -> bool:
+    """Whether each row is what rounding alone could make of the float32 row that was wanted."""
+    if found.shape != wanted.shape:
+        return False
+    error = mx.abs(found.astype(mx.float32) - wanted).sum(axis=-1)
+    return bool(mx.all(error <= _RELATIVE_ERROR * mx.abs(wanted).sum(axis=-1)))

@@ -1,6 +1,8 @@
 """A built-in kernel: its work, what that moves, and how its output is checked."""
 
-from collections.abc import Callable
+import contextlib
+import textwrap
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +15,21 @@ from vllm_mlx.measure.workload import FirstCall, Workload
 
 class WrongOutputError(RuntimeError):
     """A kernel computed the wrong thing, so its time means nothing."""
+
+
+class KernelError(RuntimeError):
+    """MLX could not build or run a kernel."""
+
+
+@contextlib.contextmanager
+def kernel_errors() -> Iterator[None]:
+    """Turn MLX's errors, which have no class of their own, into a KernelError of one line."""
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        if type(error) not in (RuntimeError, ValueError):
+            raise
+        raise KernelError(textwrap.shorten(str(error), 300)) from error
 
 
 @dataclass(frozen=True)

@@ -43,11 +43,15 @@ def _bar(result: Result) -> dict[str, Any]:
 
 def _roofline(results: list[Result], best: Result | None) -> dict[str, Any]:
     """The roofs are measured in the same run; a benchmark on another device is not under them."""
-    own = [one for one in results if one.kind is None and (best is None or one.device == best.device)]
+    own = [
+        one
+        for one in results
+        if one.kind in (None, "operator") and (best is None or one.device == best.device)
+    ]
     return {
         "gbs": best and best.bandwidth_gbs,
         "roofs": [
-            {"name": one.name or one.id, "gflops": one.gflops}
+            {"name": formatting.with_precision(one.name or one.id, one), "gflops": one.gflops}
             for one in results
             if one.kind == "matmul" and one.gflops
         ],
