@@ -4,9 +4,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # MLX's Linux build: cpu or cuda. On a Mac neither adds anything.
 BACKEND ?= cpu
+# Further requirements for a new VENV, such as PINS="mlx==0.32.5".
+PINS ?=
 INSTALL := $(BIN)/uv pip install --quiet --system-certs --compile-bytecode --python $(BIN)/python
 
-.PHONY: bench bench-serving test lint
+.PHONY: bench bench-serving test test-lowest test-readme lint
 
 bench: $(VENV)/.base-$(BACKEND)
 	$(BIN)/pytest --mlx-bench --mlx-suite=only $(ARGS)
@@ -18,11 +20,25 @@ test: lint
 	.ci/install-tools $(VENV)
 	$(BIN)/pytest $(ARGS)
 
+# The oldest releases that pyproject.toml accepts. mlx-lm needs a newer MLX, so the serving tests stay out.
+LOWEST := "pytest==8.1.1" "pytest-benchmark==5.2.0" "mlx==0.31.0"
+test-lowest: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(VENV)/lowest
+	$(BIN)/uv pip install --quiet --system-certs --python $(VENV)/lowest --editable ".[$(BACKEND),dev]" $(LOWEST)
+	$(VENV)/lowest/bin/pytest --ignore=tests/runtime --ignore=tests/serving \
+		--ignore=tests/workflows/test_lint.py --ignore=tests/report/test_page.py $(ARGS)
+
+test-readme:
+	PYTHON=$(PYTHON) .ci/readme-commands
+
 lint: $(VENV)/.dev-$(BACKEND)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/mypy
+	$(BIN)/mypy --platform linux
+	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin
+	MACOSX_DEPLOYMENT_TARGET=14 $(BIN)/uv pip compile --quiet --system-certs --python $(BIN)/python \
+		--python-platform aarch64-apple-darwin --all-extras pyproject.toml > /dev/null
 
 $(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11+ is needed: make PYTHON=python3.12")'
@@ -30,9 +46,9 @@ $(BIN)/uv:
 	$(BIN)/python -m pip install --quiet uv
 
 $(VENV)/.base-$(BACKEND): pyproject.toml | $(BIN)/uv
-	$(INSTALL) --editable ".[$(BACKEND)]"
+	$(INSTALL) --editable ".[$(BACKEND)]" $(PINS)
 	@touch $@
 
 $(VENV)/.dev-$(BACKEND): pyproject.toml | $(BIN)/uv
-	$(INSTALL) --editable ".[$(BACKEND),vllm,dev]"
+	$(INSTALL) --editable ".[$(BACKEND),vllm,dev]" $(PINS)
 	@touch $@

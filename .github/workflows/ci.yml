@@ -12,16 +12,22 @@ concurrency:
   group: ${{ github.workflow }}-${{ github.ref }}
   cancel-in-progress: ${{ github.event_name == 'pull_request' }}
 
+env:
+  PINS: mlx==0.32.5 # so that a release of MLX cannot fail a pull request; one job takes the newest
+
 jobs:
   test:
     strategy:
       fail-fast: false
       matrix:
         include:
-          - { runner: macos-15, python: "3.11" }
-          - { runner: macos-26, python: "3.13" }
-          - { runner: ubuntu-24.04, python: "3.11" }
+          - { runner: macos-15, python: "3.11", make: test }
+          - { runner: macos-26, python: "3.13", make: test }
+          - { runner: ubuntu-24.04, python: "3.11", make: test }
+          - { runner: ubuntu-24.04, python: "3.11", make: test-lowest }
+          - { runner: macos-26, python: "3.13", make: test-readme test PINS=, newest: true }
     runs-on: ${{ matrix.runner }}
+    continue-on-error: ${{ matrix.newest == true }}
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v6
@@ -36,7 +42,9 @@ jobs:
           go-version: stable
           cache: false
       - name: Lint and test
-        run: make test
+        env:
+          TARGETS: ${{ matrix.make }}
+        run: xargs make <<< "$TARGETS"
 
   bench:
     strategy:
