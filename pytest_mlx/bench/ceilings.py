@@ -16,6 +16,7 @@ from vllm_mlx.measure.kernel import (
     measure_kernel,
     start_kernel,
 )
+from vllm_mlx.measure.memory import MemoryUse
 from vllm_mlx.measure.stopping import StoppingRule
 from vllm_mlx.measure.timing import time_workload
 
@@ -55,7 +56,7 @@ class Ceilings:
         rule = StoppingRule(max_seconds=0.03, round_seconds=0.001)
         with measuring_on(self._target):
             one, chain = (
-                time_workload(start_kernel(dispatch_kernel(count))[0], rule).seconds
+                time_workload(start_kernel(dispatch_kernel(count))[0], rule, MemoryUse(0)).seconds
                 for count in (1, _CHAIN_OPERATIONS)
             )
         return DispatchCost(one, max(0.0, chain - one) / (_CHAIN_OPERATIONS - 1))

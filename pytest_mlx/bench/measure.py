@@ -1,5 +1,6 @@
 """From a benchmark to its Result, for the fixture and the built-in suite alike."""
 
+from collections.abc import Callable
 from typing import Any
 
 from pytest_mlx.analysis.roofline import Rates, Roofline, find_rates, find_roofline
@@ -10,7 +11,8 @@ from pytest_mlx.bench.failures import find_failure
 from pytest_mlx.bench.session import Benchmarking
 from pytest_mlx.report.verdict_text import known_slowdown_causes, to_change
 from pytest_mlx.results.records import Result, Run
-from vllm_mlx.measure.timing import rounded, time_workload
+from vllm_mlx.measure.kernel import kernel_memory
+from vllm_mlx.measure.timing import Timing, rounded, time_workload
 
 
 def measure(session: Benchmarking, benchmark: Benchmark) -> Result:
@@ -19,7 +21,7 @@ def measure(session: Benchmarking, benchmark: Benchmark) -> Result:
     recorder, ceilings = session.recorder, session.ceilings(benchmark.target)
     run = recorder.run  # its conditions are read before the device is busy
 
-    timing, verdict = session.judge(benchmark, lambda: time_workload(benchmark.workload, benchmark.rule))
+    timing, verdict = session.judge(benchmark, _timer(benchmark))
     peak_gbs = benchmark.peak.gbs if benchmark.peak else None
     rates = find_rates(timing.seconds, options.bytes, options.flops, options.tokens, peak_gbs)
     # The other built-in kernels are what the roofline is drawn from.
@@ -62,6 +64,21 @@ def measure(session: Benchmarking, benchmark: Benchmark) -> Result:
     )
     recorder.hold(benchmark.item, benchmark.fixture, result)
     return result
+
+
+def _timer(benchmark: Benchmark) -> Callable[[], Timing]:
+    """Return a function that times the benchmark. Peak memory is repeatable, so it is measured once."""
+    memory = None
+
+    def time() -> Timing:
+        nonlocal memory
+        if memory is None and benchmark.built_in:
+            memory = kernel_memory(benchmark.workload)
+        timing = time_workload(benchmark.workload, benchmark.rule, memory)
+        memory = timing.memory
+        return timing
+
+    return time
 
 
 def _roofline(benchmark: Benchmark, seconds: float, rates: Rates, ceilings: Ceilings) -> Roofline:

@@ -8,6 +8,7 @@ from typing import Any
 
 from vllm_mlx.hardware.info import GIB
 from vllm_mlx.measure.device import Target
+from vllm_mlx.measure.memory import MemoryUse, forget_earlier_work, peak_of
 from vllm_mlx.measure.stopping import StoppingRule
 from vllm_mlx.measure.timing import Timing, time_workload
 from vllm_mlx.measure.workload import FirstCall, Workload
@@ -66,9 +67,16 @@ def start_kernel(kernel: Kernel) -> tuple[Workload, FirstCall]:
     return workload, replace(first, output=None)  # it may take gigabytes
 
 
+def kernel_memory(workload: Workload) -> MemoryUse:
+    """A kernel keeps no state, so one call shows its peak."""
+    forget_earlier_work()
+    return MemoryUse(peak_of(workload, lambda: workload.run(1))[0])
+
+
 def measure_kernel(kernel: Kernel, target: Target) -> KernelMeasurement:
     """Call this inside measuring_on(target)."""
-    timing = time_workload(start_kernel(kernel)[0], stopping_rule(kernel, target))
+    workload, _ = start_kernel(kernel)
+    timing = time_workload(workload, stopping_rule(kernel, target), kernel_memory(workload))
     return KernelMeasurement(timing, kernel.bytes, kernel.flops)
 
 

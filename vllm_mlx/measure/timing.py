@@ -50,9 +50,9 @@ class Plan:
     memory: MemoryUse
 
 
-def warm_up(workload: Workload, rule: StoppingRule) -> Plan:
+def warm_up(workload: Workload, rule: StoppingRule, memory: MemoryUse | None = None) -> Plan:
     start = time.perf_counter()
-    memory = measure_memory(workload)
+    memory = memory or measure_memory(workload)
     workload.watch_state()  # some state appears only after the first call
     fitting = _IN_FLIGHT_BYTES[default_device_name()] // max(1, memory.peak_bytes)
     workload.in_flight = max(2, min(_MAX_IN_FLIGHT, fitting))
@@ -70,10 +70,10 @@ def warm_up(workload: Workload, rule: StoppingRule) -> Plan:
     return Plan(calls, samples[-1], affordable / (calls + 1), time.perf_counter() - start, memory)
 
 
-def time_workload(workload: Workload, rule: StoppingRule) -> Timing:
-    """Warm up and time a workload whose first call has been made."""
+def time_workload(workload: Workload, rule: StoppingRule, memory: MemoryUse | None = None) -> Timing:
+    """Time a workload whose first call has been made. Measure its memory unless that is given."""
     forget_earlier_work()
-    plan = warm_up(workload, rule)
+    plan = warm_up(workload, rule, memory)
     samples: list[float] = []
     start = time.perf_counter()
     while len(samples) < max(1, rule.min_rounds, plan.max_rounds):
