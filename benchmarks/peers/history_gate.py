@@ -1,0 +1,96 @@
+"""How often the history fails unchanged code, and how often it catches a slowdown.
+
+Every run is a new process, with the README's commands. Each history is ten saved runs, and is made anew.
+With --gpu the benchmarks are bandwidth kernels that become 10% slower, and the built-in suite is off.
+"""
+
+import argparse
+import contextlib
+import json
+import multiprocessing
+import random
+import shutil
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from runs import bench
+
+SAVED_RUNS = 10
+
+
+def come_and_go() -> None:
+    """Burn a core and stream memory, for up to three seconds at a time."""
+    source, copy = bytearray(64 << 20), bytearray(64 << 20)
+    while True:
+        until = time.monotonic() + random.uniform(0.3, 3)
+        while time.monotonic() < until:
+            copy[:] = source
+            sum(range(200_000))
+        time.sleep(random.uniform(0.3, 3))
+
+
+@contextlib.contextmanager
+def neighbour(present: bool) -> Iterator[None]:
+    process = multiprocessing.Process(target=come_and_go, daemon=True)
+    if present:
+        process.start()
+    try:
+        yield
+    finally:
+        if present:
+            process.terminate()
+
+
+def one_history(scenarios: list[str], gpu: bool) -> Iterator[dict]:
+    selection = ["--mlx-suite=off", "-k", "test_kernel"] if gpu else ["-k", "not test_kernel"]
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        shutil.copy(Path(__file__).with_name("history_workloads.py"), folder / "test_workloads.py")
+        for scenario in ["saving"] * SAVED_RUNS + scenarios:
+            flags = {"saving": ["--mlx-save"], "slower": ["--mlx-suite=off"]}.get(scenario, [])
+            slowdown = "1" if scenario != "slower" else "1.1" if gpu else "2"
+            with neighbour(scenario == "neighbour"):
+                results = bench(folder, *selection, *flags, SLOWDOWN=slowdown)
+            yield {"scenario": scenario, "results": results}
+
+
+def summarise(records: list[dict]) -> None:
+    for scenario in dict.fromkeys(record["scenario"] for record in records):
+        runs = [record["results"] for record in records if record["scenario"] == scenario]
+        runs = [run for run in runs if any(one["change"] for one in run)]  # a first run cannot fail
+        results = [one for run in runs for one in run]
+        failed = sum(any(one["outcome"] != "passed" for one in run) for run in runs)
+        print(
+            f"{scenario}: {failed} of {len(runs)} runs failed;",
+            dict(Counter(one["verdict"] for one in results)),
+        )
+        if scenario == "slower":
+            print("  missed:", dict(Counter(one["id"] for one in results if one["verdict"] != "slower")))
+        else:
+            print(
+                *(f"  {one['id']}: {one['failure']}\n" for one in results if one["failure"]), sep="", end=""
+            )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--histories", type=int, default=5)
+    for scenario, count in (("idle", 2), ("neighbour", 3), ("slower", 1)):
+        parser.add_argument(f"--{scenario}", type=int, default=count, help="runs against each history")
+    parser.add_argument("--gpu", action="store_true")
+    parser.add_argument("--log", type=Path, help="add each run to this file, and sum up all of it")
+    arguments = parser.parse_args()
+    scenarios = [name for name in ("idle", "neighbour", "slower") for _ in range(getattr(arguments, name))]
+    with arguments.log.open("a+") if arguments.log else tempfile.TemporaryFile("w+") as log:
+        for _ in range(arguments.histories):
+            for record in one_history(scenarios, arguments.gpu):
+                print(json.dumps(record), file=log, flush=True)
+        log.seek(0)
+        summarise([json.loads(line) for line in log])
+
+
+if __name__ == "__main__":
+    main()
