@@ -44,7 +44,7 @@ def neighbour(present: bool) -> Iterator[None]:
             process.terminate()
 
 
-def one_history(scenarios: list[str], gpu: bool) -> Iterator[dict]:
+def one_history(scenarios: list[str], gpu: bool, pytest_flags: list[str]) -> Iterator[dict]:
     selection = ["--mlx-suite=off", "-k", "test_kernel"] if gpu else ["-k", "not test_kernel"]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -53,7 +53,7 @@ def one_history(scenarios: list[str], gpu: bool) -> Iterator[dict]:
             flags = {"saving": ["--mlx-save"], "slower": ["--mlx-suite=off"]}.get(scenario, [])
             slowdown = "1" if scenario != "slower" else "1.1" if gpu else "2"
             with neighbour(scenario == "neighbour"):
-                results = bench(folder, *selection, *flags, SLOWDOWN=slowdown)
+                results = bench(folder, *selection, *flags, *pytest_flags, SLOWDOWN=slowdown)
             yield {"scenario": scenario, "results": results}
 
 
@@ -82,11 +82,12 @@ def main() -> None:
         parser.add_argument(f"--{scenario}", type=int, default=count, help="runs against each history")
     parser.add_argument("--gpu", action="store_true")
     parser.add_argument("--log", type=Path, help="add each run to this file, and sum up all of it")
+    parser.add_argument("pytest_flags", nargs="*", help="after --, further flags for every run")
     arguments = parser.parse_args()
     scenarios = [name for name in ("idle", "neighbour", "slower") for _ in range(getattr(arguments, name))]
     with arguments.log.open("a+") if arguments.log else tempfile.TemporaryFile("w+") as log:
         for _ in range(arguments.histories):
-            for record in one_history(scenarios, arguments.gpu):
+            for record in one_history(scenarios, arguments.gpu, arguments.pytest_flags):
                 print(json.dumps(record), file=log, flush=True)
         log.seek(0)
         summarise([json.loads(line) for line in log])
