@@ -8,11 +8,17 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from pytest_mlx.closeness import assert_close
+    from vllm_mlx.measure.counting.count import count_work
+    from vllm_mlx.measure.work import Work
 
-__all__ = ["assert_close"]
+__all__ = ["Work", "assert_close", "count_work"]
 
 # Each is imported at first use: this package loads in every pytest run, and they need NumPy or MLX.
-_EXPORTS = {"assert_close": "pytest_mlx.closeness"}
+_EXPORTS = {
+    "Work": "vllm_mlx.measure.work",
+    "assert_close": "pytest_mlx.closeness",
+    "count_work": "vllm_mlx.measure.counting.count",
+}
 
 
 def __getattr__(name: str) -> object:

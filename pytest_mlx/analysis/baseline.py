@@ -72,4 +72,5 @@ def _has_valid_time(result: Result) -> bool:
     """A test that failed for anything but its time may have done other work."""
     failed_on_time = result.verdict in ("slower", "inconclusive") and result.failure is not None
     passed = result.outcome == "passed" or failed_on_time or result.verdict == "slower"
-    return passed and result.memory_verdict != "larger"
+    failed_on_work = result.work_verdict == "more" and result.outcome != "passed"
+    return passed and result.memory_verdict != "larger" and not failed_on_work

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from pytest_mlx.analysis.differences import Difference
+from pytest_mlx.analysis.work import WorkChange
 from pytest_mlx.results.records import Anchor
 
 _MEMORY_SLACK_BYTES = 64 * 1024  # the allocator rounds each buffer up to a page
@@ -40,11 +41,12 @@ class TimeChange:
 
 @dataclass(frozen=True)
 class Verdict:
-    """Time and peak memory against a baseline."""
+    """Time, peak memory and counted work against a baseline."""
 
     change: TimeChange | None = None  # None when there is no baseline
     memory: str | None = None  # "new", "same", "smaller" or "larger"
     baseline_memory_bytes: int | None = None
+    work: WorkChange | None = None
     # The rest comes only from a history.
     unresolved_runs: int = 0  # inconclusive and over the tolerance, in a row, this one included
     anchor: Anchor | None = None
@@ -56,8 +58,14 @@ class Verdict:
         return classify(self.change.interval, self.change.tolerance) if self.change else "new"
 
     @property
+    def fails_on_work(self) -> bool:
+        """More work counts unless the timing rules out a slowdown beyond the tolerance."""
+        harmless = self.change is not None and self.change.interval.high <= self.change.tolerance
+        return self.work is not None and self.work.verdict == "more" and not harmless
+
+    @property
     def regressed(self) -> bool:
-        return self.time == "slower" or self.memory == "larger"
+        return self.time == "slower" or self.memory == "larger" or self.fails_on_work
 
 
 def classify(interval: Interval, tolerance: float) -> str:

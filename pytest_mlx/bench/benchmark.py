@@ -13,6 +13,7 @@ from vllm_mlx.measure.comparison import Comparison
 from vllm_mlx.measure.device import Target
 from vllm_mlx.measure.stopping import StoppingRule
 from vllm_mlx.measure.timing import Timing
+from vllm_mlx.measure.work import Work
 from vllm_mlx.measure.workload import FirstCall, Workload
 
 
@@ -34,6 +35,7 @@ class Benchmark:
     target: Target
     workload: Workload  # its first call has been made
     first: FirstCall
+    work: Work
     identity: dict[str, str]  # of the workload: when it changes, there is no baseline
     options: BenchmarkOptions
     rule: StoppingRule

@@ -10,6 +10,7 @@ from pytest_mlx.bench.benchmark_options import BenchmarkOptions
 from pytest_mlx.bench.floors import Peak
 from pytest_mlx.report.formatting import binding_limit, percent, significant, size
 from pytest_mlx.report.verdict_text import describe_change, describe_memory, known_slowdown_causes, to_change
+from pytest_mlx.report.work_text import describe_more_work, describe_reason
 from pytest_mlx.results.records import IMPOSSIBLE_SHARE, Run
 from vllm_mlx.hardware import HardwareInfo
 from vllm_mlx.measure.timing import Timing
@@ -62,9 +63,13 @@ def _verdict_failures(
             title = f"inconclusive in {verdict.unresolved_runs} runs in a row"
         yield f"{title}: {describe_change(to_change(verdict.change), benchmark.options.bytes)}"
         yield from (f"  {cause}" for cause in known_slowdown_causes(run.conditions))
+    if verdict.work and verdict.fails_on_work:
+        yield describe_more_work(verdict.work)
+    if (on_time or verdict.fails_on_work) and verdict.work and (reason := describe_reason(verdict.work)):
+        yield f"  {reason}"
     if verdict.memory == "larger":
         yield describe_memory(verdict.memory, timing.peak_memory_bytes, verdict.baseline_memory_bytes)
-    if on_time or verdict.memory == "larger":
+    if on_time or verdict.regressed:
         yield f"If this is intended: pytest-mlx accept {shlex.quote(benchmark.id)} --reason=WHY"
     elif verdict.time == "new" and "new" in fail_on and not verdict.accepted_reason:
         yield "new (--mlx-fail-on): this machine has no baseline for it; --mlx-save adds one"

@@ -2,11 +2,13 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from time import perf_counter
 
 from pytest_mlx.analysis.baseline import find_baseline
 from pytest_mlx.analysis.history_verdict import fastest_seconds, judge
 from pytest_mlx.analysis.verdicts import Verdict
+from pytest_mlx.analysis.work import against_history
 from pytest_mlx.bench.benchmark import Benchmark
 from pytest_mlx.bench.failures import fails_on_time
 from pytest_mlx.bench.recorder import Recorder
@@ -33,9 +35,11 @@ class HistoryJudge:
         past = self.history.past(benchmark.id, benchmark.target.name, benchmark.identity)
         baseline = find_baseline(past, [one for one in self.history.acceptances if one.covers(benchmark.id)])
         own = benchmark.options.tolerance
+        tolerance = options.tolerance if own is None else own
+        work = against_history(benchmark.work, benchmark.target.name, run, baseline.runs, tolerance)
         return measure_until_settled(
             time,
-            lambda timing: judge(timing, run, baseline, options.tolerance if own is None else own),
+            lambda timing: replace(judge(timing, run, baseline, tolerance), work=work),
             lambda verdict: fails_on_time(verdict, options.fail_on, run.hardware),
             _RETRY_BUDGETS * pytest_benchmark.limits(benchmark.fixture).max_time,
         )

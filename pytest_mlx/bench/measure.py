@@ -10,6 +10,7 @@ from pytest_mlx.bench.ceilings import Ceilings
 from pytest_mlx.bench.failures import find_failure
 from pytest_mlx.bench.session import Benchmarking
 from pytest_mlx.report.verdict_text import known_slowdown_causes, to_change
+from pytest_mlx.report.work_text import work_fields
 from pytest_mlx.results.records import Result, Run
 from vllm_mlx.measure.kernel import kernel_memory
 from vllm_mlx.measure.timing import Timing, rounded, time_workload
@@ -58,6 +59,7 @@ def measure(session: Benchmarking, benchmark: Benchmark) -> Result:
         speedup=compared.speedup if compared else None,
         speedup_low=compared.low if compared else None,
         speedup_high=compared.high if compared else None,
+        work=benchmark.work,
         tolerance=options.tolerance,
         **(_verdict_fields(verdict, run) if verdict else {}),
         failure=find_failure(benchmark, timing, rates, roofline, verdict, session.options.fail_on, run),
@@ -97,6 +99,7 @@ def _verdict_fields(verdict: Verdict, run: Run) -> dict[str, Any]:
         "change": to_change(verdict.change) if verdict.change else None,
         "memory_verdict": verdict.memory,
         "baseline_memory_bytes": verdict.baseline_memory_bytes,
+        **work_fields(verdict),
         "anchor": verdict.anchor,
         "acceptances": verdict.acceptances,
     }

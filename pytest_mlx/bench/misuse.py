@@ -2,6 +2,7 @@
 
 from pytest_mlx.bench.failures import describe_leak
 from pytest_mlx.report.formatting import rate
+from pytest_mlx.report.work_text import describe_misdeclared
 from pytest_mlx.results.records import IMPOSSIBLE_SHARE, Result
 from vllm_mlx.measure.workload import FirstCall, Workload
 
@@ -24,6 +25,7 @@ def warnings_for(workload: Workload, first: FirstCall, result: Result) -> list[s
             f"{rate(result)} is far beyond what this device can do: check the declared bytes and flops, "
             "and that the function computes its result rather than a view of an earlier one"
         )
+    messages.append(describe_misdeclared(result))
     return [message for message in messages if message]
 
 

@@ -22,9 +22,11 @@ from pytest_mlx.results.records import Result
 from vllm_mlx.measure import comparison
 from vllm_mlx.measure.bandwidth import cache_flusher
 from vllm_mlx.measure.comparison import Comparison
+from vllm_mlx.measure.counting.count import count_workload
 from vllm_mlx.measure.device import CannotMeasureError, Target, measuring_on
 from vllm_mlx.measure.memory import forget_earlier_work, peak_of
 from vllm_mlx.measure.stopping import StoppingRule
+from vllm_mlx.measure.work import Work
 from vllm_mlx.measure.workload import FirstCall, Workload
 
 T = TypeVar("T")
@@ -63,7 +65,7 @@ class MLXBenchmark:
             if not self._session.timing:
                 return cast(T, self._run_once(workload))
             first, identity = self._first_call(workload)
-            self._time(workload, first, identity, target)
+            self._time(workload, first, count_workload(workload), identity, target)
             return cast(T, first.output)
 
     def compare(
@@ -78,8 +80,9 @@ class MLXBenchmark:
                 self._run_once(new)
                 return cast(Comparison, _UntimedComparison())
             first, identity = self._first_call(new)
+            work = count_workload(new)  # now, while its state is the same in every run
             found, old_peak = comparison.compare(old, new, self._rule())
-            self._time(new, first, identity, target, found)
+            self._time(new, first, work, identity, target, found)
             dispatch_seconds = self.result.dispatch_seconds
             self._warn(misuse.unseen_work(old, old_first, old_peak, dispatch_seconds, "the baseline"))
             return found
@@ -150,6 +153,7 @@ class MLXBenchmark:
         self,
         workload: Workload,
         first: FirstCall,
+        work: Work,
         identity: dict[str, str],
         target: Target,
         compared: Comparison | None = None,
@@ -161,6 +165,7 @@ class MLXBenchmark:
             target=target,
             workload=workload,
             first=first,
+            work=work,
             identity=identity,
             options=self._options,
             rule=self._rule(),

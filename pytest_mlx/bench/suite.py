@@ -16,6 +16,7 @@ from pytest_mlx.compat import pytest_benchmark
 from pytest_mlx.compat.items import skip_at_test
 from pytest_mlx.results.records import IMPOSSIBLE_SHARE, Result
 from pytest_mlx.selection.outcomes import hardware_reason
+from vllm_mlx.measure.counting.count import count_kernel
 from vllm_mlx.measure.device import CannotMeasureError, measuring_on
 from vllm_mlx.measure.kernel import KernelError, WrongOutputError, kernel_errors, start_kernel, stopping_rule
 
@@ -78,6 +79,7 @@ class Suite:
             target=self._target,
             workload=workload,
             first=first,
+            work=count_kernel(kernel.run),
             identity={name: str(value) for name, value in sizes.items() if value},
             options=BenchmarkOptions(bytes=kernel.bytes, flops=kernel.flops),
             rule=stopping_rule(kernel, self._target),

@@ -4,6 +4,7 @@ import argparse
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
@@ -11,11 +12,12 @@ from pytest_mlx import values
 from pytest_mlx.analysis.baseline import Baseline, find_baseline
 from pytest_mlx.analysis.history_verdict import judge
 from pytest_mlx.analysis.verdicts import Verdict
+from pytest_mlx.analysis.work import against_history
 from pytest_mlx.cli.conversion import warn
 from pytest_mlx.cli.folders import project_setup
 from pytest_mlx.machine.identity import machine_facts, machine_key
 from pytest_mlx.options import DEFAULT_TOLERANCE
-from pytest_mlx.report import verdict_text
+from pytest_mlx.report import verdict_text, work_text
 from pytest_mlx.report.formatting import one_line, percent
 from pytest_mlx.results.history import History, StoredRun, read_newest_first, read_stored
 from pytest_mlx.results.listing import in_order, list_runs, read_acceptances
@@ -50,9 +52,11 @@ def run(arguments: argparse.Namespace) -> int:
     verdicts = {}
     for result in new.results:
         tolerance = usual if result.tolerance is None else result.tolerance
-        verdicts[result.id] = judge(
-            result, new, _baseline(history, result, of_folder, arguments.force), tolerance
-        )
+        baseline = _baseline(history, result, of_folder, arguments.force)
+        # A count has no noise, so two files need no wider tolerance for it.
+        exact = DEFAULT_TOLERANCE if named is None and result.tolerance is None else tolerance
+        work = against_history(result.work, result.device, new, baseline.runs, exact) if result.work else None
+        verdicts[result.id] = replace(judge(result, new, baseline, tolerance), work=work)
 
     latest = next(history.runs(), None)
     if latest is None:
@@ -62,9 +66,9 @@ def run(arguments: argparse.Namespace) -> int:
             warn(f"{path}: the run was cut off, so results are missing")
     _print(new, verdicts, set(latest.results) if latest else set())
     if named is None and not of_folder:
-        print(
-            f"Between two files, only a change over {percent(usual)} counts; --tolerance sets another limit."
-        )
+        counted = any(one.work and one.work.baseline for one in verdicts.values())
+        limit = f"{percent(usual)} counts" + f" ({DEFAULT_TOLERANCE:.0%} in counted work)" * counted
+        print(f"Between two files, only a change over {limit}; --tolerance sets another limit.")
     return int(any(one.regressed for one in verdicts.values()))
 
 
@@ -166,7 +170,7 @@ def _print(new: Run, verdicts: dict[str, Verdict], earlier_ids: set[str]) -> Non
     changes = {name: verdict_text.to_change(one.change) for name, one in verdicts.items() if one.change}
     for line in dict.fromkeys(text for one in changes.values() for text in (*one.versions, *one.conditions)):
         print(one_line(line))
-    for result in sorted(new.results, key=lambda one: verdicts[one.id].time != "slower"):
+    for result in sorted(new.results, key=lambda one: not verdicts[one.id].regressed):
         verdict, details = verdicts[result.id], []
         print(f"{verdict.time:<13}{one_line(result.id)}")
         if change := changes.get(result.id):
@@ -179,6 +183,9 @@ def _print(new: Run, verdicts: dict[str, Verdict], earlier_ids: set[str]) -> Non
         if verdict.memory in ("smaller", "larger"):
             peaks = result.peak_memory_bytes, verdict.baseline_memory_bytes
             details.append(verdict_text.describe_memory(verdict.memory, *peaks))
+        details += filter(
+            None, [work_text.describe_verdict(replace(result, **work_text.work_fields(verdict)))]
+        )
         for detail in details:
             print(f"{'':<13}{one_line(detail)}")
     for result_id in sorted(earlier_ids.difference(verdicts)):

@@ -25,6 +25,7 @@ _FIGURES = (
     "first_call_seconds",
     "speedup",
     "verdict",
+    "work_verdict",
 )
 
 

@@ -6,11 +6,13 @@ import io
 import json
 from collections.abc import Iterable, Sequence
 
+from pytest_mlx.analysis.work import is_steady
 from pytest_mlx.machine.description import describe
 from pytest_mlx.results.records import Result, Run
 
 BENCHER_MAX_NAME_BYTES = 1024
 _NANOSECONDS = 1e9
+_COUNTS = ("operations", "flops", "bytes", "waits")
 _RESULT_COLUMNS = (
     "id",
     "device",
@@ -55,6 +57,7 @@ def bencher(results: Iterable[Result]) -> str:
             "gflops": result.gflops,
             "tokens-per-second": result.tokens_per_second,
             "peak-memory": result.peak_memory_bytes,
+            **{f"work-{name}": count for name, count in _counts(result).items()},
         }
         measures = {name: {"value": value} for name, value in others.items() if value is not None}
         benchmarks[_bencher_name(result.id)] = {"latency": latency, **measures}
@@ -76,6 +79,8 @@ def spreadsheet(runs: Sequence[Run]) -> str:
             "change",
             "change_low",
             "change_high",
+            "work_verdict",
+            *(f"work_{name}" for name in _COUNTS),
         )
     )
     for run in runs:
@@ -84,8 +89,15 @@ def spreadsheet(runs: Sequence[Run]) -> str:
         for result in run.results:
             figures = (getattr(result, name) for name in _RESULT_COLUMNS)
             change = (result.change and getattr(result.change, name) for name in ("estimate", "low", "high"))
-            writer.writerow(map(_inert, (*origin, *figures, *change)))
+            work = (result.work_verdict, *_counts(result).values())
+            writer.writerow(map(_inert, (*origin, *figures, *change, *work)))
     return output.getvalue()
+
+
+def _counts(result: Result) -> dict[str, int | None]:
+    """Another tool cannot be told that a count is partial or varies, so it gets none then."""
+    steady = result.work is not None and is_steady(result.work)
+    return {name: getattr(result.work, name) if steady else None for name in _COUNTS}
 
 
 def _rates(result: Result) -> dict[str, float]:

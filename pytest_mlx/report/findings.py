@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pytest_mlx.report import formatting, verdict_text
+from pytest_mlx.report import formatting, verdict_text, work_text
 from pytest_mlx.results.records import IMPOSSIBLE_SHARE, Result, Run, parse_time
 
 _SAME = "with no clear change"
@@ -16,7 +16,22 @@ class Problem(NamedTuple):
 
 
 def is_regression(result: Result) -> bool:
-    return result.verdict == "slower" or result.memory_verdict == "larger"
+    return result.verdict == "slower" or result.memory_verdict == "larger" or _fails_on_work(result)
+
+
+def _fails_on_work(result: Result) -> bool:
+    harmless = result.change is not None and result.change.high <= result.change.tolerance
+    return result.work_verdict == "more" and not harmless
+
+
+def work_changes(run: Run) -> list[tuple[Result, str]]:
+    """The changes in counted work that no problem's message has."""
+    changed = [one for one in run.results if one.work_verdict in ("more", "less")]
+    return [
+        (one, work_text.describe_verdict(one) or "")
+        for one in changed
+        if not (one.verdict == "slower" or _fails_on_work(one))
+    ]
 
 
 def problems(run: Run) -> list[Problem]:
@@ -128,12 +143,15 @@ def _category(result: Result) -> str:
 def _verdict(result: Result) -> str:
     memory = {"larger": "more memory", "smaller": "less memory"}.get(result.memory_verdict or "")
     outcome = None if result.outcome == "passed" else result.outcome
-    return ", ".join(filter(None, (result.verdict, memory, outcome)))
+    work = {"more": "more work", "less": "less work"}.get(result.work_verdict or "")
+    return ", ".join(filter(None, (result.verdict, work, memory, outcome)))
 
 
 def _title(result: Result) -> str:
     if result.verdict == "slower":
         title = f"Slower ({formatting.signed_percent(result.change.estimate)})" if result.change else "Slower"
+    elif _fails_on_work(result):
+        title = f"More work ({formatting.signed_percent(result.work_change or 0)})"
     else:
         title = "More memory" if result.memory_verdict == "larger" else "Failed"
     return title + (", expected to fail" if result.outcome == "xfailed" else "")
@@ -147,4 +165,5 @@ def _explanation(result: Result) -> str:
     if result.memory_verdict == "larger" and result.peak_memory_bytes:
         before = formatting.size(result.baseline_memory_bytes or 0)
         parts.append(f"peak memory from {before} to {formatting.size(result.peak_memory_bytes)}")
+    parts += filter(None, [work_text.describe_verdict(result)])
     return "; ".join(parts) or result.reason or "see the test's own output"

@@ -1,9 +1,11 @@
 """Figures as people read them."""
 
 from pytest_mlx.analysis.roofline import Roofline
+from pytest_mlx.analysis.work import estimates
 from pytest_mlx.results.records import Result
 
 _BINDING_SHARE = 0.1
+_DENSE_FLOPS_PER_BYTE = 10  # from here on, FLOP/s say more than GB/s
 
 
 def significant(value: float) -> str:
@@ -27,20 +29,28 @@ def size(size_bytes: float) -> str:
 
 
 def rates(result: Result) -> list[str]:
-    """Every rate that applies, the most telling first."""
+    """Every rate that applies, the most telling first. One that comes from the count is marked with ~."""
+    moved, flops = (one or 0 for one in estimates(result))
+    bandwidth = moved and f"~{significant(moved / result.seconds / 1e9)} GB/s"
+    compute = flops and f"~{_compute_rate(flops / result.seconds / 1e9)}"
+    ordered = (compute, bandwidth) if flops >= _DENSE_FLOPS_PER_BYTE * moved else (bandwidth, compute)
+    return declared_rates(result) + [one for one in ordered if one]
+
+
+def declared_rates(result: Result) -> list[str]:
     tokens = result.tokens_per_second and f"{significant(result.tokens_per_second)} tokens/s"
     bandwidth = result.bandwidth_gbs and f"{significant(result.bandwidth_gbs)} GB/s"
-    compute = result.gflops and (
-        f"{significant(result.gflops / 1000)} TFLOP/s"
-        if result.gflops >= 1000
-        else f"{significant(result.gflops)} GFLOP/s"
-    )
+    compute = result.gflops and _compute_rate(result.gflops)
     ordered = (tokens, compute, bandwidth) if result.bound == "compute" else (tokens, bandwidth, compute)
     return [one for one in ordered if one]
 
 
+def _compute_rate(gflops: float) -> str:
+    return f"{significant(gflops / 1000)} TFLOP/s" if gflops >= 1000 else f"{significant(gflops)} GFLOP/s"
+
+
 def rate(result: Result) -> str:
-    """Empty if the benchmark declares no bytes, flops or tokens."""
+    """Empty if nothing was declared or counted."""
     return next(iter(rates(result)), "")
 
 

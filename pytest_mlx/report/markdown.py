@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from pytest_mlx.machine.description import describe
-from pytest_mlx.report import findings
+from pytest_mlx.report import findings, work_text
 from pytest_mlx.report.formatting import one_line, percent, rate
 from pytest_mlx.results.records import Result, Run
 
@@ -48,6 +48,10 @@ def _section(run: Run) -> Iterator[str]:
         share = "" if best.efficiency is None else f", {percent(best.efficiency)} of peak"
         yield from (f"Best bandwidth: **{rate(best)}**{share}.", "")
     yield from _table("Your benchmarks", [one for one in run.results if one.kind is None])
+    if estimated := work_text.describe_estimates(run):
+        yield from (_text(estimated), "")
+    changes = [f"{_code(one.id)}: {_text(text)}" for one, text in findings.work_changes(run)]
+    yield from _list("Other changes in work", changes)
     yield from _table("Built-in suite", [one for one in run.results if one.kind is not None])
     unsure = [one for one in run.results if one.verdict == "inconclusive" and one.reason]
     yield from _list("Inconclusive", [f"{_code(one.id)}: {_text(one.reason or '')}" for one in unsure])

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import pytest
 
 from pytest_mlx.machine.description import describe
-from pytest_mlx.report import findings
+from pytest_mlx.report import findings, work_text
 from pytest_mlx.report.formatting import (
     binding_limit,
     duration,
@@ -45,6 +45,7 @@ def write_summary(
     changed = "; ".join(findings.differences(run))
     for text in (
         changed and f"changed since the baseline: {changed}",
+        work_text.describe_estimates(run),
         findings.sensitivity(run),
         run.judging,
     ):
@@ -127,6 +128,8 @@ def _details(result: Result) -> Iterator[str]:
         yield f"spread {percent(result.spread or 0)}"
         yield from _roofline(result)
         yield f"peak memory {size(result.peak_memory_bytes or 0)}"
+        if result.work:
+            yield one_line(work_text.describe_work(result.work))
         if result.leak_bytes_per_call:
             yield f"leaks {size(result.leak_bytes_per_call)} a call"
         if result.first_call_seconds and result.warmup_seconds:
@@ -136,6 +139,8 @@ def _details(result: Result) -> Iterator[str]:
             yield f"dispatch alone takes {duration(result.dispatch_seconds)}"
     if result.memory_verdict in ("smaller", "larger"):
         yield f"memory {result.memory_verdict} (was {size(result.baseline_memory_bytes or 0)})"
+    if work := work_text.describe_verdict(result):
+        yield one_line(work)
     if result.reason:
         yield one_line(result.reason)
 

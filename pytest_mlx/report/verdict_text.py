@@ -102,6 +102,8 @@ def describe_step(before: Past, first: Past) -> str:
         causes.append("the workload changed")
     elif first.result.verdict == "new" and first.result.reason:
         causes.append(first.result.reason)
+    if first.result.work_reason:
+        causes.append(first.result.work_reason)
     return "; ".join(causes) or "no commit was recorded"
 
 

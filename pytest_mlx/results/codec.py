@@ -19,6 +19,11 @@ def decode(kind: type[T], value: object) -> T:
     return decoded
 
 
+def encode(value: Any) -> object:
+    """The `default` of json.dumps for what decode() reads."""
+    return sorted(value) if isinstance(value, frozenset) else vars(value)
+
+
 @functools.cache
 def _decoder(kind: Any) -> _Decoder:
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
@@ -26,9 +31,11 @@ def _decoder(kind: Any) -> _Decoder:
         return _record_decoder(kind)
     if origin is types.UnionType:
         return _decoder(parts[0])  # the other is None, which never gets here
-    if origin is tuple:
+    if hasattr(kind, "_fields"):
+        return _row_decoder(kind)
+    if origin in (tuple, frozenset):
         item = _decoder(parts[0])
-        return lambda value: tuple(map(item, _expect(list, value)))
+        return lambda value: origin(map(item, _expect(list, value)))
     if origin is dict:
         entry = _decoder(parts[1])
         return lambda value: {key: entry(one) for key, one in _expect(dict, value).items() if one is not None}
@@ -37,6 +44,18 @@ def _decoder(kind: Any) -> _Decoder:
     if kind is int:
         return lambda value: int(_number(value))
     return functools.partial(_expect, kind)
+
+
+def _row_decoder(kind: Any) -> _Decoder:
+    """A named tuple is stored as a list, to whose end later releases may add."""
+    decoders = [_decoder(one) for one in typing.get_type_hints(kind).values()]
+
+    def decode_row(value: Any) -> object:
+        if len(_expect(list, value)) < len(decoders):
+            raise ValueError(f"must have {len(decoders)} items, not {value!r:.40}")
+        return kind(*(decoder(item) for decoder, item in zip(decoders, value, strict=False)))
+
+    return decode_row
 
 
 def _record_decoder(kind: Any) -> _Decoder:

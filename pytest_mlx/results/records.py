@@ -5,9 +5,10 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from vllm_mlx.hardware import HardwareInfo
+from vllm_mlx.measure.work import Work
 
 FORMAT = 1
-# How benchmarks are measured. Raise it when times or peaks of unchanged code may move.
+# How benchmarks are measured. Raise it when times, peaks or counts of unchanged code may move.
 # 1: control workloads between rounds, large inputs moved about, and peaks that counted MLX running ahead.
 METHOD = 2
 EVERYTHING = "*"  # among an acceptance's ids
@@ -95,6 +96,10 @@ class Result:
     change: Change | None = None
     memory_verdict: str | None = None  # "new", "same", "smaller" or "larger"
     baseline_memory_bytes: int | None = None
+    work: Work | None = None
+    work_verdict: str | None = None  # "new", "same", "less" or "more"
+    work_change: float | None = None  # in estimated cost: 0.1 is 10% more
+    work_reason: str | None = None  # how the work differs, if it does or the benchmark is slower
     anchor: Anchor | None = None
     acceptances: tuple[str, ...] = ()  # those that this benchmark has honoured on this machine
     failure: str | None = None  # the message of the gate that failed it

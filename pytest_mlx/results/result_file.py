@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pytest_mlx.results.codec import decode
+from pytest_mlx.results.codec import decode, encode
 from pytest_mlx.results.pytest_benchmark_import import from_pytest_benchmark, is_pytest_benchmark
 from pytest_mlx.results.records import FORMAT, Result, Run, parse_time
 from vllm_mlx.hardware.info import UNKNOWN_CHIP
@@ -15,8 +15,9 @@ from vllm_mlx.json_file import MIB, BadFileError, check_format, read_json_object
 MAX_FILE_BYTES = 64 * MIB
 # Nothing real is outside these, and inside them no ratio or square of two times overflows.
 _SECONDS = (1e-15, 1e9)
+_MAX_COUNT = 10**30
 ENDING = "\n ]\n}\n"
-_dumps = functools.partial(json.dumps, allow_nan=False, default=vars)
+_dumps = functools.partial(json.dumps, allow_nan=False, default=encode)
 
 
 def dump_run(run: Run) -> str:
@@ -76,4 +77,8 @@ def decode_result(path: Path, raw: object) -> Result:
         raise BadFileError(
             path, f"is damaged: {result.id!r:.80} has a time that is zero, negative or out of range"
         )
+    if work := result.work:
+        rows = [(work.operations, work.flops, work.bytes, work.waits), *work.by_operation.values()]
+        if not all(0 <= one < _MAX_COUNT for row in rows for one in row if isinstance(one, int)):
+            raise BadFileError(path, f"is damaged: {result.id!r:.80} has a count that is out of range")
     return result

@@ -13,8 +13,9 @@ from pytest_mlx.results.listing import Entry, Warn, future_warning, in_order, li
 from pytest_mlx.results.records import Result, Run
 from pytest_mlx.results.result_file import decode_result, decode_run, read_document
 from vllm_mlx.json_file import BadFileError
+from vllm_mlx.measure.work import Work
 
-_TREND_KEYS = ("id", "seconds", "device", "outcome", "kind", "name", "verdict", "reason")
+_TREND_KEYS = ("id", "seconds", "device", "outcome", "kind", "name", "verdict", "reason", "work_reason")
 _WITHOUT_DEFAULT = [
     one.name for one in fields(Result) if one.default_factory is dict and one.name != "workload"
 ]
@@ -91,6 +92,7 @@ class _Summaries:
     def __init__(self) -> None:
         self._seen: set[tuple[str, bool, str, object]] = set()
         self._workloads: dict[str, dict[str, str]] = {}
+        self._totals: dict[str, Work | None] = {}
 
     def results(self, stored: StoredRun) -> tuple[Result, ...]:
         machine, simulated = machine_key(stored.run.hardware), stored.run.hardware.simulated
@@ -111,6 +113,15 @@ class _Summaries:
             object.__setattr__(summary, name, sys.intern(value) if isinstance(value, str) else value)
         workload = self._workloads.setdefault(repr(checked.workload), checked.workload)
         object.__setattr__(summary, "workload", workload)
+        object.__setattr__(summary, "work", self._work(path, raw))
         for name in _WITHOUT_DEFAULT:
             object.__setattr__(summary, name, _EMPTY)
         return summary
+
+    def _work(self, path: Path, raw: dict[str, Any]) -> Work | None:
+        """The totals alone. Most runs repeat them, and share one object."""
+        work = raw.get("work")
+        totals = {**work, "by_operation": None} if isinstance(work, dict) else work
+        if (key := repr(totals)) not in self._totals:
+            self._totals[key] = decode_result(path, {**raw, "work": totals}).work
+        return self._totals[key]

@@ -13,6 +13,11 @@ def test_the_main_job_in_an_empty_folder(project):
         result = outcome.results[f"test_bandwidth[{name}]"]
         assert result["bytes"] == pytest.approx(arrays * result["array_bytes"], rel=0.01)
         assert result["bandwidth_gbs"] == pytest.approx(result["bytes"] / result["seconds"] / 1e9)
+    for result in outcome.results.values():
+        work = result["work"]
+        row_sums = result["array_bytes"] // 4096 if result["name"] == "read" else 0
+        assert not result["bytes"] or work["bytes"] == result["bytes"] + row_sums
+        assert not result["flops"] or work["flops"] == result["flops"]
     kinds = {result["kind"] for result in outcome.results.values()}
     assert kinds == {"bandwidth", "sweep", "dispatch", "matmul", "quantized"}
     cases = [case.get("name") for case in ET.parse(project.path / "junit.xml").iter("testcase")]

@@ -134,6 +134,32 @@ def test_state_ends_as_after_one_call(a):
     assert state() == expected
 
 
+POSITION = 0
+
+
+class Counters:
+    steps = 0
+
+
+def test_globals_and_class_attributes_end_as_after_one_call(a, monkeypatch):
+    def step():
+        global POSITION
+        POSITION += 1
+        Counters.steps += 1
+        return nn.silu(a[:POSITION])
+
+    monkeypatch.setitem(globals(), "POSITION", 0)
+    monkeypatch.setattr(Counters, "steps", 0)
+    assert (count_work(step).bytes, POSITION, Counters.steps) == (2 * 8 * 4, 1, 1)
+
+
+def test_a_coroutine_is_counted(a):
+    async def product():
+        return a @ a
+
+    assert count_work(product).flops == MATMUL
+
+
 def test_a_compiled_region_is_one_operation_that_moves_only_its_edges(a):
     def fn(x, y):
         return mx.exp(x * y + 1) - x

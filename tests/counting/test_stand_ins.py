@@ -9,7 +9,6 @@ from vllm_mlx.measure.counting.graph import Graph, Node, export
 from vllm_mlx.measure.counting.matching import match
 from vllm_mlx.measure.counting.stand_ins import exportable
 
-
 MASKS = {"boolean": lambda: mx.tri(128, dtype=mx.bool_), "additive": lambda: mx.tri(128, dtype=mx.bfloat16)}
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from pytest_mlx.report import exports
+from vllm_mlx.measure.work import Work
 
 
 def test_github_action_benchmark_rates(run):
@@ -41,6 +42,16 @@ def test_bencher(run):
         "bandwidth": {"value": 33.3},
         "gflops": {"value": 333.0},
     }
+
+
+@pytest.mark.parametrize("repeatable", [True, False])
+def test_only_a_count_that_repeats_is_exported(run, repeatable):
+    result = replace(run.results[-1], work=Work(3, 40, 500, repeatable=repeatable))
+    measures = json.loads(exports.bencher([result]))[result.id]
+    (row,) = csv.DictReader(io.StringIO(exports.spreadsheet([replace(run, results=(result,))])))
+    assert (measures.get("work-bytes"), row["work_bytes"]) == (
+        ({"value": 500}, "500") if repeatable else (None, "")
+    )
 
 
 def test_bencher_names_fit_its_limit_and_stay_apart(run):

@@ -12,6 +12,9 @@ from playwright.sync_api import Error, sync_playwright
 from pytest_mlx.report.formatting import one_line
 from pytest_mlx.report.page import render_html
 from pytest_mlx.results.records import Result
+from pytest_mlx.results.result_file import dump_run
+from pytest_mlx.results.sources import load_for_trends
+from vllm_mlx.measure.work import OperationWork, Work
 
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 SHOWN = "section.machine:not([hidden])"
@@ -105,7 +108,26 @@ def test_a_trend_shows_its_band_its_step_and_the_commit(open_page, run):
     (step,) = page.locator(".steps li").all_inner_texts()
     assert "at run 11" in step
     assert "c000010" in step
-    assert page.locator(".empty:visible").count() == 3
+    assert page.locator(".empty:visible").count() == 5
+
+
+def test_counted_work_is_on_the_roofline_and_has_a_trend(open_page, run, tmp_path):
+    for number, one in enumerate(history(run, 4)):
+        matmul = OperationWork(1, 10**11 * (1 + number // 2), 10**8)
+        work = Work(
+            2, matmul.flops, 10**9, by_operation={"Matmul": matmul, "<b>": OperationWork(1, 0, 9 * 10**8)}
+        )
+        result = replace(one.results[0], seconds=0.1, work=replace(work, repeatable=True))
+        (tmp_path / f"{number}.json").write_text(dump_run(replace(one, results=(result,))))
+    page = open_page(load_for_trends([tmp_path], pytest.fail))
+    point = traces(page, "roofline")["yours"]
+    assert (point["x"], point["y"], point["marker"]["symbol"]) == ([200], [2000], ["circle-open"])
+    shares = {name: trace["x"][0] for name, trace in traces(page, "costs").items()}
+    assert list(shares)[:2] == ["Matmul", "&lt;b&gt;"]
+    assert sum(shares.values()) == pytest.approx(1, abs=0.001)
+    cost = traces(page, "work")["cost"]
+    assert (cost["x"], cost["y"]) == ([1, 2, 3, 4], pytest.approx([1, 1, 1.8, 1.8], rel=0.01))
+    assert "~2.00 TFLOP/s" in page.inner_text(".results")
 
 
 def test_machines_side_by_side(open_page, run, other_machine):
@@ -149,7 +171,7 @@ def test_a_phone_needs_no_sideways_scrolling_and_follows_the_theme(open_page, ru
 
 def test_a_run_that_timed_nothing(open_page, run):
     page = open_page([replace(run, results=())])
-    assert page.locator(".empty:visible").count() == 4
+    assert page.locator(".empty:visible").count() == 6
 
 
 def test_1000_runs_of_100_benchmarks(open_page, run, tmp_path):

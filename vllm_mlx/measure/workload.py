@@ -63,7 +63,10 @@ class Workload:
         return self._setup is not None
 
     def inputs(self) -> list[mx.array]:
-        return self._search().arrays()
+        return self.search().arrays()
+
+    def search(self) -> Search:
+        return Search(self._passed(), self._fn)
 
     def first_call(self) -> FirstCall:
         self.prepare_first()
@@ -143,19 +146,16 @@ class Workload:
             paired = len(given) == 2 and isinstance(given[0], tuple | list) and type(given[1]) is dict
             self._args, self._kwargs = (tuple(given[0]), given[1]) if paired else (given, self._kwargs)
         if first or self._setup:
-            search = self._search()
+            search = self.search()
             self._streams = [one for one in search.objects if type(one) is mx.Stream]
             mx.eval(search.arrays(), find_arrays(given))
             self.synchronize()
         if self._flush:
             self._flush()
 
-    def _search(self) -> Search:
-        return Search(self._passed(), self._fn)
-
     def _learn_state(self) -> list[mx.array]:
         start = time.perf_counter()
-        search = self._search()
+        search = self.search()
         pending = self._state.learn(search)
         self._holders.clear()
         for one in search.objects[:_NEAREST_OBJECTS]:

@@ -6,7 +6,7 @@ from importlib.resources import files
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from pytest_mlx.report import findings, formatting
+from pytest_mlx.report import findings, formatting, work_text
 from pytest_mlx.report.page import charts
 from pytest_mlx.report.page.machines import comparison, machines
 from pytest_mlx.results.records import Run
@@ -25,8 +25,9 @@ def render_html(runs: Sequence[Run], warnings: Sequence[str] = ()) -> str:
         data=[charts.chart_data(machine) for machine in fleet],
         findings=findings,
         formatting=formatting,
+        work_text=work_text,
         style=_asset("page.css"),
-        scripts=[get_plotlyjs(), _asset("charts.js"), _asset("page.js")],
+        scripts=[get_plotlyjs(), _asset("charts.js"), _asset("work.js"), _asset("page.js")],
     )
 
 

@@ -113,11 +113,17 @@ function rooflineChart({ roofline: { gbs, roofs, points } }) {
     x: points.map((point) => point.intensity),
     y: points.map((point) => point.gflops),
     mode: "markers",
-    marker: { color: color("own"), size: 10, line: { color: color("card"), width: 1 } },
+    marker: {
+      color: color("own"),
+      size: 10,
+      symbol: points.map((point) => (point.estimated ? "circle-open" : "circle")),
+      line: { color: color("card"), width: points.map((point) => (point.estimated ? 2 : 1)) },
+    },
     hoverinfo: "text",
     hovertext: points.map((point) => {
       const bound = point.bound ? `, bound by ${plain(point.bound)}` : "";
-      return `${plain(point.id)}<br>${number(point.gflops)} GFLOP/s${bound}`;
+      const source = point.estimated ? "<br>estimated from the counted work" : "";
+      return `${plain(point.id)}<br>${number(point.gflops)} GFLOP/s${bound}${source}`;
     }),
   });
   const [x, y] = [data.flatMap((trace) => trace.x), data.flatMap((trace) => trace.y)];

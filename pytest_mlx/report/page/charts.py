@@ -3,8 +3,10 @@
 from typing import Any
 
 from pytest_mlx.analysis.trends import Trend
+from pytest_mlx.analysis.work import estimates
 from pytest_mlx.report import findings, formatting, verdict_text
 from pytest_mlx.report.page.machines import Machine
+from pytest_mlx.report.page.work import cost_bars, cost_steps
 from pytest_mlx.results.records import Result, Run
 
 
@@ -31,6 +33,7 @@ def chart_data(machine: Machine) -> dict[str, Any]:
             for one in sorted(sweep, key=lambda one: one.array_bytes or 0)
         ],
         "roofline": _roofline(results, best),
+        "costs": cost_bars(results, run),
         "runs": [_stamp(one) for one in machine.runs],
         "trends": [_trend(trend, positions) for trend in machine.trends],
     }
@@ -55,16 +58,21 @@ def _roofline(results: list[Result], best: Result | None) -> dict[str, Any]:
             for one in results
             if one.kind == "matmul" and one.gflops
         ],
-        "points": [
-            {
-                "id": one.id,
-                "intensity": one.flops / one.bytes,
-                "gflops": one.gflops,
-                "bound": formatting.binding_limit(one),
-            }
-            for one in own
-            if one.flops and one.bytes and one.gflops
-        ],
+        "points": list(filter(None, map(_point, own))),
+    }
+
+
+def _point(result: Result) -> dict[str, Any] | None:
+    counted_bytes, counted_flops = estimates(result)
+    moved, flops = result.bytes or counted_bytes, result.flops or counted_flops
+    if not (moved and flops):
+        return None
+    return {
+        "id": result.id,
+        "intensity": flops / moved,
+        "gflops": result.gflops or flops / result.seconds / 1e9,
+        "bound": formatting.binding_limit(result),
+        "estimated": bool(counted_bytes or counted_flops),
     }
 
 
@@ -89,6 +97,7 @@ def _trend(trend: Trend, positions: dict[int, int]) -> dict[str, Any]:
             for index, result in enumerate(results)
             if result.verdict in ("slower", "inconclusive") or result.outcome != "passed"
         },
+        "costs": cost_steps(trend.points),
         "levels": [
             [one.start, one.stop, one.seconds, one.noise, _cause(trend, one.start)] for one in trend.levels
         ],

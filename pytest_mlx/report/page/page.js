@@ -33,6 +33,8 @@ function describeStep(machine, trend, [start, , seconds, , cause], [, , before])
 function showTrend(section, machine) {
   const trend = machine.trends[section.querySelector(".benchmark").selectedIndex];
   draw(section, "trend", trendChart(machine, trend));
+  draw(section, "costs", costChart(machine, trend?.id));
+  draw(section, "work", workTrendChart(machine, trend));
   const steps = (trend?.levels ?? []).slice(1).map((level, index) => {
     const item = document.createElement("li");
     item.textContent = describeStep(machine, trend, level, trend.levels[index]);

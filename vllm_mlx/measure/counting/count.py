@@ -7,14 +7,17 @@ from typing import ParamSpec
 import mlx.core as mx
 
 from vllm_mlx.measure.arrays import drain, find_arrays
-from vllm_mlx.measure.counting.graph import UnreadableError
+from vllm_mlx.measure.counting.snapshot import Snapshot
 from vllm_mlx.measure.counting.stand_ins import exportable
-from vllm_mlx.measure.counting.state import Snapshot, within_reach
 from vllm_mlx.measure.counting.tally import tally
 from vllm_mlx.measure.counting.trace import Arrays, Trace, trace
+from vllm_mlx.measure.state import Search
 from vllm_mlx.measure.work import Work
+from vllm_mlx.measure.workload import Workload
 
 P = ParamSpec("P")
+# By id: during a count, every name for them leads to a wrapper instead.
+_UNOBSERVED = frozenset({id(mx.eval), id(mx.async_eval)})
 
 
 def count_work(fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> Work:
@@ -25,54 +28,70 @@ def count_work(fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) ->
     """
     if not callable(fn):
         raise TypeError(f"count_work needs a function, such as `lambda: a @ b`, not a {type(fn).__name__}")
-    roots = [fn, *args, *kwargs.values()]
-    unobserved = [mx.eval, mx.async_eval]  # during a call, every name for them leads to a wrapper instead
+    passed = [*args, *kwargs.values()]
     missing = set[str]()
 
     def held() -> list[mx.array]:
-        return [one for one in within_reach(roots) if type(one) is mx.array]
+        return Search(passed, fn).arrays()
 
     def call() -> list[mx.array]:
         output = drain(fn(*args, **kwargs))
-        reached = within_reach(roots)
-        if any(one is evaluate for one in reached for evaluate in unobserved):
-            missing.add("what is evaluated through a reference to mx.eval in a default, list or partial")
-        return [*find_arrays(output), *(one for one in reached if type(one) is mx.array)]
+        return [*find_arrays(output), *_state(Search(passed, fn), missing)]
 
+    before = Snapshot([fn, *passed])
+    real = trace(call, held)
+    if not real.needs_second_call:
+        return tally(real, None, missing)
+    if not before.can_rewind:
+        return tally(
+            real, Trace(stopped="the shapes, which take a second call that would advance an iterator")
+        )
+    after = Snapshot(before.objects)
     try:
-        before = Snapshot(within_reach(roots))
-        real = trace(call, held)
-        if not real.needs_second_call:
-            return tally(real, None, missing)
-        if not before.can_rewind:
-            return tally(
-                real, Trace(stopped="the shapes, which take a second call that would advance an iterator")
-            )
-        after = Snapshot([*before.objects, *within_reach(roots)])
-        try:
-            before.restore()
-            return tally(real, _second_call(real, call, held), missing)
-        finally:
-            after.restore()
-    except UnreadableError as error:
-        return Work(complete=False, missing=(str(error),))
+        before.restore()
+        return tally(real, _second_call(real, call, held), missing)
+    finally:
+        after.restore()
 
 
-def count_repeatedly(prepare: Callable[[], None], call: Arrays, held: Arrays) -> Work:
-    """Count a function that may be called any number of times, and see whether its count repeats."""
+def count_workload(workload: Workload) -> Work:
+    """Count a benchmark's call, after its first one, and see whether the count repeats."""
+    missing = set[str]()
+
+    def call() -> list[mx.array]:
+        return [*workload.lazy_call(), *_state(workload.search(), missing)]
 
     def once() -> Work:
-        prepare()
-        real = trace(call, held)
-        if not real.needs_second_call:
-            return tally(real)
-        prepare()
-        return tally(real, _second_call(real, call, held))
+        workload.prepare()
+        real, second = trace(call, workload.inputs), None
+        workload.watch_state()
+        if real.needs_second_call:
+            workload.prepare()
+            second = _second_call(real, call, workload.inputs)
+            workload.watch_state()
+        return tally(real, second, missing)
 
     work = once()
     repeatable = once() == work if work.complete else None
-    mx.eval(held())  # so that no timed call inherits pending work
+    workload.synchronize()
     return replace(work, repeatable=repeatable)
+
+
+def count_kernel(run: Callable[[], object]) -> Work:
+    """Count a built-in kernel. It has no state, so one call stands for all."""
+
+    def call() -> list[mx.array]:
+        return find_arrays(run())
+
+    real = trace(call, list)
+    second = _second_call(real, call, list) if real.needs_second_call else None
+    return replace(tally(real, second), repeatable=True)
+
+
+def _state(search: Search, missing: set[str]) -> list[mx.array]:
+    if not _UNOBSERVED.isdisjoint(map(id, search.objects)):
+        missing.add("what is evaluated through a reference to mx.eval in a default, list or partial")
+    return search.arrays()
 
 
 def _second_call(real: Trace, call: Arrays, held: Arrays) -> Trace:

@@ -29,14 +29,18 @@ def observed(observer: Observer) -> Iterator[None]:
     busy = threading.local()  # one way to evaluate may call another
 
     def wrapped(original: Callable[..., Any], waits: bool = True) -> Callable[..., Any]:
+        # Not in the closure itself, where a search for the function's state would find them.
+        hidden: Any = (original, observer).__iter__
+
         def wrapper(*args: Any, **kwargs: Any) -> Any:
+            evaluate, observe = hidden()
             if getattr(busy, "now", False) or not active:
-                return original(*args, **kwargs)
+                return evaluate(*args, **kwargs)
             busy.now = True
             try:
                 leaves: Any = tree_flatten([args, kwargs])
-                with observer([one for _, one in leaves if isinstance(one, mx.array)], waits):
-                    return original(*args, **kwargs)
+                with observe([one for _, one in leaves if isinstance(one, mx.array)], waits):
+                    return evaluate(*args, **kwargs)
             finally:
                 busy.now = False
 

@@ -1,0 +1,135 @@
+"""Counted work in words: what a call does, and how that differs from its baseline."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from pytest_mlx.analysis.verdicts import Verdict
+from pytest_mlx.analysis.work import NO_OPERATION, OperationChange, WorkChange, estimates, is_steady
+from pytest_mlx.report.formatting import percent, signed_percent, significant, size
+from pytest_mlx.results.records import Result, Run
+from vllm_mlx.measure.work import Work
+
+_NAMED_OPERATIONS = 3
+_NAMED_MISSING = 3
+_MISDECLARED_RATIO = 2
+_LEAST_RATIO = 0.01  # of a total that is worth naming
+
+
+def work_fields(verdict: Verdict) -> dict[str, Any]:
+    """Return the stored form of a verdict on work, as fields of Result."""
+    if (change := verdict.work) is None:
+        return dict.fromkeys(("work_verdict", "work_change", "work_reason"))
+    explained = verdict.time == "slower" or change.verdict in ("more", "less")
+    return {
+        "work_verdict": change.verdict,
+        "work_change": change.estimate if change.verdict else None,
+        "work_reason": describe_reason(change) if explained else None,
+    }
+
+
+def describe_work(work: Work) -> str:
+    """Like "12 operations, 1.05 GFLOP, 4 MiB, 1 wait"."""
+    parts = [_counted(work.operations, "operation"), flops(work.flops), size(work.bytes)]
+    if work.waits:
+        parts.append(_counted(work.waits, "wait"))
+    text = ", ".join(parts)
+    return f"{text} ({caveat})" if (caveat := describe_caveat(work)) else text
+
+
+def describe_caveat(work: Work) -> str | None:
+    """Say why a count gets no verdict."""
+    if not work.complete:
+        return f"the count lacks {' and '.join(work.missing[:_NAMED_MISSING])}"
+    return "the count differs from call to call" if work.repeatable is False else None
+
+
+def flops(count: float) -> str:
+    for unit, scale in (("TFLOP", 1e12), ("GFLOP", 1e9), ("MFLOP", 1e6)):
+        if count >= scale:
+            return f"{significant(count / scale)} {unit}"
+    return f"{count:,.0f} FLOP"
+
+
+def describe_estimates(run: Run) -> str | None:
+    marked = any(any(estimates(result)) for result in run.results)
+    return "A rate marked ~ is estimated from the counted work." if marked else None
+
+
+def describe_verdict(result: Result) -> str | None:
+    """Like "more work (+12.0%): 2 more Matmul"; for a slower result, what its work says of the cause."""
+    if result.work_verdict in ("more", "less"):
+        return f"{result.work_verdict} work ({signed_percent(result.work_change or 0)}): {result.work_reason}"
+    return result.work_reason
+
+
+def describe_misdeclared(result: Result) -> str | None:
+    work, declared = result.work, result.flops
+    if not (declared and work and is_steady(work) and work.operations):
+        return None
+    if work.flops / _MISDECLARED_RATIO <= declared <= work.flops * _MISDECLARED_RATIO:
+        return None
+    return f"flops is declared as {declared:,}, but MLX's graph for one call has {work.flops:,}"
+
+
+def describe_more_work(change: WorkChange) -> str:
+    commit = f", against commit {change.baseline_commit[:12]}" if change.baseline_commit else ""
+    estimate, tolerance = signed_percent(change.estimate or 0), percent(change.tolerance)
+    return f"more work: {estimate} in estimated cost (tolerance {tolerance}){commit}"
+
+
+def describe_reason(change: WorkChange) -> str | None:
+    """Name the largest differences from the baseline, or say that there are none."""
+    work, baseline = change.work, change.baseline
+    if baseline is None:
+        return None
+    if not is_steady(work):
+        return f"the work cannot be compared: {describe_caveat(work)}"
+    if not is_steady(baseline):
+        return f"the work cannot be compared: in the baseline, {describe_caveat(baseline)}"
+    if work == baseline:
+        return "the work is the same, which points at the machine, MLX or Python"
+    differences = "; ".join([*_causes(change, baseline), *_totals(work, baseline)])
+    if not change.same_mlx:
+        return f"{differences} (counted with another MLX, backend or method)"
+    return f"nearly the same work: {differences}" if change.verdict == "same" else differences
+
+
+def _causes(change: WorkChange, baseline: Work) -> Iterator[str]:
+    work, changed = change.work, change.by_operation()
+    if work.waits != baseline.waits:
+        yield f"{_counted(work.waits, 'wait')} for MLX (mx.eval, .item() or the like), was {baseline.waits:,}"
+    regions, before = (one.by_operation.get("Compiled", NO_OPERATION).calls for one in (work, baseline))
+    if regions < before and work.operations > baseline.operations:
+        yield f"less is fused by mx.compile: {_counted(regions, 'region')}, was {before:,}"
+        changed = [one for one in changed if one.name != "Compiled"]
+    named = changed[:_NAMED_OPERATIONS]
+    # A change of type explains the conversions that come with it, however small it is by itself.
+    retyped = next((one for one in changed if _is_retyped(one)), None)
+    yield from map(_describe_operation, dict.fromkeys([retyped, *named] if retyped else named))
+
+
+def _is_retyped(one: OperationChange) -> bool:
+    return bool(one.before.flops and one.after.flops) and one.before.dtypes != one.after.dtypes
+
+
+def _describe_operation(one: OperationChange) -> str:
+    name, before, after = one
+    if before.dtypes and after.dtypes and set(before.dtypes) != set(after.dtypes) and name != "AsType":
+        return f"{name} now runs in {' and '.join(after.dtypes)}, was {' and '.join(before.dtypes)}"
+    if added := after.calls - before.calls:
+        moved = after.bytes - before.bytes
+        amount = f" ({'+' if moved > 0 else '-'}{size(abs(moved))})" if moved else ""
+        return f"{abs(added):,} {'more' if added > 0 else 'fewer'} {name}{amount}"
+    if after.flops != before.flops:
+        return f"{name} does {flops(after.flops)}, was {flops(before.flops)}"
+    return f"{name} moves {size(after.bytes)}, was {size(before.bytes)}"
+
+
+def _totals(work: Work, baseline: Work) -> Iterator[str]:
+    for noun, now, before in (("bytes", work.bytes, baseline.bytes), ("FLOPs", work.flops, baseline.flops)):
+        if before and abs(now / before - 1) >= _LEAST_RATIO:
+            yield f"{significant(now / before)} times the {noun}"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -1,0 +1,132 @@
+"""The verdict on counted work, and its wording."""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pytest_mlx.analysis.baseline import find_baseline
+from pytest_mlx.analysis.verdicts import Interval, TimeChange, Verdict
+from pytest_mlx.analysis.work import against_history, cost_shares, weights_for
+from pytest_mlx.report import findings
+from pytest_mlx.report.verdict_text import to_change
+from pytest_mlx.report.work_text import describe_reason, work_fields
+from pytest_mlx.results.records import Past, Result, Run
+from pytest_mlx.results.result_file import dump_run, read_run
+from vllm_mlx.hardware import HardwareInfo
+from vllm_mlx.json_file import BadFileError
+from vllm_mlx.measure.work import OperationWork, Work
+
+RUN = Run(HardwareInfo("M3 Max", 128, 400, 40, backend="metal"), versions={"MLX": "0.32.5"})
+
+
+def matmuls(count, **fields):
+    one = OperationWork(count, count * 10**9, count * 10**8, ("float16",))
+    work = Work(one.calls, one.flops, one.bytes, 0, frozenset(one.dtypes), {"Matmul": one}, repeatable=True)
+    return replace(work, **fields)
+
+
+def saved(work, run=RUN, **fields):
+    return Past(Result("test", 1.0, "gpu", work=work, **fields), run)
+
+
+def change(work, *history, run=RUN):
+    return against_history(work, "gpu", run, find_baseline(reversed(history)).runs, 0.05)
+
+
+@pytest.mark.parametrize(("count", "verdict"), [(90, "less"), (100, "same"), (104, "same"), (110, "more")])
+def test_one_saved_run_is_enough(count, verdict):
+    assert change(matmuls(count), saved(matmuls(100))).verdict == verdict
+
+
+def test_runs_without_a_count_are_no_baseline():
+    assert change(matmuls(1)).verdict == change(matmuls(1), saved(None)).verdict == "new"
+
+
+@given(st.lists(st.integers(0, 4), max_size=25))
+def test_small_steps_cannot_add_up(steps):
+    history, count = [saved(matmuls(100))], 100
+    for step in steps:
+        count += step
+        verdict = change(matmuls(count), *history).verdict
+        assert verdict == ("more" if count > 105 else "same")
+        outcome = "failed" if verdict == "more" else "passed"
+        history.append(saved(matmuls(count), work_verdict=verdict, outcome=outcome))
+
+
+@pytest.mark.parametrize("verdict", ["slower", "inconclusive", "same"])
+def test_added_work_that_failed_never_becomes_the_baseline(verdict):
+    failed = saved(matmuls(120), verdict=verdict, work_verdict="more", outcome="failed", failure="more work")
+    assert change(matmuls(120), saved(matmuls(100)), *[failed] * 40).verdict == "more"
+
+
+def test_a_count_that_has_varied_gets_no_verdict():
+    history = [saved(matmuls(1)), saved(matmuls(3, repeatable=False)), saved(matmuls(1))]
+    assert change(matmuls(2), *history).verdict is None
+
+
+def test_added_work_that_passed_is_the_new_baseline():
+    assert (
+        change(matmuls(120), saved(matmuls(100)), saved(matmuls(120), work_verdict="more")).verdict == "same"
+    )
+
+
+@pytest.mark.parametrize(
+    ("now", "before", "said"),
+    [
+        (matmuls(2, repeatable=False), saved(matmuls(1)), "differs from call to call"),
+        (matmuls(2), saved(matmuls(1, repeatable=False)), "in the baseline"),
+        (matmuls(2, complete=False, missing=("the FLOPs of SVD",)), saved(matmuls(1)), "the FLOPs of SVD"),
+        (matmuls(2), saved(matmuls(1), replace(RUN, versions={"MLX": "0.31.0"})), "another MLX"),
+        (
+            matmuls(2),
+            saved(matmuls(1), replace(RUN, hardware=replace(RUN.hardware, backend="cuda"))),
+            "another MLX",
+        ),
+    ],
+)
+def test_counts_that_cannot_be_compared_get_no_verdict(now, before, said):
+    found = change(now, before)
+    assert found.verdict is None
+    assert said in describe_reason(found)
+
+
+@pytest.mark.parametrize(("high", "fails"), [(0.04, False), (0.06, True), (0.9, True)])
+def test_more_work_fails_unless_the_timing_rules_out_a_slowdown(high, fails):
+    time = TimeChange(1.0, 1.0, "median", Interval(0.0, -high, high), 0.05, 1)
+    verdict = Verdict(time, work=change(matmuls(2), saved(matmuls(1))))
+    stored = replace(RUN, results=(Result("test", 1.0, change=to_change(time), **work_fields(verdict)),))
+    assert verdict.regressed is fails
+    # Either way, reports give the reason once.
+    (said,) = [one.message for one in findings.problems(stored)] + [
+        t for _, t in findings.work_changes(stored)
+    ]
+    assert "1 more Matmul" in said
+    assert bool(findings.problems(stored)) is fails
+    assert not Verdict(time, work=change(matmuls(1), saved(matmuls(2)))).regressed
+
+
+def test_the_reason():
+    assert "the machine, MLX or Python" in describe_reason(change(matmuls(4), saved(matmuls(4))))
+    assert describe_reason(change(matmuls(6), saved(matmuls(4)))) == (
+        "2 more Matmul (+190.7 MiB); 1.50 times the bytes; 1.50 times the FLOPs"
+    )
+
+
+def test_the_shares_of_the_cost_are_whole():
+    shares = cost_shares(matmuls(3, waits=100), weights_for("gpu", RUN))
+    assert list(shares) == [None, "Matmul"]
+    assert sum(shares.values()) == pytest.approx(1)
+
+
+def test_a_count_is_stored_whole_and_checked(tmp_path):
+    run, path = replace(RUN, results=(saved(matmuls(3)).result,)), tmp_path / "run.json"
+    path.write_text(dump_run(run))
+    assert read_run(path).results == run.results
+    path.write_text(dump_run(run).replace('"Matmul": [3, ', '"Matmul": ['))
+    with pytest.raises(BadFileError, match="by_operation"):
+        read_run(path)
+    path.write_text(dump_run(run).replace('"waits": 0', '"waits": -1'))
+    with pytest.raises(BadFileError, match="count that is out of range"):
+        read_run(path)

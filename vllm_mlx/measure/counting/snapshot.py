@@ -1,0 +1,109 @@
+"""Putting back whatever a function can change in place, so that a second call starts where the first did."""
+
+import contextlib
+import copy
+import functools
+import io
+import itertools
+import random
+import sys
+import types
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import mlx.core as mx
+
+from vllm_mlx.measure.arrays import PLAIN, parts_of
+from vllm_mlx.measure.closures import captured_by
+from vllm_mlx.measure.counting.graph import names_of
+
+_HOLDERS = (dict, list, tuple, set, deque, types.MethodType, types.SimpleNamespace, functools.partial)
+_LEFT_ALONE = sys.stdlib_module_names | {"_pytest", "pluggy", "pytest_mlx"}  # queues, locks, loggers, ...
+
+
+class Snapshot:
+    """All that `roots` lead to, with MLX's and Python's random state. No array's data is copied."""
+
+    def __init__(self, roots: Iterable[object]) -> None:
+        self.objects: list[Any] = [[*roots, mx.random.state, *mx.random.state]]  # type: ignore[misc]
+        self._resets: list[Callable[[], None]] = [functools.partial(random.setstate, random.getstate())]
+        seen = set[int]()
+        for one in filter(_is_state, self.objects):
+            self._resets += _resets(one)
+            for _, parts in itertools.chain(parts_of(one), captured_by(one)):
+                found = {id(part): part for _, part in list(parts) if type(part) not in PLAIN}
+                self.objects += [part for key, part in found.items() if key not in seen]
+                seen.update(found)
+        self._arrays = [one for one in self.objects if type(one) is mx.array]
+        self._values = [copy.copy(one) for one in self._arrays]
+
+    @property
+    def can_rewind(self) -> bool:
+        kinds = set(map(type, self.objects))
+        return not any(issubclass(kind, Iterator) and not issubclass(kind, io.IOBase) for kind in kinds)
+
+    def restore(self) -> None:
+        for reset in self._resets:
+            reset()
+        names = names_of([*self._arrays, *self._values])
+        for position, (array, value) in enumerate(zip(self._arrays, self._values, strict=True)):
+            if names[position] != names[len(self._arrays) + position]:
+                array[()] = value
+
+
+def _is_state(one: Any) -> bool:
+    kind = type(one)
+    module = one.__module__ if kind is types.FunctionType else kind.__module__
+    return issubclass(kind, _HOLDERS) or str(module).partition(".")[0] not in _LEFT_ALONE
+
+
+def _resets(one: Any) -> Iterator[Callable[[], None]]:
+    """Each puts back one part of `one`."""
+    kind = type(one)
+    if issubclass(kind, type | types.ModuleType):
+        return
+    if issubclass(kind, dict | list | deque | set):
+        yield functools.partial(_refill, one, _contents(one))
+    if kind.__dictoffset__:
+        attributes = object.__getattribute__(one, "__dict__")
+        yield functools.partial(_refill, attributes, _contents(attributes))
+    for cell in one.__closure__ or () if kind is types.FunctionType else ():
+        with contextlib.suppress(ValueError):  # not assigned yet
+            yield functools.partial(setattr, cell, "cell_contents", cell.cell_contents)
+    for base in kind.__mro__:
+        for slot in vars(base).values() if "__slots__" in vars(base) else ():
+            if isinstance(slot, types.MemberDescriptorType):
+                with contextlib.suppress(AttributeError):  # not set yet
+                    yield functools.partial(slot.__set__, one, slot.__get__(one))
+    for read, parts in captured_by(one):
+        for key, value in parts:
+            if type(key) is tuple:  # a global, or an attribute of a module or class
+                yield functools.partial(_rebind, key, value, functools.partial(read, one, key))
+
+
+def _rebind(variable: tuple[Any, ...], value: object, read: Callable[[], object]) -> None:
+    owner, name = variable
+    if read() is value:
+        return
+    if type(owner) is types.FunctionType:
+        owner.__globals__[name] = value
+    else:
+        setattr(owner, name, value)
+
+
+def _contents(container: Any) -> list[Any]:
+    if isinstance(container, dict):
+        return [part for item in container.items() for part in item]
+    return list(container)
+
+
+def _refill(container: Any, contents: list[Any]) -> None:
+    if list(map(id, _contents(container))) == list(map(id, contents)):
+        return
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in zip(contents[::2], contents[1::2], strict=True):
+            container[key] = value
+    else:
+        (container.update if isinstance(container, set) else container.extend)(contents)
