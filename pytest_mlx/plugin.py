@@ -18,8 +18,9 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "mlx_benchmark(bytes=, flops=, tokens=, setup=, cold=, pipelined=, tolerance=, min_efficiency=, "
-        "max_memory=, workload=): options for the mlx_benchmark fixture.",
+        "mlx_benchmark(bytes=, flops=, tokens=, setup=, cold=, pipelined=, warmup=, tolerance=, "
+        "min_efficiency=, max_memory=, workload=): options for the mlx_benchmark fixture. On a "
+        "unittest.TestCase, it also provides self.mlx_benchmark.",
     )
 
 

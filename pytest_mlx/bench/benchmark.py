@@ -8,6 +8,7 @@ import pytest
 
 from pytest_mlx.analysis.verdicts import Verdict
 from pytest_mlx.bench.benchmark_options import BenchmarkOptions
+from pytest_mlx.bench.case import Case
 from pytest_mlx.bench.floors import Peak
 from vllm_mlx.measure.comparison import Comparison
 from vllm_mlx.measure.device import Target
@@ -42,6 +43,7 @@ class Benchmark:
     peak: Peak | None
     built_in: BuiltIn | None = None
     comparison: Comparison | None = None
+    case: Case | None = None  # a user's benchmark has one
 
 
 class Judge(Protocol):

@@ -1,6 +1,5 @@
 """Every reason for which a benchmark fails its test."""
 
-import shlex
 from collections.abc import Collection, Iterator, Mapping
 
 from pytest_mlx.analysis.roofline import Rates, Roofline
@@ -9,7 +8,13 @@ from pytest_mlx.bench.benchmark import Benchmark
 from pytest_mlx.bench.benchmark_options import BenchmarkOptions
 from pytest_mlx.bench.floors import Peak
 from pytest_mlx.report.formatting import binding_limit, percent, significant, size
-from pytest_mlx.report.verdict_text import describe_change, describe_memory, known_slowdown_causes, to_change
+from pytest_mlx.report.verdict_text import (
+    accept_command,
+    describe_change,
+    describe_memory,
+    known_slowdown_causes,
+    to_change,
+)
 from pytest_mlx.report.work_text import describe_more_work, describe_reason
 from pytest_mlx.results.records import IMPOSSIBLE_SHARE, Run
 from vllm_mlx.hardware import HardwareInfo
@@ -70,7 +75,7 @@ def _verdict_failures(
     if verdict.memory == "larger":
         yield describe_memory(verdict.memory, timing.peak_memory_bytes, verdict.baseline_memory_bytes)
     if on_time or verdict.regressed:
-        yield f"If this is intended: pytest-mlx accept {shlex.quote(benchmark.id)} --reason=WHY"
+        yield f"If this is intended: {accept_command(benchmark.id)}"
     elif verdict.time == "new" and "new" in fail_on and not verdict.accepted_reason:
         yield "new (--mlx-fail-on): this machine has no baseline for it; --mlx-save adds one"
 

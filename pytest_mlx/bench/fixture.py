@@ -1,26 +1,103 @@
-"""The mlx_benchmark fixture. This module loads in every run: keep it light."""
+"""The mlx_benchmark fixture and its marker. This module loads in every run: keep it light."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import sys
+import types
+from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from pytest_mlx.compat.items import add_fixtures
+
 if TYPE_CHECKING:
     from pytest_mlx.bench.mlx_benchmark import MLXBenchmark
+
+_NAME = "mlx_benchmark"
 
 
 @pytest.fixture
 def mlx_benchmark(request: pytest.FixtureRequest, benchmark: Any) -> Iterator[MLXBenchmark]:
     """Times a function of MLX code, lazy work included, under --mlx-bench; otherwise runs it once."""
+    yield from _provide(request, benchmark)
+
+
+class _WithoutPytestBenchmark:
+    @pytest.fixture
+    def mlx_benchmark(self, request: pytest.FixtureRequest) -> Iterator[MLXBenchmark]:
+        """Runs a function of MLX code once. Timing it needs pytest-benchmark, which is not loaded."""
+        yield from _provide(request, types.SimpleNamespace(extra_info={}))
+
+
+def _provide(request: pytest.FixtureRequest, benchmark: Any) -> Iterator[MLXBenchmark]:
     from pytest_mlx.bench.start import benchmarking
     from pytest_mlx.machine.current import stopping_on_usage_error
 
     with stopping_on_usage_error(request.session):
         session = benchmarking(request.config)
+    from pytest_mlx.bench.case import Case
     from pytest_mlx.bench.mlx_benchmark import MLXBenchmark
+    from pytest_mlx.bench.subtests import attached
+    from pytest_mlx.compat import pytest_benchmark
     from vllm_mlx.measure.device import settings_kept
 
-    with settings_kept():
-        yield MLXBenchmark(request.node, benchmark, session)
+    item = request.node
+    if session.timing and item.get_closest_marker("forked") and hasattr(item.config.option, "forked"):
+        pytest.fail("mlx_benchmark: a forked test's results end with its process: remove `forked`", False)
+    fixture = MLXBenchmark(Case.of(item), benchmark, session)
+    with settings_kept(), attached(fixture, request.instance if _is_unittest(item) else None):
+        yield fixture
+    # A TestCase's marker gives the fixture to every method, whether it has a benchmark or not.
+    if fixture._parts or (_is_unittest(item) and not _has_own_marker(item)):
+        pytest_benchmark.mark_used(benchmark)
+
+
+@pytest.fixture
+def _mlx_benchmark_is_used(request: pytest.FixtureRequest) -> Iterator[None]:
+    yield
+    if _NAME not in request.fixturenames:  # which by now holds those that the test asked for while it ran
+        message = "the mlx_benchmark marker does nothing without the fixture: call mlx_benchmark(fn, *args)"
+        request.node.warn(pytest.PytestWarning(message))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_configure(config: pytest.Config) -> None:
+    if not hasattr(config.option, "benchmark_only"):
+        config.pluginmanager.register(_WithoutPytestBenchmark())
+
+
+# First, since other plugins select tests by their fixtures and markers.
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_collection_modifyitems(
+    config: pytest.Config, items: list[pytest.Item]
+) -> Generator[None, None, None]:
+    selecting = _NAME in config.getoption("markexpr", "")
+    marked: dict[object, list[pytest.Item]] = {}  # by the test, class or module that has the marker
+    for item in items:
+        nodes = [node for node, _ in item.iter_markers_with_node(_NAME)]
+        if nodes and _is_unittest(item):
+            add_fixtures(item, *["benchmark"] * hasattr(config.option, "benchmark_only"), _NAME)
+        elif not nodes and selecting and _uses_fixture(item):
+            item.add_marker(_NAME)
+        for node in nodes:
+            marked.setdefault(node, []).append(item)
+    # A class or module may also hold plain tests, and a run that names tests may collect only those.
+    all_collected = not config.getoption("lf", False) and not any("::" in one for one in config.args)
+    for owner, tests in marked.items():
+        if (owner is tests[0] or all_collected) and not any(map(_uses_fixture, tests)):
+            add_fixtures(tests[0], "_mlx_benchmark_is_used")
+    return (yield)
+
+
+def _uses_fixture(item: pytest.Item) -> bool:
+    return _NAME in getattr(item, "fixturenames", ())
+
+
+def _has_own_marker(item: pytest.Item) -> bool:
+    return any(marker.name == _NAME for marker in item.own_markers)
+
+
+def _is_unittest(item: pytest.Item) -> bool:
+    unittest, cls = sys.modules.get("unittest"), getattr(item, "cls", None)
+    return bool(unittest and cls and issubclass(cls, unittest.TestCase))

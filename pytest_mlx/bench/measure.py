@@ -9,6 +9,7 @@ from pytest_mlx.bench.benchmark import Benchmark
 from pytest_mlx.bench.ceilings import Ceilings
 from pytest_mlx.bench.failures import find_failure
 from pytest_mlx.bench.session import Benchmarking
+from pytest_mlx.compat import pytest_benchmark
 from pytest_mlx.report.verdict_text import known_slowdown_causes, to_change
 from pytest_mlx.report.work_text import work_fields
 from pytest_mlx.results.records import Result, Run
@@ -19,7 +20,7 @@ from vllm_mlx.measure.timing import Timing, rounded, time_workload
 def measure(session: Benchmarking, benchmark: Benchmark) -> Result:
     """Time it, judge it, and hand the result to the recorder."""
     options, built_in, compared = benchmark.options, benchmark.built_in, benchmark.comparison
-    recorder, ceilings = session.recorder, session.ceilings(benchmark.target)
+    case, recorder, ceilings = benchmark.case, session.recorder, session.ceilings(benchmark.target)
     run = recorder.run  # its conditions are read before the device is busy
 
     timing, verdict = session.judge(benchmark, _timer(benchmark))
@@ -40,6 +41,9 @@ def measure(session: Benchmarking, benchmark: Benchmark) -> Result:
         file=file,
         line=line,
         workload=benchmark.identity,
+        test=case.test if case and case.labels else None,
+        parameters=case.labels if case else {},
+        group=pytest_benchmark.group_of(benchmark.fixture) if case else None,
         seconds=timing.seconds,
         samples=timing.samples,
         rounds=len(timing.samples),

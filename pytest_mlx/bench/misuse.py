@@ -58,3 +58,8 @@ def unseen_work(
         f"no MLX work can be seen in {subject}. MLX is lazy: return the arrays that it computes, "
         "or pass the state that it changes as an argument."
     )
+
+
+def describe_ignored_option(name: str) -> str:
+    instead = "; its own option is warmup=SECONDS" if name == "warmup" else ""
+    return f"--benchmark-{name}, as a flag or in the marker, has no effect on mlx_benchmark{instead}"

@@ -1,46 +1,61 @@
 """The object that the mlx_benchmark fixture returns."""
 
+import collections
 import contextlib
 import gc
 import sys
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, TypeVar, cast
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from typing import Any, NoReturn, ParamSpec, TypeVar, Unpack, cast, overload
 
 import pytest
 
 from pytest_mlx.bench import misuse
 from pytest_mlx.bench.benchmark import Benchmark
-from pytest_mlx.bench.benchmark_options import from_markers
+from pytest_mlx.bench.benchmark_options import GivenOptions, from_markers
+from pytest_mlx.bench.case import Case
 from pytest_mlx.bench.failures import memory_failure
 from pytest_mlx.bench.measure import measure
 from pytest_mlx.bench.session import Benchmarking
 from pytest_mlx.bench.workload_identity import identify
 from pytest_mlx.compat import pytest_benchmark
 from pytest_mlx.compat.items import skip_at_test
+from pytest_mlx.report.formatting import one_line
 from pytest_mlx.results.records import Result
 from vllm_mlx.measure import comparison
 from vllm_mlx.measure.bandwidth import cache_flusher
 from vllm_mlx.measure.comparison import Comparison
 from vllm_mlx.measure.counting.count import count_workload
 from vllm_mlx.measure.device import CannotMeasureError, Target, measuring_on
-from vllm_mlx.measure.memory import forget_earlier_work, peak_of
+from vllm_mlx.measure.memory import clear_caches, peak_of
 from vllm_mlx.measure.stopping import StoppingRule
 from vllm_mlx.measure.work import Work
 from vllm_mlx.measure.workload import FirstCall, Workload
 
+P = ParamSpec("P")
 T = TypeVar("T")
 _QUEUED_ROUND_SECONDS = 0.05
 
 
 class MLXBenchmark:
-    def __init__(self, item: pytest.Item, benchmark: Any, session: Benchmarking) -> None:
-        self._item, self._benchmark, self._session = item, benchmark, session
-        self._result: Result | None = None
-        with _naming_bad_options():
-            self._options = from_markers(item)
+    """Call it with a function and its arguments."""
 
-    def configure(self, **options: object) -> None:
+    def __init__(self, case: Case, benchmark: Any, session: Benchmarking) -> None:
+        self._case, self._item, self._benchmark, self._session = case, case.item, benchmark, session
+        self._result: Result | None = None
+        self._parts: dict[str, MLXBenchmark] = {}  # named ones and subtests, by id
+        self._subtests = collections.Counter[str]()
+        with _naming_bad_options():
+            self._options = from_markers(case.item)
+
+    def named(self, name: str) -> "MLXBenchmark":
+        """A further benchmark of this test, with the id `TEST::name`. It starts with the markers' options."""
+        __tracebackhide__ = True
+        if not isinstance(name, str) or not name.strip():
+            pytest.fail(f'mlx_benchmark.named() needs a name such as "decode", not {name!r:.40}', False)
+        return self._part(self._case.named(name.strip()))
+
+    def configure(self, **options: Unpack[GivenOptions]) -> None:
         """The marker's options, for values that are known only at run time."""
         if self._result:
             pytest.fail("mlx_benchmark.configure() must come before the benchmark", pytrace=False)
@@ -57,16 +72,39 @@ class MLXBenchmark:
             pytest.fail("mlx_benchmark.result: nothing has been measured yet", pytrace=False)
         return self._result
 
-    def __call__(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    @overload
+    def __call__(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    @overload
+    def __call__(
+        self, fn: Callable[P, Iterator[T] | AsyncIterator[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> list[T]: ...
+    @overload
+    def __call__(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    @overload  # setup may supply the arguments; mypy does match this, and its twin for compare
+    def __call__(self, fn: Callable[..., object], /) -> Any: ...  # type: ignore[overload-cannot-match]
+
+    def __call__(self, fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> Any:
         """Time fn(*args, **kwargs), and return what its first call returned, evaluated."""
         __tracebackhide__ = True
         with self._measuring(fn) as target:
             workload = self._workload(target, fn, args, kwargs)
             if not self._session.timing:
-                return cast(T, self._run_once(workload))
+                return self._run_once(workload)
             first, identity = self._first_call(workload)
             self._time(workload, first, count_workload(workload), identity, target)
-            return cast(T, first.output)
+            return first.output
+
+    @overload
+    def compare(
+        self,
+        baseline: Callable[P, object],
+        candidate: Callable[..., object],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> Comparison: ...
+    @overload
+    def compare(self, baseline: Callable[..., object], candidate: Callable[..., object], /) -> Comparison: ...  # type: ignore[overload-cannot-match]
 
     def compare(
         self, baseline: Callable[..., object], candidate: Callable[..., object], /, *args: Any, **kwargs: Any
@@ -86,6 +124,25 @@ class MLXBenchmark:
             dispatch_seconds = self.result.dispatch_seconds
             self._warn(misuse.unseen_work(old, old_first, old_peak, dispatch_seconds, "the baseline"))
             return found
+
+    def _part(self, case: Case) -> "MLXBenchmark":
+        if case.id not in self._parts:
+            fixture = pytest_benchmark.further_fixture(self._benchmark, case.id.removeprefix(self._case.id))
+            self._parts[case.id] = MLXBenchmark(case, fixture, self._session)
+        return self._parts[case.id]
+
+    @contextlib.contextmanager
+    def _subtest(self, parameters: Mapping[str, object]) -> Iterator["MLXBenchmark"]:
+        """It starts with the options set so far. Like a test, it leaves no result if it raises."""
+        case = self._case.subtest(parameters)
+        self._subtests[case.id] += 1
+        part = self._part(case if (count := self._subtests[case.id]) == 1 else case.repeated(count))
+        part._options = self._options
+        try:
+            yield part
+        except BaseException:
+            self._session.recorder.drop(self._item, part._case.id)
+            raise
 
     @contextlib.contextmanager
     def _measuring(self, *functions: object) -> Iterator[Target]:
@@ -129,24 +186,29 @@ class MLXBenchmark:
     def _rule(self) -> StoppingRule:
         min_time, max_time, min_rounds, _ = pytest_benchmark.limits(self._benchmark)
         usual = _QUEUED_ROUND_SECONDS if self._options.pipelined else StoppingRule.round_seconds
-        return StoppingRule(max_seconds=max_time, min_rounds=min_rounds, round_seconds=max(min_time, usual))
+        return StoppingRule(
+            max_seconds=max_time,
+            min_rounds=min_rounds,
+            round_seconds=max(min_time, usual),
+            min_warmup_seconds=self._options.warmup,
+        )
 
     def _run_once(self, workload: Workload) -> object:
         workload.prepare_first()
         if self._options.max_memory is None:
             return workload.run_first().output
-        forget_earlier_work()
+        clear_caches()
         peak, first = peak_of(workload, workload.run_first)
         if peak > self._options.max_memory:  # a timed run does not count what only a first call needs
             workload.prepare()
             peak, _ = peak_of(workload, lambda: workload.run(1))
         if failure := memory_failure(self._options, peak):
-            self._session.recorder.fail_later(self._item, failure)
+            self._session.recorder.fail_later(self._item, self._case.id, failure)
         return first.output
 
     def _first_call(self, workload: Workload) -> tuple[FirstCall, dict[str, str]]:
         workload.prepare_first()
-        identity = identify(self._item, self._options, workload.arguments)
+        identity = identify(self._case.parameters, self._options, workload.arguments)
         return workload.run_first(), identity
 
     def _time(
@@ -159,7 +221,7 @@ class MLXBenchmark:
         compared: Comparison | None = None,
     ) -> None:
         benchmark = Benchmark(
-            id=self._item.nodeid,
+            id=self._case.id,
             item=self._item,
             fixture=self._benchmark,
             target=target,
@@ -171,16 +233,21 @@ class MLXBenchmark:
             rule=self._rule(),
             peak=self._session.peak(target),
             comparison=compared,
+            case=self._case,
         )
         self._result = measure(self._session, benchmark)
         for message in misuse.warnings_for(workload, first, self._result):
             self._warn(message)
+        # Not a test's warning: the flags may be meant for the project's other benchmarks.
+        for name in pytest_benchmark.ignored_options(self._benchmark):
+            self._session.recorder.warn(misuse.describe_ignored_option(name))
 
     def _warn(self, message: str | None) -> None:
         if message:
             path, line, _ = self._item.reportinfo()
+            name = one_line(self._case.id.removeprefix(self._item.nodeid))
             warnings.warn_explicit(
-                pytest.PytestWarning(f"mlx_benchmark: {message}"), None, str(path), (line or 0) + 1
+                pytest.PytestWarning(f"mlx_benchmark{name}: {message}"), None, str(path), (line or 0) + 1
             )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations  # pytest 8.1 does not export TerminalReporte
 import functools
 import os
 from collections.abc import Callable, Generator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from pytest_mlx.compat import pytest_benchmark
 from pytest_mlx.machine.current import machine
 from pytest_mlx.options import get_options
 from pytest_mlx.report import terminal
+from pytest_mlx.report.formatting import one_line
 from pytest_mlx.report.outputs import write_reports
 from pytest_mlx.results.listing import file_name
 from pytest_mlx.results.records import Result, Run
@@ -27,9 +28,9 @@ from pytest_mlx.selection.hooks import requirements_log
 class _Held:
     """What a test has measured. It counts only if the rest of the test does not raise."""
 
-    result: Result | None = None
-    benchmark: Any = None
-    failure: str | None = None
+    results: dict[str, tuple[Result, Any]] = field(default_factory=dict)  # with pytest-benchmark's fixture
+    failures: dict[str, str] = field(default_factory=dict)  # both by the benchmark's id
+    raised: BaseException | None = None  # for those failures
     survived: bool = False
 
 
@@ -65,10 +66,19 @@ class Recorder:
         return file, None if line is None else line + 1
 
     def hold(self, item: pytest.Item, benchmark: Any, result: Result) -> None:
-        item.stash[_HELD] = _Held(result, benchmark, result.failure)
+        item.stash.setdefault(_HELD, _Held()).results[result.id] = result, benchmark
+        if result.failure:
+            self.fail_later(item, result.id, result.failure)
 
-    def fail_later(self, item: pytest.Item, failure: str) -> None:
-        item.stash[_HELD] = _Held(failure=failure)
+    def fail_later(self, item: pytest.Item, benchmark_id: str, failure: str) -> None:
+        item.stash.setdefault(_HELD, _Held()).failures[benchmark_id] = failure
+
+    def drop(self, item: pytest.Item, subtest_id: str) -> None:
+        """Forget what a subtest has measured."""
+        held = item.stash.setdefault(_HELD, _Held())
+        for key in [key for key in held.results if f"{key}::".startswith(f"{subtest_id}::")]:
+            del held.results[key]
+            held.failures.pop(key, None)
 
     @functools.cached_property
     def _repository(self) -> str:
@@ -92,10 +102,15 @@ class Recorder:
 
     def _fail_if_gated(self, item: pytest.Item, timed_too: bool) -> None:
         held = item.stash.get(_HELD, None)
-        if held and (timed_too or held.result is None):
+        if held and (timed_too or not held.results):
             held.survived = True
-            if held.failure:
-                raise pytest.fail.Exception(held.failure, pytrace=False) from None
+            if held.failures:
+                messages = (
+                    text if key == item.nodeid else f"{one_line(key.removeprefix(item.nodeid)[2:])}: {text}"
+                    for key, text in held.failures.items()
+                )
+                held.raised = pytest.fail.Exception("\n".join(messages), pytrace=False)
+                raise held.raised from None
 
     # Outermost, to see the outcome once xfail has had its say.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -104,14 +119,19 @@ class Recorder:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         held = item.stash.get(_HELD, None)
-        if held and report.when == "call" and call.excinfo and str(call.excinfo.value) != held.failure:
-            held.survived = False  # unittest reports a failure or a skip without raising it
-        if held and held.result and not report.passed:
-            held.result = replace(held.result, outcome="xfailed" if hasattr(report, "wasxfail") else "failed")
+        # A subtest is reported while its test still runs.
+        if held and held.survived and not report.passed:
+            gated = call.excinfo is not None and call.excinfo.value is held.raised
+            if report.when == "call" and call.excinfo and not gated:
+                held.survived = False  # unittest reports a failure or a skip without raising it
+            outcome = "xfailed" if hasattr(report, "wasxfail") else "failed"
+            for key, (result, fixture) in held.results.items():
+                if result.failure or not gated:
+                    held.results[key] = replace(result, outcome=outcome), fixture
         if held and report.when == "teardown":
             del item.stash[_HELD]
-            if held.result and held.survived:
-                self._keep(held.result, held.benchmark)
+            for result, fixture in held.results.values() if held.survived else ():
+                self._keep(result, fixture)
         return report
 
     def _keep(self, result: Result, benchmark: Any) -> None:

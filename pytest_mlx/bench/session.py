@@ -12,7 +12,7 @@ from pytest_mlx.bench.ceilings import Ceilings
 from pytest_mlx.bench.floors import Peak, find_peak
 from pytest_mlx.bench.history_judge import HistoryJudge
 from pytest_mlx.bench.recorder import Recorder
-from pytest_mlx.bench.vanished import Collected
+from pytest_mlx.bench.vanished import Collected, Passed
 from pytest_mlx.machine.current import real_machine
 from pytest_mlx.options import SUITE_ID, get_options
 from vllm_mlx.measure.device import Target, default_device_name
@@ -30,7 +30,8 @@ class Benchmarking:
         self.hardware = real_machine(config)
         self.target = Target(self.hardware, device or default_device_name())
         self._ceilings: dict[str, Ceilings] = {}
-        self._collected = Collected(config)
+        self._collected, self._passed = Collected(config), Passed()
+        self._known_ids: set[str] = set()  # to the history
         tracking = timing and (self.options.bench or self.options.save) and self.options.simulate is None
         self._history_judge = HistoryJudge(self.options, recorder) if tracking else None
         self.judge: Judge = self._history_judge or _no_verdict
@@ -57,8 +58,17 @@ class Benchmarking:
 
     def pytest_collection_finish(self) -> None:
         if self._history_judge:
-            vanished = self._collected.vanished(self._history_judge.history.recent_ids())
-            self.recorder.run = replace(self.recorder.run, vanished=vanished)
+            self._known_ids = self._history_judge.history.recent_ids()
+            self.recorder.run = replace(self.recorder.run, vanished=self._collected.vanished(self._known_ids))
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._passed.add(report)
+
+    @pytest.hookimpl(tryfirst=True)  # before the recorder writes
+    def pytest_sessionfinish(self) -> None:
+        if gone := self._passed.vanished(self._known_ids - {one.id for one in self.recorder.results}):
+            run = self.recorder.run
+            self.recorder.run = replace(run, vanished=tuple(sorted({*run.vanished, *gone})))
 
 
 def _no_verdict(benchmark: Benchmark, time: Callable[[], Timing]) -> tuple[Timing, None]:

@@ -38,3 +38,21 @@ class Collected:
                 return True
             parent = inner
         return False
+
+
+class Passed:
+    """The tests that ran to their end, subtests included. Only running one shows which names it still has."""
+
+    def __init__(self) -> None:
+        self._ended: set[str] = set()
+        self._cut_short: set[str] = set()
+
+    def add(self, report: pytest.TestReport) -> None:
+        if not report.passed:
+            self._cut_short.add(report.nodeid)
+        elif report.when == "teardown":
+            self._ended.add(report.nodeid)
+
+    def vanished(self, unmeasured: Iterable[str]) -> list[str]:
+        prefixes = tuple(f"{test}::" for test in self._ended - self._cut_short)
+        return [one for one in unmeasured if f"{one}::".startswith(prefixes) and not one.startswith(SUITE_ID)]

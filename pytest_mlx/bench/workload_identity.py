@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from pathlib import PurePath
 
 import mlx.core as mx
-import pytest
 
 from pytest_mlx.bench.benchmark_options import BenchmarkOptions
 from pytest_mlx.bench.function_identity import bound_values, lambda_source
@@ -23,9 +22,10 @@ _DECLARED = ("bytes", "flops", "tokens", "cold", "pipelined")
 _SETTLED = (str, int, float, tuple, enum.Enum, mx.Dtype, types.FunctionType)
 
 
-def identify(item: pytest.Item, options: BenchmarkOptions, arguments: Mapping[str, object]) -> dict[str, str]:
+def identify(
+    parameters: Mapping[str, object], options: BenchmarkOptions, arguments: Mapping[str, object]
+) -> dict[str, str]:
     """Parameters count by value, since an id such as `dtype0` moves to other work when a case is inserted."""
-    parameters = item.callspec.params if hasattr(item, "callspec") else {}
     facts = {name: str(value) for name in _DECLARED if (value := getattr(options, name))}
     facts |= {f"parameter {name}": _describe(value) for name, value in parameters.items()}
     facts |= {f"argument {name}": shapes for name, value in arguments.items() if (shapes := _shapes(value))}

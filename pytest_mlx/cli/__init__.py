@@ -1,7 +1,7 @@
 """The pytest-mlx command. Each subcommand is a module with add_arguments(parser) and run(arguments)."""
 
 import argparse
-import importlib
+import importlib.metadata
 import io
 import os
 import sys
@@ -26,6 +26,8 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(prog="pytest-mlx", description="Hardware and benchmark results for MLX.")
+    version = importlib.metadata.version("pytest-mlx")
+    parser.add_argument("--version", action="version", version=f"pytest-mlx {version}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a test's name may not fit the terminal's encoding

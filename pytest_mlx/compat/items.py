@@ -18,3 +18,9 @@ def skip_at_test(reason: str) -> NoReturn:
     skipped = pytest.skip.Exception(reason)
     skipped._use_item_location = True
     raise skipped from None
+
+
+def add_fixtures(item: pytest.Item, *names: str) -> None:
+    """As if the test had named them. The cases of a parametrized test share one list, so it is copied."""
+    if (known := getattr(item, "fixturenames", None)) is not None:
+        item.fixturenames = [*known, *(name for name in names if name not in known)]  # type: ignore[attr-defined]

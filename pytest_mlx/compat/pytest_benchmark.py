@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import time
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pytest
@@ -40,6 +42,8 @@ def why_off(config: pytest.Config) -> str | None:
         return "pytest-benchmark is not loaded: remove `-p no:benchmark`"
     if config.getoption("dist", "no") != "no" or hasattr(config, "workerinput"):
         return "xdist's workers would disturb each other's timings: add `-n 0`"
+    if config.getoption("forked", False):
+        return "--forked runs each test in a process whose results are lost: remove it"
     if session.skip:
         return "--benchmark-skip is set: remove it, or override it with --benchmark-only"
     if session.disabled:
@@ -50,11 +54,41 @@ def why_off(config: pytest.Config) -> str | None:
 def claim(benchmark: Any) -> None:
     if getattr(benchmark, "_mode", None):
         pytest.fail(
-            f"a test can hold one benchmark, and this one has already used {benchmark._mode}; "
-            "parametrize it, or use mlx_benchmark.compare",
+            f"this test has already used {benchmark._mode}; "
+            'give each further benchmark a name, as in mlx_benchmark.named("decode")(fn)',
             pytrace=False,
         )
-    benchmark._mode = _MODE
+    mark_used(benchmark)
+
+
+def mark_used(benchmark: Any) -> None:
+    """It warns of a test that did not use it."""
+    benchmark._mode = getattr(benchmark, "_mode", None) or _MODE
+
+
+def further_fixture(benchmark: Any, suffix: str) -> Any:
+    """An unused copy, for a further benchmark of the same test."""
+    further = copy.copy(benchmark)
+    further._mode, further.extra_info = None, {}
+    with contextlib.suppress(AttributeError):
+        further.name, further.fullname = benchmark.name + suffix, benchmark.fullname + suffix
+    return further
+
+
+def group_of(benchmark: Any) -> str | None:
+    return None if (group := getattr(benchmark, "group", None)) is None else str(group)
+
+
+def ignored_options(benchmark: Any) -> list[str]:
+    """Those of its flags, or of its marker's options, that are set and that our timing loop does not have."""
+    is_set = {
+        "warmup": getattr(benchmark, "_warmup", None),
+        "timer": getattr(benchmark, "_timer", time.perf_counter) is not time.perf_counter,
+        "calibration-precision": getattr(benchmark, "_calibration_precision", 10) != 10,
+        "precision": getattr(benchmark, "_precision", None),
+        "cprofile": getattr(benchmark, "cprofile", None),
+    }
+    return [name for name, value in is_set.items() if value]
 
 
 class Limits(NamedTuple):

@@ -1,9 +1,10 @@
 """GitHub Actions annotations, which show a regression on the line of its test."""
 
 from pytest_mlx.report import findings
+from pytest_mlx.report.formatting import one_line
 from pytest_mlx.results.records import Run
 
-_MESSAGE = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
+_MESSAGE = str.maketrans({"%": "%25", "\n": "%0A"})
 _PROPERTY = _MESSAGE | str.maketrans({":": "%3A", ",": "%2C"})
 
 
@@ -13,8 +14,9 @@ def annotations(run: Run) -> list[str]:
     for result, title, message in findings.problems(run):
         properties = {"file": result.file, "line": result.file and result.line, "title": title}
         named = ",".join(
-            f"{key}={str(value).translate(_PROPERTY)}" for key, value in properties.items() if value
+            f"{key}={one_line(str(value)).translate(_PROPERTY)}" for key, value in properties.items() if value
         )
         level = "error" if result.outcome == "failed" else "warning"
-        commands.append(f"::{level} {named}::" + f"{result.id}\n{message}".translate(_MESSAGE))
+        lines = map(one_line, (result.id, *message.split("\n")))
+        commands.append(f"::{level} {named}::" + "\n".join(lines).translate(_MESSAGE))
     return commands

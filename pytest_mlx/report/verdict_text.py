@@ -1,12 +1,13 @@
 """Verdicts in words: the change, its interval, and what else differs from the baseline."""
 
+import shlex
 import statistics
 from collections.abc import Iterable, Mapping
 
 from pytest_mlx.analysis.differences import Difference, condition_differences, version_differences
 from pytest_mlx.analysis.verdicts import TimeChange
 from pytest_mlx.report.formatting import duration, percent, signed_percent, significant, size
-from pytest_mlx.results.records import Change, Past
+from pytest_mlx.results.records import Change, Past, typeable
 
 
 def to_change(change: TimeChange) -> Change:
@@ -22,6 +23,10 @@ def to_change(change: TimeChange) -> Change:
         versions=tuple(map(describe_difference, change.versions)),
         conditions=tuple(map(describe_difference, change.conditions)),
     )
+
+
+def accept_command(result_id: str) -> str:
+    return f"pytest-mlx accept {shlex.quote(typeable(result_id))} --reason=WHY"
 
 
 def describe_difference(difference: Difference) -> str:

@@ -49,12 +49,26 @@ def _hardware(machine: dict[str, Any]) -> dict[str, Any]:
 
 
 def _result(benchmark: dict[str, Any]) -> dict[str, Any]:
-    stats = benchmark["stats"]
+    stats, name = benchmark["stats"], benchmark.get("fullname") or benchmark["name"]
+    parameters = {key: str(value) for key, value in (benchmark.get("params") or {}).items()}
+    if any(text.startswith("UNSERIALIZABLE") for text in parameters.values()):
+        parameters = {"case": str(benchmark.get("param"))}
     return {
-        "id": benchmark.get("fullname") or benchmark["name"],
+        "id": name,
+        "test": name.removesuffix(f"[{benchmark.get('param')}]") if parameters else None,
+        "parameters": parameters,
+        "group": None if benchmark.get("group") is None else str(benchmark["group"]),
         "seconds": stats["median"],
-        "samples": [one for one in stats.get("data") or () if one],
+        "samples": _samples(stats),
         "rounds": stats.get("rounds"),
         "calls_per_sample": stats.get("iterations"),
         "spread": stats["iqr"] / 2 / stats["median"] if "iqr" in stats else None,
     }
+
+
+def _samples(stats: dict[str, Any]) -> list[float]:
+    """They are optional, and what is left of a trimmed list would misstate the run."""
+    data = stats.get("data")
+    if not isinstance(data, list) or len(data) < (stats.get("rounds") or 0):
+        return []
+    return [one for one in data if one] if all(type(one) in (int, float) for one in data) else []

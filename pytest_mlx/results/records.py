@@ -57,6 +57,9 @@ class Result:
     file: str | None = None  # from the repository's root, or else from the rootdir
     line: int | None = None  # counted from 1
     workload: dict[str, str] = field(default_factory=dict, hash=False)  # when it changes, history starts anew
+    test: str | None = None  # the id without its parameters, if it has any
+    parameters: dict[str, str] = field(default_factory=dict, hash=False)  # as short text, like "float16"
+    group: str | None = None  # from pytest-benchmark's marker
 
     samples: tuple[float, ...] = ()  # seconds per call, one a round
     rounds: int | None = None
@@ -155,7 +158,14 @@ class Acceptance:
 def selects(given: str, result_id: str) -> bool:
     """As on pytest's command line, a folder, file, class or function stands for everything in it."""
     given = given.rstrip("/")
-    return given in (result_id, EVERYTHING) or result_id.startswith((given + "[", given + "::", given + "/"))
+    within = (given + "[", given + "::", given + "/")
+    forms = (result_id, typeable(result_id))
+    return given == EVERYTHING or any(one == given or one.startswith(within) for one in forms)
+
+
+def typeable(result_id: str) -> str:
+    """An id that has control characters, escaped as pytest does by default. Any other is left as it is."""
+    return result_id if result_id.isprintable() else result_id.encode("unicode_escape").decode()
 
 
 def parse_time(text: str | None) -> datetime:

@@ -1,7 +1,6 @@
 import dataclasses
 import functools
 from pathlib import Path
-from types import SimpleNamespace
 
 import mlx.core as mx
 import pytest
@@ -29,8 +28,7 @@ def times(factor):
 
 
 def identity(parameter=None, argument=None):
-    item = SimpleNamespace(callspec=SimpleNamespace(params={"case": parameter}))
-    return identify(item, BenchmarkOptions(), {"0": argument})
+    return identify({"case": parameter}, BenchmarkOptions(), {"0": argument})
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vllm_mlx.measure.comparison import compare, estimate_speedup
-from vllm_mlx.measure.memory import forget_earlier_work, measure_memory
+from vllm_mlx.measure.memory import clear_caches, measure_memory
 from vllm_mlx.measure.stopping import StoppingRule, relative_spread
 from vllm_mlx.measure.timing import time_workload
 from vllm_mlx.measure.workload import Workload
@@ -20,7 +20,7 @@ NOISY = [1.0, 1.5] * 30
 def started(fn, *args, **options):
     workload = Workload(fn, args, **options)
     workload.first_call()
-    forget_earlier_work()
+    clear_caches()
     return workload
 
 

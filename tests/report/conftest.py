@@ -14,6 +14,7 @@ AWKWARD_NAMES = (
     "a|b",
     r"a\|b",
     "=1+1",
+    "red\x1b[31m\x07",
     "two\nlines\r\n::error::forged",
     "`tick` **bold** [link](x) &amp; 100%0A",
     "__proto__",

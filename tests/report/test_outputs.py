@@ -7,6 +7,7 @@ import pytest
 
 from pytest_mlx.options import get_options
 from pytest_mlx.report.annotations import annotations
+from pytest_mlx.report.formatting import one_line
 from pytest_mlx.report.outputs import MAX_SUMMARY_BYTES, write_reports
 from pytest_mlx.results.result_file import dump_run
 
@@ -76,8 +77,9 @@ def test_names_stay_text_in_annotations(awkward_run):
     for command, result in zip(commands, results, strict=True):
         _, head, message = command.split("::", 2)
         properties = dict(pair.split("=", 1) for pair in head.removeprefix("error ").split(","))
-        assert (unquote(properties["file"]), properties["line"]) == (result.file, "12")
-        assert unquote(message) == f"{result.id}\n{result.failure}"
+        assert (unquote(properties["file"]), properties["line"]) == (r"a,line=1::b\n.py", "12")
+        assert command.isprintable()
+        assert unquote(message).split("\n") == list(map(one_line, [result.id, *result.failure.split("\n")]))
 
 
 def test_a_real_run_writes_every_report(pytester, monkeypatch):

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from vllm_mlx.measure.memory import forget_earlier_work
+from vllm_mlx.measure.memory import clear_caches
 from vllm_mlx.measure.stopping import StoppingRule
 from vllm_mlx.measure.timing import warm_up
 from vllm_mlx.measure.workload import Workload
@@ -41,7 +41,7 @@ def estimate_speedup(log_ratios: Sequence[float]) -> Comparison:
 def compare(baseline: Workload, candidate: Workload, rule: StoppingRule) -> tuple[Comparison, int]:
     """Also returns the baseline's peak memory, which shows whether it does any work."""
     sides = (baseline, candidate)
-    forget_earlier_work()
+    clear_caches()
     plans = [warm_up(side, rule) for side in sides]
     # Unequal batches would favour one of two equal workloads.
     alike = max(plan.calls for plan in plans) <= 2 * min(plan.calls for plan in plans)

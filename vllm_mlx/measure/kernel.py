@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm_mlx.hardware.info import GIB
 from vllm_mlx.measure.device import Target
-from vllm_mlx.measure.memory import MemoryUse, forget_earlier_work, peak_of
+from vllm_mlx.measure.memory import MemoryUse, clear_caches, peak_of
 from vllm_mlx.measure.stopping import StoppingRule
 from vllm_mlx.measure.timing import Timing, time_workload
 from vllm_mlx.measure.workload import FirstCall, Workload
@@ -69,7 +69,7 @@ def start_kernel(kernel: Kernel) -> tuple[Workload, FirstCall]:
 
 def kernel_memory(workload: Workload) -> MemoryUse:
     """A kernel keeps no state, so one call shows its peak."""
-    forget_earlier_work()
+    clear_caches()
     return MemoryUse(peak_of(workload, lambda: workload.run(1))[0])
 
 

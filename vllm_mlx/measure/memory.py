@@ -23,7 +23,6 @@ _ROUNDING_BYTES = 64 * 1024  # the allocator rounds each buffer up to a page
 @dataclass(frozen=True)
 class MemoryUse:
     peak_bytes: int  # the rise above what was in use before the call; the highest seen
-    wander: float = 0.0
     growth_bytes: int = 0  # per call, whoever holds it
     leak_bytes: int = 0  # per call, and not held by the state passed in
 
@@ -40,14 +39,14 @@ def peak_of(workload: Workload, call: Callable[[], T]) -> tuple[int, T]:
         return max(0, mx.get_peak_memory() - before), outcome
 
 
-def forget_earlier_work() -> None:
+def clear_caches() -> None:
     """Garbage that is freed during a call would lower its peak."""
     gc.collect()
     mx.clear_cache()
 
 
 def measure_memory(workload: Workload) -> MemoryUse:
-    """Call forget_earlier_work() first, at any time since the last workload."""
+    """Call clear_caches() first, at any time since the last workload."""
     peaks, in_use = list[int](), list[int]()
     deadline = time.perf_counter() + _SECONDS
     # Some code needs more on one call in several. Code that grows would peak higher the longer it ran.

@@ -17,6 +17,7 @@ class StoppingRule:
     precision: float = 0.004  # the median's standard error, as a fraction
     precise_after_rounds: int = 20  # a few rounds can agree by chance
     max_rounds: int = 120
+    min_warmup_seconds: float = 0.0  # times can rest on a plateau before they fall again
 
     def done(self, samples: Sequence[float], elapsed_seconds: float) -> bool:
         if len(samples) < max(1, self.min_rounds):
@@ -30,6 +31,8 @@ class StoppingRule:
 
     def warm(self, samples: Sequence[float], elapsed_seconds: float) -> bool:
         """Warm once the last three rounds are no faster than the three before them."""
+        if elapsed_seconds < self.min_warmup_seconds:
+            return False
         if elapsed_seconds >= self.max_seconds / 4:
             return True
         return len(samples) >= 6 and min(samples[-3:]) >= 0.98 * min(samples[-6:-3])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from vllm_mlx.json_file import MIB
 from vllm_mlx.measure.device import default_device_name
-from vllm_mlx.measure.memory import MemoryUse, forget_earlier_work, measure_memory
+from vllm_mlx.measure.memory import MemoryUse, clear_caches, measure_memory
 from vllm_mlx.measure.stopping import StoppingRule, relative_spread
 from vllm_mlx.measure.workload import Workload
 
@@ -72,7 +72,7 @@ def warm_up(workload: Workload, rule: StoppingRule, memory: MemoryUse | None = N
 
 def time_workload(workload: Workload, rule: StoppingRule, memory: MemoryUse | None = None) -> Timing:
     """Time a workload whose first call has been made. Measure its memory unless that is given."""
-    forget_earlier_work()
+    clear_caches()
     plan = warm_up(workload, rule, memory)
     samples: list[float] = []
     start = time.perf_counter()
