@@ -13,9 +13,17 @@ from benchmarks.harness.ranks import loopback_addresses, rank_process, write_hos
 # vLLM chooses its platform once, as it is imported.
 os.environ.update(ENVIRONMENT)
 
+NEEDING_MLX_LM = (
+    "test_runtime.py",
+    "test_sampler.py",
+    "test_engine.py",
+    "test_windows.py",
+    "serving_mlx_lm.py",
+)
+
 
 def pytest_pycollect_makemodule(module_path, parent):
-    if module_path.name in ("test_runtime.py", "test_sampler.py", "test_engine.py", "serving_mlx_lm.py"):
+    if module_path.name in NEEDING_MLX_LM:
         return module_needing("mlx_lm").from_parent(parent, path=module_path)
     return None
 

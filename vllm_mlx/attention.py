@@ -4,21 +4,21 @@ from typing import ClassVar, NoReturn
 
 import torch
 from vllm.v1.attention.backend import AttentionBackend
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig
 
-from vllm_mlx.runtime.cache import LayerShape
+from vllm_mlx.runtime.layers import LayerShape
 from vllm_mlx.serving.dtypes import to_torch_dtype
 
 _NO_TORCH_LAYERS = "On MLX, attention runs inside mlx-lm's models and not in vLLM's torch layers."
 
 
 class MLXAttentionBackend(AttentionBackend):
-    """A pool for each layer, ordered by block, head, token and channel. Any block and head size will do."""
+    """The pool is ordered by block, layer, head, token and channel. Any block and head size will do."""
 
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.bfloat16, torch.float16, torch.float32]
     supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto"]
-    layout: ClassVar[str] = "LBHNC"
+    layout: ClassVar[str] = "BLHNC"
 
     @staticmethod
     def get_name() -> str:
@@ -42,7 +42,6 @@ class MLXAttentionBackend(AttentionBackend):
 
     @staticmethod
     def layer_config(layer: LayerShape, block_size: int) -> KVCacheLayerConfig:
-        """Sliding-window layers keep their whole context too, so that all layers share one block table."""
         spec = AttentionSpec(
             block_size=block_size,
             num_kv_heads=layer.heads,
@@ -50,4 +49,6 @@ class MLXAttentionBackend(AttentionBackend):
             head_size_v=layer.value_size,
             dtype=to_torch_dtype(layer.dtype),
         )
-        return FullAttentionManager.layer_config(spec)
+        if layer.window is None:
+            return FullAttentionManager.layer_config(spec)
+        return SlidingWindowManager.layer_config(spec, sliding_window=layer.window)

@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 logger = init_logger(f"vllm.{__name__}")
 
 VLLM_SERIES = "0.35"
-BLOCK_SIZE = 16
 RECURRENT_FAMILIES = ("mamba", "rwkv", "retnet")
 
 
@@ -157,15 +156,17 @@ class MLXPlatform(Platform):
     @classmethod
     def pre_register_and_update(cls, parser: object = None) -> None:
         _check_installation()
-        from vllm_mlx.serving import quantization
+        from vllm_mlx.serving import model_config, quantization
 
         quantization.register()
+        model_config.register_parser()
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         _check_installation()
         from vllm.config import CompilationMode, CUDAGraphMode
 
+        from vllm_mlx.runtime.layout import BLOCK_SIZE
         from vllm_mlx.serving.refusals import refuse_unsupported_config
 
         compilation, parallel = vllm_config.compilation_config, vllm_config.parallel_config
@@ -180,6 +181,9 @@ class MLXPlatform(Platform):
         if not vllm_config.cache_config.user_specified_block_size:
             vllm_config.cache_config.block_size = BLOCK_SIZE
         refuse_unsupported_config(vllm_config)
+        if vllm_config.model_config:
+            # Left as multimodal, vLLM would let an image's placeholder through to the embedding.
+            vllm_config.model_config.multimodal_config = None
         # A forked child hangs once its parent has run an MLX operation.
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         if parallel.nnodes == 1:
@@ -194,7 +198,9 @@ class MLXPlatform(Platform):
 
     @classmethod
     def verify_quantization(cls, quant: str | None) -> None:
-        if quant and quant not in cls.supported_quantization:
+        from vllm_mlx.serving.quantization import AS_STORED
+
+        if quant and quant not in (*cls.supported_quantization, AS_STORED):
             raise ValueError(
                 f"{quant} quantization is not supported on MLX. Use a checkpoint made by mlx_lm.convert, "
                 f"or an unquantized one with --quantization {' or '.join(cls.supported_quantization)}."
@@ -215,6 +221,14 @@ class MLXPlatform(Platform):
     ) -> str:
         """There is one back end, so either form of vLLM's description of a layer is taken and not needed."""
         return "vllm_mlx.attention.MLXAttentionBackend"
+
+    @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
+
+    @classmethod
+    def get_kv_cache_config_builder_cls(cls, vllm_config: "VllmConfig") -> str:
+        return "vllm_mlx.serving.kv_cache.LayoutBuilder"
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:

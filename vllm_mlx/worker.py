@@ -14,14 +14,16 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 from vllm_mlx.attention import MLXAttentionBackend
 from vllm_mlx.distributed import MLXCommunicator
 from vllm_mlx.hardware.info import GIB
+from vllm_mlx.runtime.layout import Layout
 from vllm_mlx.runtime.memory import Budget
 from vllm_mlx.runtime.model import ServedModel, prepare, run_one_token
 from vllm_mlx.runtime.pool import BlockPool
 from vllm_mlx.runtime.runner import Runner
 from vllm_mlx.runtime.sampler import SamplerSettings
 from vllm_mlx.runtime.sharding import shard
+from vllm_mlx.serving import kv_cache
 from vllm_mlx.serving.budget import plan_budget
-from vllm_mlx.serving.checkpoint import load_checkpoint
+from vllm_mlx.serving.checkpoint import load_checkpoint, warn_of_an_ignored_window
 from vllm_mlx.serving.outputs import PendingOutput
 from vllm_mlx.serving.ranks import connect
 from vllm_mlx.serving.requests import to_sequence
@@ -34,7 +36,10 @@ class MLXWorker(WorkerBase):
 
     _communicator: MLXCommunicator | None
     _model: ServedModel
+    _layout: Layout
     _budget: Budget
+    _blocks: int
+    _seed: int
     _runner: Runner
     _scheduled: list[str]
 
@@ -52,36 +57,38 @@ class MLXWorker(WorkerBase):
         if self._communicator:
             shard(module, self._communicator.group)
         self._model = prepare(module)
+        warn_of_an_ignored_window(self.model_config, self._model)
+        self._layout = kv_cache.plan_layout(self.vllm_config, self._model)
         device = "GPU" if mx.default_device() == mx.gpu else "CPU"
         logger.info("MLX holds %.2f GiB of weights on the %s.", self._model.weight_bytes / GIB, device)
 
     def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
-        return {
-            f"layers.{index}.attention": MLXAttentionBackend.layer_config(layer, self.cache_config.block_size)
-            for index, layer in enumerate(self._model.layers)
-        }
+        return kv_cache.layer_configs(self._layout)
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
         return [MLXAttentionBackend.layout]
 
     def determine_available_memory(self) -> int:
-        self._budget = plan_budget(self.vllm_config, self._model, self._communicator)
+        self._budget = plan_budget(self.vllm_config, self._model, self._layout, self._communicator)
         pool, workspace = self._budget.pool / GIB, self._budget.workspace / GIB
         logger.info("KV cache: %.2f GiB of blocks, and up to %.2f GiB for decoding rows.", pool, workspace)
-        return self._budget.pool
+        return kv_cache.charged_bytes(self._layout, self._budget.pool // self._layout.block_bytes)
 
     def update_max_model_len(self, max_model_len: int) -> None:
         self.model_config.max_model_len = max_model_len
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
-        options = self.model_config
-        pool = BlockPool(self._model.layers, kv_cache_config.num_blocks, self.cache_config.block_size)
+        self._blocks, self._seed = kv_cache_config.num_blocks, self.model_config.seed
+        self._start_runner()
+
+    def _start_runner(self) -> None:
+        options, pool = self.model_config, BlockPool(self._layout, self._blocks)
         settings = SamplerSettings(
             report_processed=options.logprobs_mode.startswith("processed"),
             report_logits=options.logprobs_mode.endswith("logits"),
             masked_tokens=tuple(options.masked_token_ids or ()),
         )
-        self._runner = Runner(self._model, pool, self._budget.workspace, settings, options.seed)
+        self._runner = Runner(self._model, pool, self._budget.workspace, settings, self._seed)
         # Left alone, MLX keeps freed buffers of every size until it has all the memory of the machine.
         mx.set_cache_limit(self._budget.spare_buffers)
 
@@ -93,7 +100,8 @@ class MLXWorker(WorkerBase):
         return ("generate",)
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
-        self._update_sequences(scheduler_output)
+        if hasattr(self, "_runner"):  # the engine still reports aborted requests while it sleeps
+            self._update_sequences(scheduler_output)
         if not scheduler_output.total_num_scheduled_tokens:
             return EMPTY_MODEL_RUNNER_OUTPUT
         self._scheduled = list(scheduler_output.num_scheduled_tokens)
@@ -118,7 +126,18 @@ class MLXWorker(WorkerBase):
         running = step.scheduled_cached_reqs
         for request_id, new_blocks in zip(running.req_ids, running.new_block_ids, strict=True):
             if new_blocks:
-                self._runner.sequences[request_id].blocks += new_blocks[0]
+                self._runner.append_blocks(request_id, new_blocks)
+
+    def sleep(self, level: int = 1) -> None:
+        """Give up the pool. At either level the weights stay: unified memory has nowhere else for them."""
+        del self._runner
+        mx.synchronize()
+        mx.clear_cache()
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        if not tags or "kv_cache" in tags:
+            self._seed += 1  # or requests without a seed would repeat the draws from before the sleep
+            self._start_runner()
 
     def probe_forward(self) -> str | None:
         try:

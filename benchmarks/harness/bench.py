@@ -6,11 +6,11 @@ from functools import lru_cache
 import mlx.core as mx
 import pytest
 
-from benchmarks.harness.models import LLAMA_1B, LLAMA_TINY, build, random_tokens
+from benchmarks.harness.models import LFM2_1B, LLAMA_1B, LLAMA_TINY, QWEN3_5_1B, build, random_tokens
 from benchmarks.harness.scheduler import Request, Scheduler
 from vllm_mlx.runtime.model import prepare
 
-SIZES = {"tiny": LLAMA_TINY, "1b": LLAMA_1B}
+SIZES = {"tiny": LLAMA_TINY, "1b": LLAMA_1B, "qwen3.5": QWEN3_5_1B, "lfm2": LFM2_1B}
 POOL_TOKENS = 2**15
 WORKSPACE_TOKENS = 32 * (4096 + 256)  # the largest batch stays dense
 

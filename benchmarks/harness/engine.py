@@ -2,6 +2,7 @@
 
 import json
 from contextlib import contextmanager
+from unittest.mock import patch
 
 ENVIRONMENT = {
     "VLLM_PLUGINS": "mlx",
@@ -14,7 +15,7 @@ ENVIRONMENT = {
 SPECIAL_TOKENS = ["<pad>", "<s>", "</s>"]
 
 
-def add_tokenizer(folder):
+def add_tokenizer(folder, extra_tokens=()):
     """Give a checkpoint a chat template and a vocabulary of 259: three special tokens, then the bytes."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -22,7 +23,7 @@ def add_tokenizer(folder):
     tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(vocabulary)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    tokenizer.add_special_tokens([*SPECIAL_TOKENS, *extra_tokens])
     tokenizer.save(str(folder / "tokenizer.json"))
     config = dict(zip(("pad_token", "bos_token", "eos_token"), SPECIAL_TOKENS, strict=True)) | {
         "tokenizer_class": "PreTrainedTokenizerFast",
@@ -37,7 +38,9 @@ def engine(model, **options):
     """vLLM's `LLM` in this process, shut down afterwards."""
     from vllm import LLM
 
-    llm = LLM(model, **options)
+    # vLLM inspects each new architecture in a child process, to keep CUDA out of this one. That takes 15 s.
+    with patch("vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect()):
+        llm = LLM(model, **options)
     try:
         yield llm
     finally:

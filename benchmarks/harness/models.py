@@ -1,12 +1,13 @@
 """Models with random weights, so that nothing is downloaded."""
 
-import importlib
+import copy
 import json
 import random
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_map_with_path
+from mlx_lm.utils import _get_classes
 
 
 def llama(layers, hidden, intermediate, heads, kv_heads, vocab):
@@ -28,6 +29,21 @@ def llama(layers, hidden, intermediate, heads, kv_heads, vocab):
 LLAMA_1B = llama(layers=16, hidden=2048, intermediate=8192, heads=32, kv_heads=8, vocab=128256)
 LLAMA_4M = llama(layers=4, hidden=256, intermediate=768, heads=4, kv_heads=2, vocab=4096)
 LLAMA_TINY = llama(layers=2, hidden=64, intermediate=192, heads=2, kv_heads=1, vocab=2048)
+# The shapes of Qwen3.5 0.8B and LFM2 1.2B, and of Gemma 3 1B with two layers fewer.
+QWEN3_5_1B = {
+    "model_type": "qwen3_5",
+    "vocab_size": 248320,
+    "text_config": llama(layers=24, hidden=1024, intermediate=3584, heads=8, kv_heads=2, vocab=248320)
+    | {"head_dim": 256, "linear_num_value_heads": 16, "linear_key_head_dim": 128},
+}
+LFM2_1B = llama(layers=16, hidden=2048, intermediate=8192, heads=32, kv_heads=8, vocab=65536) | {
+    **{"model_type": "lfm2", "full_attn_idxs": [2, 5, 8, 10, 12, 14], "conv_bias": False, "conv_L_cache": 3},
+    **{"block_dim": 2048, "block_multiple_of": 256, "block_ffn_dim_multiplier": 1.0},
+    **{"block_auto_adjust_ff_dim": False, "norm_eps": 1e-5},
+}
+GEMMA3_1B = llama(layers=24, hidden=1152, intermediate=6912, heads=4, kv_heads=1, vocab=262144) | {
+    **{"model_type": "gemma3_text", "head_dim": 256, "sliding_window": 512, "sliding_window_pattern": 6}
+}
 
 
 def build(config, dtype=mx.float32, bits=None, edit=None):
@@ -35,9 +51,9 @@ def build(config, dtype=mx.float32, bits=None, edit=None):
 
     `edit(name, weight)` may replace each weight before it is quantized.
     """
-    family = importlib.import_module(f"mlx_lm.models.{config['model_type']}")
+    model_class, args_class = _get_classes(config)
     mx.random.seed(0)
-    module = family.Model(family.ModelArgs.from_dict(config))
+    module = model_class(args_class.from_dict(copy.deepcopy(config)))
     if edit:
         module.update(tree_map_with_path(edit, module.parameters()))
     module.set_dtype(dtype)
@@ -46,6 +62,18 @@ def build(config, dtype=mx.float32, bits=None, edit=None):
     module.eval()
     mx.eval(module.parameters())
     return module
+
+
+def sensitive(config):
+    """A model that listens hard to its context. At the usual scale it would hardly notice a wrong cache."""
+
+    def amplify(name, weight):
+        if name.endswith("A_log"):
+            return weight - 6  # a state that fades slowly
+        mixes_tokens = any(part in name for part in ("att", "mixer", "mamba", "conv"))
+        return weight * 4 if mixes_tokens and weight.ndim == 2 else weight
+
+    return build(config, bits=config.get("quantization", {}).get("bits"), edit=amplify)
 
 
 def save(folder, module, config):

@@ -1,17 +1,17 @@
 """A small scheduler that drives the runtime as vLLM's does, for machines where vLLM is not installed.
 
 It has chunked prefill, a prefix cache that can be hit in the step that fills it, preemption, and one step of
-lookahead. It caches prompts only, and requests end by length only.
+lookahead. It frees blocks that leave a window, and keeps a recurrent state at the end of each chunk. It
+caches prompts only, and requests end by length only.
 """
 
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 
+from vllm_mlx.runtime.layout import Layout
 from vllm_mlx.runtime.pool import NULL_BLOCK, BlockPool
 from vllm_mlx.runtime.runner import Runner
 from vllm_mlx.runtime.sequence import SamplingOptions, Sequence
-
-BLOCK_SIZE = 16
 
 
 @dataclass(eq=False)
@@ -27,17 +27,13 @@ class Blocks:
 
     def __init__(self, count):
         self.free = OrderedDict.fromkeys(range(NULL_BLOCK + 1, count))
+        self.by_content = {}
         self._users = [0] * count
-        self._by_content = {}
         self._content = {}
 
-    def find(self, contents):
-        found = []
-        for content in contents:
-            if content not in self._by_content:
-                break
-            found.append(self._by_content[content])
-        return found
+    @property
+    def held(self):
+        return len(self._users) - 1 - len(self.free)
 
     def hold(self, blocks):
         for block in blocks:
@@ -48,45 +44,49 @@ class Blocks:
         taken = [self.free.popitem(last=False)[0] for _ in range(count)]
         for block in taken:
             self._users[block] = 1
-            self._by_content.pop(self._content.pop(block, None), None)
+            self.by_content.pop(self._content.pop(block, None), None)
         return taken
 
-    def publish(self, blocks, contents):
-        for block, content in zip(blocks, contents, strict=False):
-            if self._by_content.setdefault(content, block) == block:
-                self._content[block] = content
+    def publish(self, block, content):
+        if block != NULL_BLOCK and self.by_content.setdefault(content, block) == block:
+            self._content[block] = content
 
     def release(self, blocks):
         for block in reversed(blocks):
-            self._users[block] -= 1
-            if not self._users[block]:
-                self.free[block] = None
+            if block != NULL_BLOCK:
+                self._users[block] -= 1
+                if not self._users[block]:
+                    self.free[block] = None
 
     def forget(self):
-        self._by_content.clear()
+        self.by_content.clear()
         self._content.clear()
 
 
-def _contents(prompt):
-    """A key for each full block, covering all that comes before it."""
-    keys = [0]
-    for end in range(BLOCK_SIZE, len(prompt) + 1, BLOCK_SIZE):
-        keys.append(hash((keys[-1], *prompt[end - BLOCK_SIZE : end])))
-    return keys[1:]
+@dataclass
+class Running:
+    request: Request
+    contents: list[int]  # a key for each full block of the prompt, covering all that comes before it
+    tables: list[list[int]]  # unlike the runtime's, these show which blocks were freed
+    freed: int = 0  # the tokens computed when that was last done
 
 
 class Scheduler:
-    def __init__(self, model, pool_tokens, workspace_tokens=None, step_tokens=8192):
-        count = pool_tokens // BLOCK_SIZE + 1
+    """`pool_tokens` is the length of a sequence that would fill the pool, were none of its blocks freed."""
+
+    def __init__(self, model, pool_tokens, workspace_tokens=None, step_tokens=8192, block_size=None):
+        self.layout = layout = Layout(model.layers, block_size)
+        count = pool_tokens // layout.block_size * len(layout.groups) + 1
         workspace_tokens = pool_tokens if workspace_tokens is None else workspace_tokens
-        pool = BlockPool(model.layers, count, BLOCK_SIZE)
-        self.runner = Runner(model, pool, workspace_tokens * model.kv_bytes_per_token)
+        workspace_bytes = workspace_tokens * len(layout.groups) * layout.block_bytes // layout.block_size
+        self.runner = Runner(model, BlockPool(layout, count), workspace_bytes)
         self.blocks = Blocks(count)
         self.hit_tokens = 0
         self.preemptions = 0
         self._step_tokens = step_tokens
         self._waiting = deque()
         self._running = {}
+        self._unwritten = set()
         self._unread = None
 
     def generate(self, requests):
@@ -105,7 +105,7 @@ class Scheduler:
         if counts:
             self.runner.forward(counts)
             output = self.runner.sample()
-            queued = output, [self._running[row] for row in output.rows]
+            queued = output, [self._running[row].request for row in output.rows]
         self._read()
         self._unread = queued
         return bool(counts)
@@ -124,60 +124,120 @@ class Scheduler:
         self._unread = None
 
     def _schedule(self):
-        for sequence, request in list(self._running.items()):
-            if sequence.output_length == request.max_tokens:
+        self._unwritten.clear()
+        for sequence, running in list(self._running.items()):
+            if sequence.output_length == running.request.max_tokens:
                 self._retire(sequence)
         counts, budget, preemptions = {}, self._step_tokens, self.preemptions
         for sequence in list(self._running):
-            count = min(sequence.length - sequence.computed, budget)
-            while sequence in self._running and not self._grow(sequence, count):
+            count = self._chunk(sequence, budget)
+            while count and sequence in self._running and not self._grow(sequence, count):
                 self._preempt(next(reversed(self._running)))
             if count and sequence in self._running:
                 counts[sequence.id] = count
                 budget -= count
         while self._waiting and budget and self.preemptions == preemptions and (sequence := self._admit()):
-            counts[sequence.id] = min(sequence.length - sequence.computed, budget)
+            counts[sequence.id] = self._chunk(sequence, budget)
             budget -= counts[sequence.id]
             self._grow(sequence, counts[sequence.id])
         if self._waiting and not counts:
             raise MemoryError("the pool is too small for the next request")
         return counts
 
+    def _chunk(self, sequence, budget):
+        """With recurrent state, a prompt stops at the last block's end that a later request could hit."""
+        start, end, size = sequence.num_computed_tokens, sequence.length, self.layout.block_size
+        if self.runner.model.recurrent:
+            stops = [(end - 1) // size * size, start + -start % size]
+            end = min((stop for stop in stops if start < stop < end), default=end)
+        return min(end - start, budget)
+
+    def _first_needed(self, group, computed):
+        """The first entry of a block table that the tokens after `computed` depend on."""
+        reach = 1 if group.recurrent else computed if group.window is None else group.window - 1
+        return max(computed - reach, 0) // self.layout.block_size
+
+    def _find(self, contents):
+        """Block tables for the longest prefix that every group has."""
+        known = self.blocks.by_content
+        found = [
+            [known.get((index, content), NULL_BLOCK) for content in contents]
+            for index in range(len(self.layout.groups))
+        ]
+        for count in range(len(contents), 0, -1):
+            firsts = [
+                self._first_needed(group, count * self.layout.block_size) for group in self.layout.groups
+            ]
+            if all(all(blocks[first:count]) for blocks, first in zip(found, firsts, strict=True)):
+                return [
+                    [NULL_BLOCK] * first + blocks[first:count]
+                    for blocks, first in zip(found, firsts, strict=True)
+                ]
+        return [[] for _ in found]
+
     def _admit(self):
-        request = self._waiting[0]
+        request, size = self._waiting[0], self.layout.block_size
         tokens = request.prompt + request.output
+        contents = [0]
+        for end in range(size, len(request.prompt) + 1, size):
+            contents.append(hash((contents[-1], *request.prompt[end - size : end])))
+        del contents[0]
         scored = request.options.prompt_logprobs is not None
-        hits = [] if scored else self.blocks.find(_contents(request.prompt[: len(tokens) - 1]))
-        needed = -(-len(tokens) // BLOCK_SIZE) - sum(block not in self.blocks.free for block in hits)
-        if needed > len(self.blocks.free):
+        tables = self._find([] if scored else contents[: (len(tokens) - 1) // size])
+        hits = [block for table in tables for block in table if block != NULL_BLOCK]
+        needed = self.layout.blocks_needed(len(tokens), self._step_tokens)
+        if needed - sum(block not in self.blocks.free for block in hits) > len(self.blocks.free):
+            return None
+        if not self._unwritten.isdisjoint(hits):
             return None
         self._waiting.popleft()
         self.blocks.hold(hits)
-        computed = len(hits) * BLOCK_SIZE
+        computed = len(tables[0]) * size
         self.hit_tokens += computed
-        sequence = Sequence(str(id(request)), tokens, len(request.prompt), hits, computed, request.options)
-        self._running[sequence] = request
+        sequence = Sequence(
+            str(id(request)), tokens, len(request.prompt), list(map(list, tables)), computed, request.options
+        )
+        self._running[sequence] = Running(request, contents, tables)
         self.runner.add(sequence)
         return sequence
 
     def _grow(self, sequence, count):
-        end = sequence.computed + count
-        needed = -(-end // BLOCK_SIZE) - len(sequence.blocks)
-        if needed > len(self.blocks.free):
-            return False
-        if needed:
-            sequence.blocks += self.blocks.take(needed)
-        if sequence.computed < sequence.prompt_length:
-            self.blocks.publish(sequence.blocks, _contents(self._running[sequence].prompt[:end]))
+        running, size, start = self._running[sequence], self.layout.block_size, sequence.num_computed_tokens
+        missing = -(-(start + count) // size) - len(running.tables[0])
+        if missing:
+            self._free_passed_blocks(running, start)
+            wanted = [1 if group.recurrent else missing for group in self.layout.groups]
+            if sum(wanted) > len(self.blocks.free):
+                return False
+            new_blocks = [[NULL_BLOCK] * (missing - count) + self.blocks.take(count) for count in wanted]
+            for table, blocks in zip(running.tables, new_blocks, strict=True):
+                table += blocks
+            self.runner.append_blocks(sequence.id, new_blocks)
+        if start < sequence.prompt_length:
+            self._publish(running, start // size, min((start + count) // size, len(running.contents)))
         return True
+
+    def _free_passed_blocks(self, running, computed):
+        for group, table in zip(self.layout.groups, running.tables, strict=True):
+            passed = slice(self._first_needed(group, running.freed), self._first_needed(group, computed))
+            self.blocks.release(table[passed])
+            table[passed] = [NULL_BLOCK] * len(table[passed])
+        running.freed = computed
+
+    def _publish(self, running, first, end):
+        for index, (group, table) in enumerate(zip(self.layout.groups, running.tables, strict=True)):
+            for entry in range(first, end):
+                self.blocks.publish(table[entry], (index, running.contents[entry]))
+                if group.recurrent:
+                    self._unwritten.add(table[entry])
 
     def _preempt(self, sequence):
         self._read()
-        self._waiting.appendleft(self._running[sequence])
+        self._waiting.appendleft(self._running[sequence].request)
         self._retire(sequence)
         self.preemptions += 1
 
     def _retire(self, sequence):
-        del self._running[sequence]
         self.runner.remove(sequence.id)
-        self.blocks.release(sequence.blocks)
+        for table in self._running.pop(sequence).tables:
+            self.blocks.release(table)

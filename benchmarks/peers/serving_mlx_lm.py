@@ -3,6 +3,7 @@
 pytest --mlx-bench --mlx-suite=off benchmarks/peers/serving_mlx_lm.py
 """
 
+import copy
 import random
 from itertools import islice
 
@@ -14,8 +15,10 @@ from mlx_lm.models.cache import make_prompt_cache, trim_prompt_cache
 from benchmarks.harness.bench import LARGE, bench_for
 from benchmarks.harness.engine import generate_afresh
 from benchmarks.harness.models import LLAMA_4M, random_tokens
+from vllm_mlx.runtime.layout import round_up
 
 DECODE_TOKENS = 128
+HYBRIDS = ("lfm2", "qwen3.5")
 
 
 def large(test):
@@ -58,21 +61,28 @@ def race(mlx_benchmark, note):
 
 
 @large
-@pytest.mark.parametrize(("context", "target"), [(256, 1.0), (4096, 0.95)])
-def test_decode_alone(race, context, target):
+@pytest.mark.parametrize(
+    ("size", "context", "target"),
+    [("1b", 256, 1.0), ("1b", 4096, 0.95), *((size, 256, 1.0) for size in HYBRIDS)],
+)
+def test_decode_alone(race, size, context, target):
     """Both sides have the context cached, and run one pass more than the tokens that they count."""
-    bench = bench_for("1b", 16)
+    bench = bench_for(size, 16)
+    context = round_up(context, bench.scheduler.layout.block_size)
     module, prompt = bench.model.module, bench.tokens(context + 1)
-    cache = make_prompt_cache(module)
-    module(mx.array([prompt[:-1]]), cache=cache)
-    mx.eval([layer.keys_and_values() for layer in cache])
+    cached = make_prompt_cache(module)
+    module(mx.array([prompt[:-1]]), cache=cached)
+    mx.eval([layer.state for layer in cached])
 
     def theirs():
-        trim_prompt_cache(cache, cache[0].offset - context)
+        # A recurrent state cannot be rewound.
+        cache = copy.deepcopy(cached) if bench.model.recurrent else cached
+        if not bench.model.recurrent:
+            trim_prompt_cache(cache, cache[0].offset - context)
         steps = generate_step(mx.array(prompt[-1:]), module, max_tokens=-1, prompt_cache=cache)
         tokens = [token for token, _ in islice(steps, DECODE_TOKENS)]
         steps.close()
-        mx.eval([layer.keys for layer in cache])
+        mx.eval([layer.state for layer in cache])
         return tokens
 
     def ours():
@@ -83,10 +93,13 @@ def test_decode_alone(race, context, target):
 
 
 @large
-@pytest.mark.parametrize(("work", "target"), [("mixed", 1.2), ("shared-prefix", 3)])
-def test_32_requests(race, work, target):
+@pytest.mark.parametrize(
+    ("size", "work", "target"),
+    [("1b", "mixed", 1.2), ("1b", "shared-prefix", 3), *((size, "mixed", 1.2) for size in HYBRIDS)],
+)
+def test_32_requests(race, size, work, target):
     """Both sides start with nothing cached."""
-    bench = bench_for("1b", 16)
+    bench = bench_for(size, 16)
     prompts, counts = requests_for(bench, work)
 
     def theirs():

@@ -6,7 +6,7 @@ from functools import cache
 import mlx.core as mx
 from mlx_lm.generate import generate_step
 
-from benchmarks.harness.models import build, llama
+from benchmarks.harness.models import llama, sensitive
 
 VOCAB = 259
 WINDOW = 24
@@ -17,6 +17,34 @@ BASE = llama(layers=2, hidden=64, intermediate=128, heads=4, kv_heads=2, vocab=V
     "rope_theta": 10000.0,
 }
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
+LATENT = {
+    "num_key_value_heads": 4,
+    **{
+        "kv_lora_rank": 32,
+        "q_lora_rank": 32,
+        "qk_rope_head_dim": 8,
+        "qk_nope_head_dim": 16,
+        "v_head_dim": 16,
+    },
+}
+DELTA_NET = {
+    **{"linear_num_value_heads": 4, "linear_num_key_heads": 2, "linear_conv_kernel_dim": 4},
+    **{"linear_key_head_dim": 8, "linear_value_head_dim": 8, "num_hidden_layers": 3},
+    **{"full_attention_interval": 3, "layer_types": ["linear_attention"] * 2 + ["full_attention"]},
+}
+MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_d_conv": 4, "mamba_n_groups": 1}
+SHARED_KV = {
+    **{"num_hidden_layers": 5, "num_kv_shared_layers": 2, "sliding_window": WINDOW},
+    "layer_types": [f"{kind}_attention" for kind in ("sliding", "sliding", "full", "sliding", "full")],
+    **{"vocab_size_per_layer_input": VOCAB, "hidden_size_per_layer_input": 8, "tie_word_embeddings": True},
+}
+
+
+def _wrapped(model_type, architecture, **fields):
+    """The text half of a model that also takes images."""
+    text = {key: value for key, value in BASE.items() if key != "architectures"}
+    text |= {"model_type": f"{model_type}_text"} | fields
+    return {"model_type": model_type, "architectures": [architecture], "text_config": text}
 
 
 def _family(model_type, architecture, **fields):
@@ -52,28 +80,92 @@ CONFIGS = {
         **{"layer_norm_epsilon": 1e-5, "vocab_size": VOCAB},
     },
     "gpt-oss-sinks": _family(
-        "gpt_oss", "GptOssForCausalLM", sliding_window=WINDOW, num_local_experts=4, num_experts_per_tok=2
+        "gpt_oss",
+        "GptOssForCausalLM",
+        **{"sliding_window": WINDOW, "num_local_experts": 4, "num_experts_per_tok": 2},
+        rope_scaling={"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 512},
     ),
-    "deepseek-latent": _family(
-        "deepseek_v3",
-        "DeepseekV3ForCausalLM",
-        num_key_value_heads=4,
-        kv_lora_rank=32,
-        q_lora_rank=32,
-        qk_rope_head_dim=8,
-        qk_nope_head_dim=16,
-        v_head_dim=16,
+    "deepseek-latent": _family("deepseek_v3", "DeepseekV3ForCausalLM", **LATENT),
+    "deepseek-sparse": _family(
+        "deepseek_v32", "DeepseekV32ForCausalLM", **LATENT, index_head_dim=16, index_n_heads=24, index_topk=20
+    ),
+    "gemma4-shared-kv": _family("gemma4_text", "Gemma4ForCausalLM", **SHARED_KV, global_head_dim=32),
+    "gemma3n-shared-kv": _wrapped(
+        "gemma3n",
+        "Gemma3nForConditionalGeneration",
+        **SHARED_KV,
+        **{"rope_local_base_freq": 1000.0, "final_logit_softcapping": 30.0, "laurel_rank": 4},
+        **{
+            "altup_num_inputs": 2,
+            "altup_coef_clip": 120.0,
+            "altup_correct_scale": True,
+            "altup_active_idx": 0,
+        },
+        activation_sparsity_pattern=[0.0] * 5,
+    ),
+    "llama4-chunks": _wrapped(
+        "llama4",
+        "Llama4ForConditionalGeneration",
+        **{"num_hidden_layers": 4, "attention_chunk_size": 32, "attention_bias": False, "use_qk_norm": True},
+        **{"num_local_experts": 2, "num_experts_per_tok": 1, "interleave_moe_layer_step": 4},
+        **{"intermediate_size_mlp": 64, "rope_scaling": None},
     ),
 }
-
-
-def sensitive(config):
-    """A model whose attention is sharp and loud. At the usual scale it would hardly notice a wrong cache."""
-
-    def amplify(name, weight):
-        return weight * 4 if "att" in name and weight.ndim == 2 else weight
-
-    return build(config, bits=config.get("quantization", {}).get("bits"), edit=amplify)
+RECURRENT = {
+    "qwen3.5": _wrapped(
+        "qwen3_5",
+        "Qwen3_5ForConditionalGeneration",
+        **DELTA_NET,
+        rope_parameters={"rope_type": "default", "rope_theta": 10000.0, "partial_rotary_factor": 0.5},
+    ),
+    "qwen3-next": _family(
+        "qwen3_next",
+        "Qwen3NextForCausalLM",
+        **DELTA_NET,
+        **EXPERTS,
+        **{"num_experts": 4, "decoder_sparse_step": 3, "mlp_only_layers": []},
+        **{"shared_expert_intermediate_size": 64, "partial_rotary_factor": 0.5},
+    ),
+    "lfm2": _family(
+        "lfm2",
+        "Lfm2ForCausalLM",
+        **{
+            "layer_types": ["conv", "full_attention"],
+            "conv_bias": False,
+            "conv_L_cache": 3,
+            "norm_eps": 1e-5,
+        },
+        **{"block_dim": 64, "block_multiple_of": 16, "block_ffn_dim_multiplier": 1.0},
+        **{"block_auto_adjust_ff_dim": False, "tie_word_embeddings": True},
+    ),
+    "nemotron-h": _family(
+        "nemotron_h",
+        "NemotronHForCausalLM",
+        **{"hybrid_override_pattern": "M*M-", "num_hidden_layers": 4, "layer_norm_epsilon": 1e-5},
+        **{"mamba_num_heads": 8, "mamba_head_dim": 8, "ssm_state_size": 8, "conv_kernel": 4, "n_groups": 2},
+        **dict.fromkeys(
+            ("attention_bias", "mamba_proj_bias", "mlp_bias", "use_bias", "use_conv_bias"), False
+        ),
+    ),
+    "falcon-h1": _family("falcon_h1", "FalconH1ForCausalLM", **MAMBA, mamba_d_ssm=128),
+    "granite-hybrid": _family(
+        "granitemoehybrid",
+        "GraniteMoeHybridForCausalLM",
+        **MAMBA,
+        **{"layer_types": ["mamba", "attention"], "num_local_experts": 0, "shared_intermediate_size": 128},
+        **dict.fromkeys(("attention_bias", "mamba_proj_bias", "mamba_conv_bias"), False),
+        **dict.fromkeys(("embedding_multiplier", "logits_scaling", "residual_multiplier"), 1.0),
+        attention_multiplier=0.25,
+    ),
+    "mamba2": _family(
+        "mamba2",
+        "Mamba2ForCausalLM",
+        **{"num_heads": 8, "state_size": 8, "conv_kernel": 4, "n_groups": 1, "layer_norm_epsilon": 1e-5},
+        **{"use_bias": False, "use_conv_bias": False, "time_step_limit": [0.0, 100.0], "time_step_rank": 4},
+    ),
+}
+CONFIGS |= RECURRENT
+_GENERATED = {}
 
 
 @cache
@@ -86,7 +178,14 @@ def prompt(length, seed=0):
 
 
 def greedy(model, tokens, count):
-    return [token for token, _ in generate_step(mx.array(tokens), model, max_tokens=count)]
+    """Remembered, as many tests ask for the same. The model is kept too, so that its id stays its own."""
+    key = id(model), tuple(tokens), count
+    if key not in _GENERATED:
+        _GENERATED[key] = (
+            model,
+            [token for token, _ in generate_step(mx.array(tokens), model, max_tokens=count)],
+        )
+    return list(_GENERATED[key][1])
 
 
 def logprobs(model, tokens):

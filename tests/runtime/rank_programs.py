@@ -43,7 +43,8 @@ def torch_tensors(link):
 def sharded(link, *folders):
     from benchmarks.harness.scheduler import Request, Scheduler
     from tests.runtime.families import prompt
-    from vllm_mlx.runtime.model import load_weights, prepare
+    from vllm_mlx.runtime.loading import load_weights
+    from vllm_mlx.runtime.model import prepare
     from vllm_mlx.runtime.sharding import shard
 
     def serve(folder):

@@ -1,19 +1,26 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
 from vllm_mlx.runtime.batching import Piece, PrefillLimits, decode_groups, prefill_passes
 from vllm_mlx.runtime.sequence import Sequence
 
 
 def piece(name, blocks, start, end, scored=False):
-    return Piece(Sequence(name, [0] * end, end, blocks), start, end, scored)
+    return Piece(Sequence(name, [0] * end, end, [blocks]), start, end, scored)
+
+
+def within(context):
+    return lambda rows, length: rows * length <= context
 
 
 def passes(pieces, tokens=100, padding=100, context=1000):
-    planned = prefill_passes(pieces, 4, PrefillLimits(tokens, padding, context))
+    planned = prefill_passes(pieces, 4, PrefillLimits(tokens, padding, within(context)))
     return ["".join(row.sequence.id for row in rows) for rows in planned]
 
 
 def groups(lengths, padding, context=10**6):
     rows = [Sequence("", [0] * length, length, []) for length in lengths]
-    return [[row.length for row in group] for group in decode_groups(rows, padding, context)]
+    return [[row.length for row in group] for group in decode_groups(rows, padding, within(context))]
 
 
 def test_fresh_prompts_share_a_pass_within_its_limits():
@@ -30,6 +37,20 @@ def test_a_piece_runs_after_the_one_whose_blocks_it_reads():
 
 def test_a_scored_piece_runs_alone():
     assert passes([piece("a", [1], 0, 4), piece("b", [2], 0, 4, scored=True)]) == ["b", "a"]
+
+
+@settings(derandomize=True, deadline=None, max_examples=50)
+@given(st.lists(st.tuples(st.integers(0, 40), st.integers(1, 63)), min_size=1, max_size=32))
+def test_cut_rows_run_each_token_once_in_order_in_few_passes(spans):
+    pieces = [piece(str(row), [], start, start + size) for row, (start, size) in enumerate(spans)]
+    planned = list(prefill_passes(pieces, 4, PrefillLimits(10**6, 0, within(10**6), cut=True)))
+    assert len(planned) <= 6
+    assert all(len({row.size for row in rows}) == 1 for rows in planned)
+    for whole in pieces:
+        parts = [row for rows in planned for row in rows if row.sequence is whole.sequence]
+        assert [token for row in parts for token in range(row.start, row.end)] == [
+            *range(whole.start, whole.end)
+        ]
 
 
 def test_one_long_row_does_not_widen_the_others():

@@ -49,6 +49,13 @@ def test_a_pool_of_a_given_size():
         around_pool(GIB // 2, device(), NEEDS, "--size")
 
 
+def test_metal_goes_by_its_working_set_however_little_is_available(monkeypatch):
+    monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 12 * GIB})
+    monkeypatch.setattr("vllm_mlx.runtime.memory.available_memory_bytes", lambda: GIB)
+    assert device_memory() == device(12, 12)
+    assert device_memory(processes=2) == device(6, 6)
+
+
 def test_this_device(hardware):
     whole = device_memory()
     total_gb = hardware.max_working_set_gb or hardware.gpu_memory_gb or hardware.total_memory_gb

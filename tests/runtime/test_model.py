@@ -1,11 +1,13 @@
 import mlx.core as mx
 import pytest
+from mlx_lm.models.cache import ConcatenateKVCache
 
 from benchmarks.harness.models import build, save
 from tests.runtime import families
 from tests.runtime.families import BASE, CONFIGS
-from vllm_mlx.runtime.cache import LayerShape
-from vllm_mlx.runtime.model import UnsupportedModelError, load_weights, parameters, prepare
+from vllm_mlx.runtime.layers import LayerShape, StateArray, StateShape
+from vllm_mlx.runtime.loading import UnsupportedModelError, load_weights, parameters
+from vllm_mlx.runtime.model import prepare
 
 
 def checkpoint(folder, family):
@@ -20,12 +22,14 @@ def test_shapes_come_from_the_model():
     )
     assert (model.vocab_size, model.kv_bytes_per_token) == (families.VOCAB, 2 * 2 * 32 * 4)
     assert prepare(families.module("deepseek-latent")).layers[0] == LayerShape(1, 32, 8, mx.float32)
+    assert prepare(families.module("lfm2")).layers[0] == StateShape((StateArray((2, 64), mx.float32),))
 
 
 def test_only_models_that_need_it_give_up_ragged_rows():
     assert [name for name in CONFIGS if not prepare(families.module(name)).ragged] == [
         "llama-dynamic-rope",
         "gemma2-one-mask",
+        "llama4-chunks",
     ]
 
 
@@ -53,7 +57,8 @@ def test_an_unknown_family_is_named(tmp_path):
         load_weights(tmp_path, mx.float32)
 
 
-def test_recurrent_state_is_refused():
-    mamba = {"state_size": 4, "conv_kernel": 4, "use_bias": False, "use_conv_bias": True, "time_step_rank": 4}
-    with pytest.raises(UnsupportedModelError, match="mamba models keep state in ArraysCache"):
-        prepare(build(BASE | mamba | {"model_type": "mamba"}))
+def test_a_cache_of_another_kind_is_refused():
+    module = build(BASE)
+    module.make_cache = lambda: [ConcatenateKVCache() for _ in module.layers]
+    with pytest.raises(UnsupportedModelError, match=r"llama models keep .* own \(ConcatenateKVCache\)"):
+        prepare(module)

@@ -14,7 +14,8 @@ from benchmarks.harness.ranks import loopback_addresses, rank_process, write_hos
 from tests.runtime import families
 from tests.runtime.families import BASE, CONFIGS, prompt
 from vllm_mlx.distributed import MLXCommunicator
-from vllm_mlx.runtime.model import parameters, prepare
+from vllm_mlx.runtime.loading import parameters
+from vllm_mlx.runtime.model import prepare
 
 # MLX lets a shard keep its whole source alive when that wastes under 16 KiB, so the layers must be larger.
 WIDE = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32}

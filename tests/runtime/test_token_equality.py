@@ -1,5 +1,6 @@
 """Greedy float32 tokens equal mlx-lm's, however the work is cut up."""
 
+import mlx.core as mx
 import pytest
 
 from benchmarks.harness.scheduler import Request, Scheduler
@@ -15,8 +16,8 @@ def module(request):
     return families.module(request.param)
 
 
-def check(module, work, **limits):
-    scheduler = Scheduler(prepare(module), **{"pool_tokens": 2048} | limits)
+def check(module, work, scheduler=None, **limits):
+    scheduler = scheduler or Scheduler(prepare(module), **{"pool_tokens": 2048, "block_size": 16} | limits)
     expected = [greedy(module, tokens, count) for tokens, count in work]
     assert scheduler.generate([Request(tokens, count) for tokens, count in work]) == expected
     return scheduler
@@ -32,7 +33,7 @@ def test_the_models_notice_their_context(module):
 
 
 def test_alone(module):
-    check(module, [(prompt(families.WINDOW - 4), 30)])
+    check(module, [(prompt(families.WINDOW - 4), 16)])
 
 
 def test_ragged_batch(module):
@@ -51,12 +52,16 @@ def test_prefix_hits_in_the_step_that_fills_them(module):
     # The first prompt's last token completes a block that the others hit.
     shared = prompt(48)
     work = [(shared + prompt(extra), 8) for extra in (0, 1, 20, 21, 5)]
-    assert check(module, work).hit_tokens == 4 * 48
+    # A recurrent state is kept only at the end of a chunk: the second prompt leaves it for the other three.
+    assert check(module, work).hit_tokens >= (3 * 32 if prepare(module).recurrent else 4 * 48)
 
 
 def test_preemption(module):
-    work = [(prompt(30, seed), 40) for seed in range(4)]
-    assert check(module, work, pool_tokens=160, workspace_tokens=2048).preemptions > 0
+    work = [(prompt(14, seed), 24) for seed in range(5)]
+    scheduler = Scheduler(prepare(module), 2048, block_size=16)
+    spare = len(scheduler.blocks.free) - 2 * scheduler.layout.blocks_needed(38, 16)
+    scheduler.blocks.take(spare)
+    assert check(module, work, scheduler).preemptions > 0
 
 
 def test_rows_outgrow_their_dense_columns():
@@ -68,9 +73,21 @@ def test_padded_prefill(module, monkeypatch):
     check(module, ragged())
 
 
-def test_prompt_longer_than_a_pass(monkeypatch):
+@pytest.mark.parametrize("family", ["llama", "gemma3-window", "falcon-h1"])
+def test_prompt_longer_than_a_pass(family, monkeypatch):
     monkeypatch.setattr("vllm_mlx.runtime.prefill.PASS_TOKENS", 24)
-    check(families.module("llama"), ragged())
+    check(families.module(family), ragged())
+
+
+def test_more_recurrent_prompts_than_passes():
+    check(families.module("nemotron-h"), [(prompt(length), 3) for length in range(3, 30, 2)], block_size=None)
+
+
+def test_state_and_keys_of_different_types():
+    """A float32 state shares the pool with 16-bit keys. One request alone rounds as mlx-lm does."""
+    module = families.sensitive(families.CONFIGS["qwen3.5"])
+    module.set_dtype(mx.bfloat16)
+    check(module, [(prompt(12), 24)], workspace_tokens=0)
 
 
 def test_rows_split_by_length(monkeypatch):

@@ -4,7 +4,12 @@ from vllm import SamplingParams
 
 from benchmarks.harness.engine import engine as any_engine
 
-SMALL = {"dtype": "float32", "max_model_len": 256, "kv_cache_memory_bytes": 2**23}
+SMALL = {
+    "dtype": "float32",
+    "max_model_len": 256,
+    "kv_cache_memory_bytes": 2**23,
+    "language_model_only": True,
+}
 
 
 def engine(model, **options):

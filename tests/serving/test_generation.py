@@ -7,6 +7,8 @@ import pytest
 from tests.runtime import families
 from tests.runtime.families import prompt
 from tests.serving.engines import engine, greedy, run, tokens_of
+from vllm_mlx.runtime.layout import Layout
+from vllm_mlx.runtime.model import prepare
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -22,29 +24,49 @@ def preemptions(llm):
 
 
 @pytest.mark.parametrize(
-    "family", ["llama-4bit", "qwen2-8bit", "gemma3-window", "qwen3-experts", "gpt2-learned-positions"]
+    "family",
+    [
+        *("llama-4bit", "qwen2-8bit", "qwen3-experts", "gpt2-learned-positions"),
+        *("gemma3-window", "gemma4-shared-kv", "gpt-oss-sinks"),
+        *("qwen3.5", "lfm2", "nemotron-h", "falcon-h1", "granite-hybrid"),
+    ],
 )
 def test_families(start, family):
-    limits = {"num_gpu_blocks_override": 17, "max_num_batched_tokens": 64, "max_num_seqs": 8}
-    llm = start(family, disable_log_stats=False, **limits)
+    limits = {"max_model_len": 96, "max_num_batched_tokens": 64, "max_num_seqs": 8, "block_size": 16}
+    layout = Layout(prepare(families.module(family)).layers, 16)
+    blocks = 2 * layout.blocks_needed(96, 128) + 1
+    llm = start(family, disable_log_stats=False, num_gpu_blocks_override=blocks, **limits)
     check(llm, family, [(prompt(20), 30)])
     check(llm, family, [(prompt(length), count) for length, count in [(1, 9), (70, 5), (16, 1), (33, 20)]])
 
     shared = prompt(48)
-    results = check(llm, family, [(shared + prompt(extra), 6) for extra in (0, 1, 20)])
-    assert [result.num_cached_tokens for result in results] == [0, 48, 48]
+    results = check(llm, family, [(shared + prompt(extra), 6) for extra in (1, 0, 2, 20)])
+    hits = [result.num_cached_tokens for result in results]
+    # No recurrent state is kept at token 32, which is all that the second prompt could hit.
+    assert hits == [0, 0 if family in families.RECURRENT else 32, 48, 48]
 
-    check(llm, family, [(prompt(30, seed), 60) for seed in range(5)])
+    check(llm, family, [(prompt(30, seed), 50) for seed in range(5)])
     assert preemptions(llm) > 0
 
 
-@pytest.mark.parametrize("options", [{"async_scheduling": False}, {"block_size": 24}], ids=str)
-def test_a_prompt_hits_blocks_that_decoding_filled(start, options):
-    llm = start("llama", **options)
+@pytest.mark.parametrize(
+    ("family", "options", "hit"),
+    [
+        ("llama", {"async_scheduling": False}, 80),
+        ("llama", {"block_size": 24}, 72),
+        ("gemma3-window", {}, 80),
+        ("gemma3-window", {"disable_hybrid_kv_cache_manager": True}, 80),
+        ("qwen3.5", {}, 64),
+        ("qwen3.5", {"enable_prefix_caching": False}, 0),
+    ],
+    ids=str,
+)
+def test_a_prompt_hits_blocks_that_decoding_filled(start, family, options, hit):
+    llm = start(family, **options)
     first = prompt(20)
-    (output,) = tokens_of(check(llm, "llama", [(first, 40)]))
-    (result,) = check(llm, "llama", [(first + output + prompt(3), 8)])
-    assert result.num_cached_tokens == 48
+    (output,) = tokens_of(check(llm, family, [(first, 70)]))
+    (result,) = check(llm, family, [(first + output[:62] + prompt(3), 8)])
+    assert result.num_cached_tokens == hit
 
 
 def test_blocks_of_requests_that_stop_early_are_reused(start):

@@ -14,6 +14,7 @@ from vllm.v1.attention.backend import AttentionBackend
 from tests.runtime import families
 from vllm_mlx import vllm_platform
 from vllm_mlx.distributed import MLXCommunicator
+from vllm_mlx.runtime.layout import Layout
 from vllm_mlx.runtime.model import prepare
 from vllm_mlx.runtime.pool import BlockPool
 from vllm_mlx.serving.dtypes import to_mlx_dtype
@@ -159,7 +160,7 @@ def test_the_attention_backend_describes_the_pool():
     assert isinstance(backend(), AttentionBackend)
     layers = prepare(families.module("deepseek-latent")).layers
     described = sum(backend.layer_config(layer, 16).spec.page_size_bytes for layer in layers)
-    assert 5 * described == BlockPool(layers, 5, 16).nbytes
+    assert 5 * described == BlockPool(Layout(layers, 16), 5).nbytes
 
 
 def test_the_communicator():

@@ -1,5 +1,7 @@
 """Each of vLLM's sampling options reaches the sampler, whose arithmetic is tested with the runtime."""
 
+import math
+
 import numpy as np
 import pytest
 from vllm import SamplingParams
@@ -99,6 +101,22 @@ def test_a_grammar_binds_only_its_own_row(llm, usual):
     assert tokens_of([free]) == [usual[:20]]
     assert bound.outputs[0].text[:3].isdigit()
     assert bound.outputs[0].text[3:] == "-x"
+
+
+@pytest.mark.filterwarnings("ignore:max_rollback_tokens:DeprecationWarning")
+@pytest.mark.parametrize(
+    "rule", [{"min_tokens": 8}, {"bad_words": ["ab"]}, {"allowed_token_ids": [9]}], ids=str
+)
+def test_a_rule_that_would_leave_a_grammar_no_token_gives_way(llm, rule):
+    result = output(llm, SamplingParams(structured_outputs=StructuredOutputsParams(choice=["ab"]), **rule))
+    assert (result.text, result.finish_reason) == ("ab", "stop")
+
+
+def test_only_allowed_tokens_come_when_other_rules_ban_them_all(llm):
+    (a,) = llm.get_tokenizer().encode("a")
+    assert output(llm, greedy(4, allowed_token_ids=[END], min_tokens=3, ignore_eos=False)).token_ids == [END]
+    assert output(llm, greedy(2, allowed_token_ids=[a], bad_words=["a"])).token_ids == [a, a]
+    assert output(llm, greedy(2, allowed_token_ids=[a], logit_bias={a: -math.inf})).token_ids == [a, a]
 
 
 def test_an_unsupported_option_leaves_the_engine_running(llm, usual):

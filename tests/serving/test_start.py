@@ -1,14 +1,14 @@
 """What cannot work is an error at start that names the option."""
 
-import json
-
+import mlx.core as mx
 import pytest
+from vllm.exceptions import VLLMValidationError
 
 from benchmarks.harness.engine import add_tokenizer
 from benchmarks.harness.models import save
 from tests.runtime import families
 from tests.runtime.families import prompt
-from tests.serving.engines import engine, greedy, run, tokens_of
+from tests.serving.engines import SMALL, engine, greedy, run, tokens_of
 from vllm_mlx.runtime.memory import WORKSPACE_SHARE, device_memory
 
 BY_SHARE = {"kv_cache_memory_bytes": None}
@@ -22,6 +22,7 @@ BY_SHARE = {"kv_cache_memory_bytes": None}
         ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "--speculative-config"),
         ({"pipeline_parallel_size": 2}, "--pipeline-parallel-size"),
         ({"runner": "pooling"}, "--runner pooling"),
+        ({"attention_backend": "TRITON_ATTN"}, "--attention-backend"),
         ({"load_format": "dummy"}, "--load-format dummy"),
         ({"quantization": "fp8"}, "fp8 quantization is not supported"),
     ],
@@ -31,20 +32,14 @@ def test_unsupported_options(start, options, message):
         start("llama", **options)
 
 
-@pytest.mark.parametrize(
-    ("config", "message"),
-    [
-        ({"model_type": "qwen3_next", "architectures": ["Qwen3NextForCausalLM"]}, "keeps recurrent state"),
-        (
-            {"model_type": "llava", "architectures": ["LlavaForConditionalGeneration"]},
-            "--language-model-only",
-        ),
-    ],
-)
-def test_unsupported_models(tmp_path, config, message):
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(ValueError, match=message), engine(str(tmp_path), skip_tokenizer_init=True):
-        pass
+def test_a_prefix_hit_cannot_end_inside_the_larger_block_of_a_recurrent_model(start):
+    with pytest.raises(ValueError, match="--prefix-match-unit other than the block size, 64"):
+        start("lfm2", prefix_match_unit=16)
+
+
+def test_a_model_that_takes_images_needs_an_option(start):
+    with pytest.raises(ValueError, match="--language-model-only"):
+        start("qwen3.5", language_model_only=False)
 
 
 def test_too_small_a_share_of_memory(start):
@@ -83,6 +78,18 @@ def test_the_text_half_of_a_model_that_takes_images(tmp_path):
     }
     config |= {"vocab_size": families.VOCAB}
     module = families.sensitive(config)
-    folder = add_tokenizer(save(tmp_path, module, config))
+    folder = add_tokenizer(save(tmp_path, module, config), extra_tokens=["<image>"])
     with engine(str(folder), language_model_only=True) as llm:
         assert tokens_of(run(llm, [prompt(30)], greedy(8))) == [families.greedy(module, prompt(30), 8)]
+        with pytest.raises(VLLMValidationError, match="259 is out of vocabulary"):
+            llm.generate("an <image>", greedy(1))
+
+
+def test_sleep_gives_up_the_pool_until_waking(start):
+    llm = start("lfm2")
+    before = tokens_of(run(llm, [prompt(70)], greedy(4)))
+    held = mx.get_active_memory()
+    llm.sleep()
+    assert held - mx.get_active_memory() > 0.9 * SMALL["kv_cache_memory_bytes"]
+    llm.wake_up()
+    assert tokens_of(run(llm, [prompt(70)], greedy(4))) == before

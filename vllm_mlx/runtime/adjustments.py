@@ -29,37 +29,53 @@ def apply_bitmasks(logits: mx.array, masks: Mapping[int, Bitmask]) -> mx.array:
     return mx.where(bits.reshape(rows, -1)[:, :vocab_size], logits, NEVER)
 
 
-def fixed_bias(rows: Seq[Sequence], vocab_size: int) -> mx.array | None:
-    """What is added at every step: `logit_bias`, and the ban on tokens that are not allowed."""
-    if not any(row.options.logit_bias or row.options.allowed_tokens is not None for row in rows):
+def unless_empty(narrowed: mx.array, logits: mx.array) -> mx.array:
+    """A rule that leaves a row no token gives way, for that row and step, to the rules before it."""
+    return mx.where(narrowed.max(axis=1, keepdims=True) > NEVER, narrowed, logits)
+
+
+def allowed_bias(rows: Seq[Sequence], vocab_size: int) -> mx.array | None:
+    """What rules out the tokens that are not among a row's `allowed_tokens`."""
+    if all(row.options.allowed_tokens is None for row in rows):
         return None
     bias = np.zeros((len(rows), vocab_size), np.float32)
     for line, row in zip(bias, rows, strict=True):
         if row.options.allowed_tokens is not None:
             line[:] = NEVER
             line[list(row.options.allowed_tokens)] = 0
+    return mx.array(bias)
+
+
+def logit_bias(rows: Seq[Sequence], vocab_size: int) -> mx.array | None:
+    if not any(row.options.logit_bias for row in rows):
+        return None
+    bias = np.zeros((len(rows), vocab_size), np.float32)
+    for line, row in zip(bias, rows, strict=True):
         for token, amount in row.options.logit_bias.items():
-            line[token] += amount
+            line[token] = amount
     return mx.array(bias)
 
 
 def apply_bans(logits: mx.array, rows: Seq[Sequence]) -> mx.array:
-    """Rule out stopping too early and completing a bad word."""
-    bans = [(index, token) for index, row in enumerate(rows) for token in set(_banned(row))]
-    # A tokenizer may know tokens that the model has no logit for.
-    bans = [ban for ban in bans if ban[1] < logits.shape[1]]
-    if not bans:
-        return logits
-    places = mx.array(bans)
-    return logits.at[places[:, 0], places[:, 1]].minimum(NEVER)
+    """Rule out completing a bad word, and then stopping too early."""
+    for banned in (_bad_endings, _early_stops):
+        # A tokenizer may know tokens that the model has no logit for.
+        bans = {(index, token) for index, row in enumerate(rows) for token in banned(row)}
+        if known := [ban for ban in bans if ban[1] < logits.shape[1]]:
+            places = mx.array(known)
+            logits = unless_empty(logits.at[places[:, 0], places[:, 1]].minimum(NEVER), logits)
+    return logits
 
 
-def _banned(row: Sequence) -> Iterator[int]:
-    if row.output_length < row.options.min_tokens:
-        yield from row.options.stop_tokens
+def _bad_endings(row: Sequence) -> Iterator[int]:
     for *lead, last in row.options.bad_words:
         if not lead or (len(lead) <= row.output_length and row.tokens[-len(lead) :] == lead):
             yield last
+
+
+def _early_stops(row: Sequence) -> Iterator[int]:
+    if row.output_length < row.options.min_tokens:
+        yield from row.options.stop_tokens
 
 
 class Penalties:

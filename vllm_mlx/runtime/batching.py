@@ -1,10 +1,14 @@
 """Which rows share a pass. Plain functions of lengths and block numbers."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 
+from vllm_mlx.runtime.pool import NULL_BLOCK
 from vllm_mlx.runtime.sequence import Sequence
+
+# Whether so many rows of so many tokens fit in the workspace.
+Fits = Callable[[int, int], bool]
 
 
 @dataclass(frozen=True)
@@ -14,7 +18,8 @@ class Piece:
     sequence: Sequence
     start: int
     end: int
-    scored: bool = False  # its prompt logprobs are wanted
+    scored: bool = False  # the model's output is wanted for each token
+    advances_state: bool = True
 
     @property
     def size(self) -> int:
@@ -25,38 +30,69 @@ class Piece:
 class PrefillLimits:
     tokens: int  # in one pass, padding included
     padding: int  # the padded tokens that cost as much as another pass
-    context: int  # rows x columns in one pass
+    fits: Fits
+    cut: bool = False  # cut rows to one size instead of padding them, and let their positions differ
 
 
 def prefill_passes(pieces: Iterable[Piece], block_size: int, limits: PrefillLimits) -> Iterator[list[Piece]]:
     """Pieces, given in the scheduler's order, as passes in an order that is safe to run.
 
-    A piece may read blocks that an earlier one writes, and so runs in a later wave. Rows of one pass start
-    at the same position: padding then needs no mask, since no real token attends to what follows it.
+    Padded rows start at the same position, and need no mask: no real token attends to what follows it.
     """
-    written_in: dict[int, int] = {}
-    alike = defaultdict(list)
+    for wave in _waves(pieces, block_size):
+        yield from ([piece] for piece in wave if piece.scored)
+        plain = [piece for piece in wave if not piece.scored]
+        for alike in _cut_to_size(plain) if limits.cut else _grouped(plain, lambda piece: piece.start):
+            yield from _within_limits(alike, limits)
+
+
+def _waves(pieces: Iterable[Piece], block_size: int) -> list[list[Piece]]:
+    """A piece runs in a later wave than its sequence's last piece, and than any whose blocks it reads."""
+    written_in: dict[int | Sequence, int] = {}
+    waves = defaultdict(list)
     for piece in pieces:
-        blocks = piece.sequence.blocks
-        read = blocks[: -(-piece.start // block_size)]
-        wave = 1 + max((written_in.get(block, 0) for block in read), default=0)
-        written_in.update(
-            dict.fromkeys(blocks[piece.start // block_size : -(-piece.end // block_size)], wave)
+        tables = piece.sequence.block_tables
+        read = [block for table in tables for block in table[: -(-piece.start // block_size)]]
+        wave = 1 + max(written_in.get(source, 0) for source in (piece.sequence, *read))
+        written_in[piece.sequence] = wave
+        for table in tables:
+            written = table[piece.start // block_size : -(-piece.end // block_size)]
+            written_in.update((block, wave) for block in written if block != NULL_BLOCK)
+        waves[wave].append(piece)
+    return [waves[wave] for wave in sorted(waves)]
+
+
+def _grouped(pieces: list[Piece], key: Callable[[Piece], int]) -> list[list[Piece]]:
+    groups = defaultdict(list)
+    for piece in pieces:
+        groups[key(piece)].append(piece)
+    return list(groups.values())
+
+
+def _cut_to_size(pieces: list[Piece]) -> Iterator[list[Piece]]:
+    """Rows of equal size. Cutting them at powers of two takes a pass for each bit, however many there are."""
+    while pieces:
+        bits = max(piece.size for piece in pieces).bit_length()
+        equals = _grouped(pieces, lambda piece: piece.size)
+        if len(equals) <= bits:
+            yield from equals
+            return
+        size = 1 << bits - 1
+        yield [replace(piece, end=piece.start + size) for piece in pieces if piece.size >= size]
+        rests = (
+            replace(piece, start=piece.start + size) if piece.size >= size else piece for piece in pieces
         )
-        alike[wave, piece.start].append(piece)
-    for key in sorted(alike):
-        yield from _by_size(alike[key], limits)
+        pieces = [piece for piece in rests if piece.size]
 
 
-def _by_size(pieces: list[Piece], limits: PrefillLimits) -> Iterator[list[Piece]]:
-    yield from ([piece] for piece in pieces if piece.scored)
+def _within_limits(pieces: list[Piece], limits: PrefillLimits) -> Iterator[list[Piece]]:
     rows: list[Piece] = []
     padding = 0
-    for piece in sorted((piece for piece in pieces if not piece.scored), key=lambda piece: -piece.size):
+    for piece in sorted(pieces, key=lambda piece: -piece.end):
         if rows:
             longest, count = rows[0], len(rows) + 1
             padding += longest.size - piece.size
-            too_large = count * longest.size > limits.tokens or count * longest.end > limits.context
+            too_large = count * longest.size > limits.tokens or not limits.fits(count, longest.end)
             if too_large or padding > limits.padding:
                 yield rows
                 rows, padding = [], 0
@@ -65,17 +101,17 @@ def _by_size(pieces: list[Piece], limits: PrefillLimits) -> Iterator[list[Piece]
         yield rows
 
 
-def decode_groups(sequences: Iterable[Sequence], padding: int, context: int) -> list[list[Sequence]]:
+def decode_groups(sequences: Iterable[Sequence], padding: int, fits: Fits) -> list[list[Sequence]]:
     """Rows of similar length, longest first, so that one long row does not make all the others as wide.
 
-    A group ends when splitting off the rest saves more than `padding` tokens, or at `context` tokens.
+    A group ends when splitting off the rest saves more than `padding` tokens, or when no more rows fit.
     """
     ordered = sorted(sequences, key=lambda sequence: -sequence.length)
     groups: list[list[Sequence]] = []
     width = 0
     for index, sequence in enumerate(ordered):
         saved = (width - sequence.length) * (len(ordered) - index)
-        if not groups or saved > padding or (len(groups[-1]) + 1) * width > context:
+        if not groups or saved > padding or not fits(len(groups[-1]) + 1, width):
             groups.append([])
             width = sequence.length
         groups[-1].append(sequence)

@@ -1,4 +1,4 @@
-"""The cache that mlx-lm's models see: dense keys and values, each row starting at column 0."""
+"""The attention cache that mlx-lm's models see: dense keys and values, with a row for each sequence."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,80 +6,75 @@ from functools import cached_property
 import mlx.core as mx
 from mlx_lm.models.base import create_causal_mask
 
-KeysValues = tuple[mx.array, mx.array]
-
-
-@dataclass(frozen=True)
-class LayerShape:
-    heads: int
-    key_size: int
-    value_size: int
-    dtype: mx.Dtype
-    window: int | None = None
-
-    @property
-    def bytes_per_token(self) -> int:
-        return self.heads * (self.key_size + self.value_size) * self.dtype.size
-
-    def zeros(self, rows: int, columns: int) -> KeysValues:
-        return (
-            mx.zeros((rows, self.heads, columns, self.key_size), self.dtype),
-            mx.zeros((rows, self.heads, columns, self.value_size), self.dtype),
-        )
+from vllm_mlx.runtime.layers import KeysValues
 
 
 @dataclass(frozen=True)
 class Positions:
-    """Where one pass writes. Rows share an int `start`, or have one each and then add a single token."""
+    """Where one pass writes and reads. Rows share an int `start` and `column`, or have one each."""
 
-    start: int | mx.array
-    end: int  # attention sees the columns before this one
+    start: int | mx.array  # the position of the first new token in its sequence
+    column: int | mx.array  # and in its row, which leaves out what is before a window
+    tokens: int
+    seen: slice  # the columns that attention gets
+    window: int | None
 
     @cached_property
     def columns(self) -> mx.array:
-        return mx.array(self.start).reshape(-1, 1, 1, 1)
+        first = mx.array(self.column).reshape(-1, 1, 1, 1)
+        return first if self.tokens == 1 else first + mx.arange(self.tokens)[:, None]
 
     @cached_property
     def after(self) -> int | mx.array:
-        return self.end if isinstance(self.start, int) else self.start + 1
+        return self.start + self.tokens
 
-    def mask(self, tokens: int, window: int | None, as_array: bool) -> mx.array | str | None:
-        if isinstance(self.start, int):
-            if window is not None and self.end <= window:
+    def mask(self, window: int | None, as_array: bool) -> mx.array | str | None:
+        if isinstance(self.column, int):
+            earlier = self.column - self.seen.start
+            if window is not None and earlier + self.tokens <= window:
                 window = None
-            if window is not None or (as_array and tokens > 1):
-                mask: mx.array = create_causal_mask(tokens, self.start, window)
+            if window is not None or (as_array and self.tokens > 1):
+                mask: mx.array = create_causal_mask(self.tokens, earlier, window)
                 return mask
             # No array: MLX's fastest attention kernels take none.
-            return "causal" if tokens > 1 else None
-        age = self.columns - mx.arange(self.end)
+            return "causal" if self.tokens > 1 else None
+        age = self.columns - mx.arange(self.seen.start, self.seen.stop)
         return age >= 0 if window is None else (age >= 0) & (age < window)
 
 
 class LayerCache:
     """One layer's cache for one pass, with the methods that mlx-lm's own caches have."""
 
-    def __init__(self, arrays: KeysValues, positions: Positions, window: int | None) -> None:
+    # Llama 4 masks its chunks itself, from this position on.
+    start_position = 0
+
+    def __init__(self, arrays: KeysValues, positions: Positions) -> None:
         self.keys, self.values = arrays
         self.offset = positions.start
         self._positions = positions
-        self._window = window
 
     def make_mask(
         self, tokens: int, return_array: bool = False, window_size: int | None = None
     ) -> mx.array | str | None:
-        return self._positions.mask(tokens, window_size or self._window, return_array)
+        return self._positions.mask(window_size or self._positions.window, return_array)
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> KeysValues:
         positions = self._positions
-        start, end = positions.start, positions.end
-        if isinstance(start, int):
-            self.keys[:, :, start:end] = keys
-            self.values[:, :, start:end] = values
+        column = positions.column
+        if isinstance(column, int):
+            self.keys[:, :, column : column + positions.tokens] = keys
+            self.values[:, :, column : column + positions.tokens] = values
         else:
             self.keys = mx.put_along_axis(self.keys, positions.columns, keys, axis=2)
             self.values = mx.put_along_axis(self.values, positions.columns, values, axis=2)
         self.offset = positions.after
-        if end == self.keys.shape[2]:
+        return self.keys_and_values()
+
+    def keys_and_values(self) -> KeysValues:
+        seen = self._positions.seen
+        if seen.stop - seen.start == self.keys.shape[2]:
             return self.keys, self.values
-        return self.keys[:, :, :end], self.values[:, :, :end]
+        return self.keys[:, :, seen], self.values[:, :, seen]
+
+    def maybe_trim_front(self) -> None:
+        """Chunked attention keeps its whole context here."""

@@ -41,8 +41,11 @@ def device_memory(processes: int = 1) -> DeviceMemory:
     mx.clear_cache()
     info = mx.device_info()
     held = mx.get_active_memory()
+    if working_set := info.get("max_recommended_working_set_size"):
+        # macOS counts as taken the file cache that just held the weights, and gives it up when asked.
+        return DeviceMemory(int(working_set) // processes, int(working_set) // processes)
     free = int(info["free_memory"]) if "free_memory" in info else available_memory_bytes()
-    total = info.get("max_recommended_working_set_size") or info.get("total_memory")
+    total = info.get("total_memory")
     if total is None:
         total_gb = detect_host().total_memory_gb
         total = held * processes + free if total_gb is None else round(total_gb * GIB)

@@ -1,167 +1,113 @@
-"""Loading an mlx-lm model, and finding out from a traced pass what it keeps in its cache."""
+"""A model that is ready to serve. Every pass goes through here."""
 
-from dataclasses import dataclass
-from pathlib import Path
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import mlx.core as mx
-from mlx.nn.layers.quantized import quantize
-from mlx.utils import tree_flatten
-from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
-from mlx_lm.utils import load_model
+from mlx_lm.models.cache import ArraysCache
 
-from vllm_mlx.runtime import flat_products, grouped_attention
-from vllm_mlx.runtime.cache import LayerCache, LayerShape, Positions
+from vllm_mlx.runtime import patches
+from vllm_mlx.runtime.batching import Fits
+from vllm_mlx.runtime.cache import LayerCache, Positions
+from vllm_mlx.runtime.layers import Layer, LayerShape, StateShape
+from vllm_mlx.runtime.loading import UnsupportedModelError, family, parameters
+from vllm_mlx.runtime.tracing import Nesting, nest, trace
 
-QUANTIZATION_GROUP = 64
-
-
-class UnsupportedModelError(ValueError):
-    """The model cannot be served; the message says why."""
+# What a model raises when it takes no mask for each row, or does Python arithmetic on its position.
+_MISFITS = (AttributeError, IndexError, TypeError, ValueError)
 
 
 @dataclass(frozen=True)
 class ServedModel:
     module: Any
-    layers: tuple[LayerShape, ...]
+    layers: tuple[Layer, ...]
+    nesting: tuple[Nesting, ...]
     vocab_size: int
     weight_bytes: int
-    ragged: bool  # whether one pass can hold rows at different positions
+    ragged: bool = False  # whether one pass can hold rows at different positions
+
+    def logits(self, tokens: mx.array, caches: list[Any]) -> mx.array:
+        """Scores of the token after each one. MLX is lazy: a pass that ignores them computes none."""
+        logits: mx.array = self.module(tokens, cache=list(nest(self.nesting, caches)))
+        return logits
+
+    @cached_property
+    def state_bytes(self) -> int:
+        return sum(layer.nbytes for layer in self.layers if isinstance(layer, StateShape))
+
+    @property
+    def recurrent(self) -> bool:
+        return self.state_bytes > 0
 
     @property
     def kv_bytes_per_token(self) -> int:
-        return sum(layer.bytes_per_token for layer in self.layers)
+        return self._token_bytes_by_window.total()
 
-
-def load_weights(
-    folder: Path,
-    dtype: mx.Dtype,
-    *,
-    bits: int | None = None,
-    overrides: dict[str, Any] | None = None,
-    trust_remote_code: bool = False,
-) -> Any:
-    """The checkpoint as a lazy module, so that it can be sharded before anything is read.
-
-    With `bits`, a quantized checkpoint must have that width and any other is quantized to it.
-    """
-    try:
-        module, config = load_model(
-            folder, lazy=True, model_config=overrides, trust_remote_code=trust_remote_code
+    def row_bytes(self, length: int, room: int = 0) -> int:
+        """The cache of one sequence out of the pool, with `room` for more tokens."""
+        # A pass holds the state before it and after it.
+        return 2 * self.state_bytes + sum(
+            size * (min(length, window or length) + room)
+            for window, size in self._token_bytes_by_window.items()
         )
-    except (ValueError, FileNotFoundError) as error:
-        raise UnsupportedModelError(f"mlx-lm cannot load {folder}: {error}") from error
-    _cast(module, dtype)
-    stored_bits = (config.get("quantization") or {}).get("bits")
-    if bits is not None and stored_bits is None:
-        _quantize(module, bits)
-    elif bits not in (None, stored_bits):
-        raise UnsupportedModelError(
-            f"{folder} holds {stored_bits}-bit weights, but --quantization asks for {bits}. Leave it out."
-        )
-    return module
 
+    def fits(self, workspace_bytes: int) -> Fits:
+        return lambda rows, length: rows * self.row_bytes(length) <= workspace_bytes
 
-def _cast(module: Any, dtype: mx.Dtype) -> None:
-    # Some models name parameters, such as router biases, that must keep their precision.
-    may_cast = getattr(module, "cast_predicate", lambda _: True)
-    module.load_weights(
-        [
-            (name, value.astype(dtype))
-            for name, value in parameters(module).items()
-            if mx.issubdtype(value.dtype, mx.floating) and may_cast(name)
-        ],
-        strict=False,
-    )
-
-
-def _quantize(module: Any, bits: int) -> None:
-    model_choice = getattr(module, "quant_predicate", None) or (lambda *_: True)
-
-    def choose(name: str, layer: Any) -> Any:
-        fits = hasattr(layer, "to_quantized") and layer.weight.shape[-1] % QUANTIZATION_GROUP == 0
-        return fits and model_choice(name, layer)
-
-    quantize(module, QUANTIZATION_GROUP, bits, class_predicate=choose)
-
-
-def family(module: Any) -> str:
-    return type(module).__module__.rpartition(".")[2]
-
-
-def parameters(module: Any) -> dict[str, mx.array]:
-    return dict(tree_flatten(module.parameters()))
+    @cached_property
+    def _token_bytes_by_window(self) -> Counter[int | None]:
+        sizes: Counter[int | None] = Counter()
+        for layer in self.layers:
+            if isinstance(layer, LayerShape):
+                sizes[layer.window] += layer.bytes_per_token
+        return sizes
 
 
 def prepare(module: Any) -> ServedModel:
     """Check that the module can run on a block pool, then bring its weights into memory."""
-    layers, vocab_size = _trace_shapes(module)
-    grouped_attention.install(module)
-    if mx.cuda.is_available():
-        flat_products.install(module)
     weights = list(parameters(module).values())
+    model = ServedModel(module, *trace(module), weight_bytes=sum(weight.nbytes for weight in weights))
+    try:
+        _blank_pass(model, rows=1, tokens=2, start=0)
+    except _MISFITS as error:
+        raise UnsupportedModelError(
+            f"{family(module)} models need more of a cache than ours offers: {error}"
+        ) from error
+    patches.apply(module)
     for weight in weights:
         # One at a time: a cast or a shard then frees its source before the next is read.
         mx.eval(weight)
     mx.clear_cache()
-    weight_bytes = sum(weight.nbytes for weight in weights)
-    # Two sizes: a model that lays the mask's rows over its heads gets by when the two counts are equal.
-    ragged = all(_takes_row_offsets(module, layers, rows) for rows in (2, 3))
-    return ServedModel(module, layers, vocab_size, weight_bytes, ragged)
+    return replace(model, ragged=_takes_ragged_rows(model))
 
 
 def run_one_token(model: ServedModel) -> None:
     """A pass that touches no pool: it compiles kernels, and shows that the device answers."""
-    caches = _blank_caches(model.layers, Positions(0, 1), rows=1)
-    mx.eval(model.module(mx.zeros((1, 1), mx.int32), cache=caches))
+    mx.eval(_blank_pass(model, rows=1, tokens=1, start=0))
 
 
-def _trace_shapes(module: Any) -> tuple[tuple[LayerShape, ...], int]:
-    """Configs name heads in many ways, so ask the model. The pass is built and never run."""
-    name = family(module)
-    caches = make_prompt_cache(module)
-    foreign = {type(cache).__name__ for cache in caches if not _is_plain(cache)}
-    if foreign:
-        raise UnsupportedModelError(
-            f"{name} models keep state in {' and '.join(sorted(foreign))}. Only models whose layers all "
-            "cache plain keys and values are served: no recurrent, hybrid or chunked caches."
-        )
-    tokens = mx.zeros((1, 2), mx.int32)
-    logits = module(tokens, cache=caches)
-    if any(cache.keys is None for cache in caches):
-        raise UnsupportedModelError(f"{name} models share a cache between layers, which is not supported.")
-    layers = tuple(
-        LayerShape(
-            heads=cache.keys.shape[1],
-            key_size=cache.keys.shape[3],
-            value_size=cache.values.shape[3],
-            dtype=cache.keys.dtype,
-            window=getattr(cache, "max_size", None),
-        )
-        for cache in caches
-    )
+def _takes_ragged_rows(model: ServedModel) -> bool:
+    # Two sizes: a model that lays the mask's rows over its heads gets by when the two counts are equal.
+    shapes = [(rows, tokens) for rows in (2, 3) for tokens in ((1, 5) if model.recurrent else (1,))]
     try:
-        module(tokens, cache=_blank_caches(layers, Positions(0, 2), rows=1))
-    except (AttributeError, TypeError, ValueError) as error:
-        raise UnsupportedModelError(
-            f"{name} models need more of a cache than ours offers: {error}"
-        ) from error
-    return layers, logits.shape[-1]
-
-
-def _is_plain(cache: Any) -> bool:
-    return type(cache) is KVCache or (type(cache) is RotatingKVCache and cache.keep == 0)
-
-
-def _takes_row_offsets(module: Any, layers: tuple[LayerShape, ...], rows: int) -> bool:
-    caches = _blank_caches(layers, Positions(mx.arange(rows), rows), rows)
-    try:
-        logits = module(mx.zeros((rows, 1), mx.int32), cache=caches)
-    except (TypeError, ValueError):
-        # The model takes no mask for each row, or does Python arithmetic on its position.
+        return all(
+            tuple(_blank_pass(model, rows, tokens, mx.arange(rows)).shape[:2]) == (rows, tokens)
+            for rows, tokens in shapes
+        )
+    except _MISFITS:
         return False
-    return tuple(logits.shape[:2]) == (rows, 1)
 
 
-def _blank_caches(layers: tuple[LayerShape, ...], positions: Positions, rows: int) -> list[LayerCache]:
-    return [LayerCache(layer.zeros(rows, positions.end), positions, layer.window) for layer in layers]
+def _blank_pass(model: ServedModel, rows: int, tokens: int, start: int | mx.array) -> mx.array:
+    def blank(layer: Layer) -> Any:
+        if isinstance(layer, StateShape):
+            return ArraysCache(len(layer.arrays))
+        # Ragged rows are narrower in a window, and one mask cannot then serve every layer.
+        width = tokens if isinstance(start, int) else tokens + rows + (layer.window is None)
+        return LayerCache(
+            layer.zeros(rows, width), Positions(start, start, tokens, slice(0, width), layer.window)
+        )
+
+    return model.logits(mx.zeros((rows, tokens), mx.int32), [blank(layer) for layer in model.layers])

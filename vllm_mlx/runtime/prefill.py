@@ -10,8 +10,8 @@ from vllm_mlx.runtime.batching import Piece, PrefillLimits, prefill_passes
 from vllm_mlx.runtime.logprobs import Logprobs
 from vllm_mlx.runtime.model import ServedModel
 from vllm_mlx.runtime.passes import stream
-from vllm_mlx.runtime.pool import BlockPool, Span
-from vllm_mlx.runtime.sequence import Sequence
+from vllm_mlx.runtime.pool import BlockPool
+from vllm_mlx.runtime.sequence import Sequence, Span
 
 PASS_TOKENS = 2048
 # A scored pass holds float32 logits for every position.
@@ -27,26 +27,37 @@ def _padding_worth_a_pass() -> int:
 
 class Prefiller:
     def __init__(
-        self, model: ServedModel, pool: BlockPool, workspace_tokens: int, report_logits: bool
+        self, model: ServedModel, pool: BlockPool, workspace_bytes: int, report_logits: bool
     ) -> None:
         self._model = model
         self._pool = pool
-        self._limits = PrefillLimits(PASS_TOKENS, _padding_worth_a_pass(), workspace_tokens)
+        # Padding would enter a recurrent state.
+        padding = 0 if model.recurrent else _padding_worth_a_pass()
+        cut = model.recurrent and model.ragged
+        self._limits = PrefillLimits(PASS_TOKENS, padding, model.fits(workspace_bytes), cut)
         self._report_logits = report_logits
         self._scores: dict[Sequence, list[Logprobs]] = {}
 
-    def run(self, ends: dict[Sequence, int]) -> None:
-        """Fill the pool from what each sequence has computed up to its end, in the scheduler's order."""
-        pieces = [piece for sequence, end in ends.items() for piece in _pieces(sequence, end)]
-        for rows in prefill_passes(pieces, self._pool.block_size, self._limits):
+    def run(self, sequences: list[Sequence], prefix_hits: set[int]) -> None:
+        """Compute each sequence's step, but for a last token, which is left to the decoding rows."""
+        block_size = self._pool.layout.block_size
+        pieces: list[Piece] = []
+        for sequence in sequences:
+            end = min(sequence.step.stop, sequence.length - 1)
+            pieces += _pieces(sequence, end)
+            blocks = (table[end // block_size] for table in sequence.block_tables)
+            if end < sequence.step.stop and not prefix_hits.isdisjoint(blocks):
+                # A newcomer hits the block that this last token completes, and needs its keys now.
+                pieces.append(Piece(sequence, end, end + 1, advances_state=False))
+        for rows in prefill_passes(pieces, block_size, self._limits):
             tokens = np.zeros((len(rows), rows[0].size), np.int32)
             for line, row in zip(tokens, rows, strict=True):
                 line[: row.size] = row.sequence.tokens[row.start : row.end]
-            spans = [Span(row.sequence.blocks, row.start, row.end) for row in rows]
+            spans = [row.sequence.span(row.start, row.end, row.advances_state) for row in rows]
             if rows[0].scored:
                 self._run_scored(rows[0], spans, mx.array(tokens))
             else:
-                stream(self._model, self._pool, spans, mx.array(tokens))
+                stream(self._model.logits, self._pool, spans, mx.array(tokens))
 
     def _run_scored(self, piece: Piece, spans: list[Span], tokens: mx.array) -> None:
         following = mx.array(piece.sequence.tokens[piece.start + 1 : piece.end + 1])
@@ -55,7 +66,7 @@ class Prefiller:
         def score(logits: mx.array) -> Logprobs:
             return logprobs.report(logits[0], following, count, normalize=not self._report_logits)
 
-        scores = stream(self._model, self._pool, spans, tokens, score)
+        scores = stream(self._model.logits, self._pool, spans, tokens, score)
         self._scores.setdefault(piece.sequence, []).append(scores)
 
     def take_scores(self, sequence: Sequence) -> Logprobs | None:
@@ -69,7 +80,7 @@ def _pieces(sequence: Sequence, end: int) -> Iterator[Piece]:
     # A sequence that comes back after a preemption has reported its prompt already.
     if sequence.options.prompt_logprobs is not None and not sequence.output_length:
         scored = range(sequence.options.prompt_logprobs_start, sequence.prompt_length - 1)
-    start = sequence.computed
+    start = sequence.num_computed_tokens
     while start < end:
         if start in scored:
             stop = min(start + SCORED_PASS_TOKENS, scored.stop, end)

@@ -3,7 +3,7 @@
 import random
 import threading
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import cast
 
@@ -13,7 +13,7 @@ from vllm_mlx.runtime.adjustments import Bitmask
 from vllm_mlx.runtime.decode import DecodeBatch
 from vllm_mlx.runtime.logprobs import Logprobs
 from vllm_mlx.runtime.model import ServedModel
-from vllm_mlx.runtime.pool import BlockPool
+from vllm_mlx.runtime.pool import NULL_BLOCK, BlockPool
 from vllm_mlx.runtime.prefill import Prefiller
 from vllm_mlx.runtime.sampler import Sampler, SamplerSettings
 from vllm_mlx.runtime.sequence import Sequence
@@ -54,11 +54,12 @@ class Runner:
         self.model = model
         self.pool = pool
         self.sequences: dict[str, Sequence] = {}
-        self._workspace_tokens = workspace_bytes // model.kv_bytes_per_token
+        self._workspace_bytes = workspace_bytes
         self._settings = settings or SamplerSettings()
         self._seeds = random.Random(seed)
-        self._prefiller = Prefiller(model, pool, self._workspace_tokens, self._settings.report_logits)
+        self._prefiller = Prefiller(model, pool, workspace_bytes, self._settings.report_logits)
         self._prefix_hits: set[int] = set()
+        self._owners: dict[int, tuple[list[int], int]] = {}
         self._decoding: tuple[DecodeBatch, Sampler] | None = None
         self._logits: mx.array | None = None
         self._in_flight: deque[StepOutput] = deque()
@@ -69,7 +70,17 @@ class Runner:
             # From our own generator, so that the ranks of a sharded model draw alike.
             sequence.options = replace(sequence.options, seed=self._seeds.getrandbits(64))
         self.sequences[sequence.id] = sequence
-        self._prefix_hits.update(sequence.blocks[: self.pool.blocks_for(sequence.computed)])
+        hits = sequence.num_computed_tokens // self.pool.layout.block_size
+        for table in sequence.block_tables:
+            self._prefix_hits.update(table[:hits])
+            self._claim(table, hits)
+        self._prefix_hits.discard(NULL_BLOCK)
+
+    def append_blocks(self, sequence_id: str, new_blocks: Iterable[list[int]]) -> None:
+        """Lengthen each of a sequence's block tables."""
+        for table, blocks in zip(self.sequences[sequence_id].block_tables, new_blocks, strict=True):
+            table += blocks
+            self._claim(table, len(table) - len(blocks))
 
     def remove(self, sequence_id: str) -> None:
         """Forget a sequence, if it is known. Its blocks may have another owner from the next step on."""
@@ -81,15 +92,17 @@ class Runner:
 
     def forward(self, counts: Mapping[str, int]) -> None:
         """Queue the passes over so many more tokens of each sequence, given in the scheduler's order."""
-        ends = {(sequence := self.sequences[key]): sequence.computed + count for key, count in counts.items()}
+        scheduled = [self.sequences[key] for key in counts]
+        for sequence in scheduled:
+            sequence.num_scheduled_tokens = counts[sequence.id]
         batch = self._decoding[0] if self._decoding else None
-        if batch and batch.can_go_on and ends.keys() == batch.members:
+        if batch and batch.can_go_on and set(scheduled) == batch.members:
             self._settle(keep=1)
             self._logits = batch.step(cast(mx.array, self._in_flight[-1].sampled))
         else:
-            self._logits = self._regroup(ends)
-        for sequence, end in ends.items():
-            sequence.computed = end
+            self._logits = self._regroup(scheduled)
+        for sequence in scheduled:
+            sequence.num_computed_tokens += sequence.num_scheduled_tokens
 
     def sample(self, masks: Mapping[str, Bitmask] | None = None) -> StepOutput:
         """Queue the choice of a token for each sequence that `forward` took to its end."""
@@ -115,21 +128,28 @@ class Runner:
         """Let the device begin before `sample`, when that has to wait for a grammar."""
         mx.async_eval(self._logits)
 
-    def _regroup(self, ends: dict[Sequence, int]) -> mx.array | None:
+    def _regroup(self, scheduled: list[Sequence]) -> mx.array | None:
         self._close_batch()
-        self._prefiller.run({sequence: self._prefill_end(sequence, end) for sequence, end in ends.items()})
+        self._prefiller.run(scheduled, self._prefix_hits)
         self._prefix_hits.clear()
-        sampling = [sequence for sequence, end in ends.items() if end == sequence.length]
+        sampling = [sequence for sequence in scheduled if sequence.step.stop == sequence.length]
         if not sampling:
             return None
-        batch = DecodeBatch(self.model, self.pool, sampling, self._workspace_tokens)
+        batch = DecodeBatch(self.model, self.pool, sampling, self._workspace_bytes)
         self._decoding = batch, Sampler(batch.rows, self.model.vocab_size, self._settings)
         return batch.step(mx.array([row.tokens[-1] for row in batch.rows], mx.uint32))
 
-    def _prefill_end(self, sequence: Sequence, end: int) -> int:
-        # A newcomer may hit the block that this last token completes, and then needs it in the pool now.
-        awaited = sequence.blocks[(end - 1) // self.pool.block_size] in self._prefix_hits
-        return end if awaited or end < sequence.length else end - 1
+    def _claim(self, table: list[int], first: int) -> None:
+        """Take a table's blocks from `first` on away from the table that had them last.
+
+        A scheduler does not say when it frees a block that has left a window, or an old recurrent state.
+        Dense rows still owe such a block its contents while a prefix can hit it, but not once it is reused.
+        """
+        for index in range(first, len(table)):
+            if (block := table[index]) != NULL_BLOCK:
+                if owner := self._owners.get(block):
+                    owner[0][owner[1]] = NULL_BLOCK
+                self._owners[block] = table, index
 
     def _close_batch(self) -> None:
         if self._decoding:

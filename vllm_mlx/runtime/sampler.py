@@ -10,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from vllm_mlx.runtime import adjustments
-from vllm_mlx.runtime.adjustments import NEVER, Bitmask, Penalties, column
+from vllm_mlx.runtime.adjustments import NEVER, Bitmask, Penalties, column, unless_empty
 from vllm_mlx.runtime.logprobs import Logprobs, report
 from vllm_mlx.runtime.sequence import SamplingOptions, Sequence
 
@@ -34,7 +34,8 @@ class Sampler:
         options = [row.options for row in rows]
         self._rows = rows
         self._settings = settings
-        self._bias = adjustments.fixed_bias(rows, vocab_size)
+        biases = (adjustments.allowed_bias(rows, vocab_size), adjustments.logit_bias(rows, vocab_size))
+        self._biases = [bias for bias in biases if bias is not None]
         self._penalties = Penalties(rows, vocab_size) if any(o.has_penalties for o in options) else None
         self._has_bans = any(o.min_tokens or o.bad_words for o in options)
         self._draw = _Draw(options, vocab_size) if any(o.temperature for o in options) else None
@@ -43,10 +44,10 @@ class Sampler:
         self.reads_last_token = any(len(word) > 1 for o in options for word in o.bad_words)
 
     def __call__(self, logits: mx.array, masks: Mapping[int, Bitmask]) -> tuple[mx.array, Logprobs | None]:
-        if self._settings.masked_tokens:
-            logits = logits.at[:, mx.array(self._settings.masked_tokens)].minimum(NEVER)
         if masks:
             logits = adjustments.apply_bitmasks(logits, masks)
+        if masked := self._settings.masked_tokens:
+            logits = unless_empty(logits.at[:, mx.array(masked)].minimum(NEVER), logits)
         scores = self._adjust(logits)
         if self._draw:
             scores = self._draw.truncate(scores)
@@ -66,10 +67,10 @@ class Sampler:
         )
 
     def _adjust(self, logits: mx.array) -> mx.array:
-        if self._bias is not None:
-            logits = logits + self._bias
+        for bias in self._biases:
+            logits = unless_empty(logits + bias, logits)
         if self._penalties:
-            logits = self._penalties.apply(logits.astype(mx.float32))
+            logits = unless_empty(self._penalties.apply(logits.astype(mx.float32)), logits)
         return adjustments.apply_bans(logits, self._rows) if self._has_bans else logits
 
 

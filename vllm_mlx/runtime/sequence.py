@@ -31,16 +31,28 @@ class SamplingOptions:
         return (self.repetition_penalty, self.frequency_penalty, self.presence_penalty) != (1, 0, 0)
 
 
+@dataclass(frozen=True)
+class Span:
+    """The tokens from `start` up to `end` of one row, among those that its `step` computes."""
+
+    block_tables: list[list[int]]
+    start: int
+    end: int
+    step: range
+    advances_state: bool = True  # false for a token that will run again
+
+
 @dataclass(eq=False)
 class Sequence:
-    """A request's tokens and the pool blocks that a scheduler gave it."""
+    """A request's tokens, and the pool blocks that a scheduler gave each group of layers for them."""
 
     id: str
     tokens: list[int]
     prompt_length: int
-    blocks: list[int]
-    computed: int = 0  # how many tokens have keys and values
+    block_tables: list[list[int]]
+    num_computed_tokens: int = 0
     options: SamplingOptions = field(default_factory=SamplingOptions)
+    num_scheduled_tokens: int = 0  # in the step that is being queued
     in_flight: int = 0  # tokens sampled on the device and not yet in `tokens`
 
     @property
@@ -50,3 +62,10 @@ class Sequence:
     @property
     def output_length(self) -> int:
         return self.length - self.prompt_length
+
+    @property
+    def step(self) -> range:
+        return range(self.num_computed_tokens, self.num_computed_tokens + self.num_scheduled_tokens)
+
+    def span(self, start: int, end: int, advances_state: bool = True) -> Span:
+        return Span(self.block_tables, start, end, self.step, advances_state)

@@ -4,7 +4,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from vllm_mlx.runtime.model import UnsupportedModelError, family
+from vllm_mlx.runtime.loading import UnsupportedModelError, family
 
 
 def shard(module: Any, group: mx.distributed.Group) -> None:

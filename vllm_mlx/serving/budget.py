@@ -8,27 +8,34 @@ from vllm.config import VllmConfig
 
 from vllm_mlx.distributed import MLXCommunicator
 from vllm_mlx.runtime import memory
+from vllm_mlx.runtime.layout import Layout
 from vllm_mlx.runtime.memory import Budget, DeviceMemory, Needs
 from vllm_mlx.runtime.model import ServedModel
 
 # The memory is the user's desktop too. Unless asked for a share, stop at the larger of these.
-DEFAULT_POOL_TOKENS = 2**17
-DEFAULT_POOL_SEQUENCES = 4
+DEFAULT_USUAL_SEQUENCES, USUAL_TOKENS = 32, 4096
+DEFAULT_LONGEST_SEQUENCES = 4
 
 
-def plan_budget(config: VllmConfig, model: ServedModel, communicator: MLXCommunicator | None) -> Budget:
+def plan_budget(
+    config: VllmConfig, model: ServedModel, layout: Layout, communicator: MLXCommunicator | None
+) -> Budget:
     """The same on every rank: the workspace decides how rows are grouped, and ranks must group alike."""
     if communicator is None:
-        return _own_budget(config, model, memory.device_memory())
+        return _own_budget(config, model, layout, memory.device_memory())
     communicator.barrier()  # what is free is known only once every rank holds its weights
-    budget = _own_budget(config, model, memory.device_memory(config.parallel_config.local_world_size))
+    budget = _own_budget(config, model, layout, memory.device_memory(config.parallel_config.local_world_size))
     budgets = communicator.all_gather(mx.array([astuple(budget)], mx.int64), dim=0)
     return Budget(*(min(sizes) for sizes in zip(*cast(list[list[int]], budgets.tolist()), strict=True)))
 
 
-def _own_budget(config: VllmConfig, model: ServedModel, device: DeviceMemory) -> Budget:
+def _own_budget(config: VllmConfig, model: ServedModel, layout: Layout, device: DeviceMemory) -> Budget:
     cache, scheduler, options = config.cache_config, config.scheduler_config, config.model_config
-    block_bytes = cache.block_size * model.kv_bytes_per_token
+    block_bytes = layout.block_bytes
+
+    def sequence_bytes(tokens: int) -> int:
+        return layout.blocks_needed(tokens, config.max_in_flight_tokens) * block_bytes
+
     # With --max-model-len auto, vLLM shortens the longest sequence to what the pool holds.
     longest = 1 if options.original_max_model_len == -1 else options.max_model_len
     needs = Needs(
@@ -40,7 +47,7 @@ def _own_budget(config: VllmConfig, model: ServedModel, device: DeviceMemory) ->
             scheduler.max_num_seqs,
         ),
         # One more block: the null block holds no tokens.
-        longest_sequence=(-(-longest // cache.block_size) + 1) * block_bytes,
+        longest_sequence=sequence_bytes(longest) + block_bytes,
     )
     if blocks := cache.num_gpu_blocks_override:
         return memory.around_pool(blocks * block_bytes, device, needs, "--num-gpu-blocks-override")
@@ -49,5 +56,8 @@ def _own_budget(config: VllmConfig, model: ServedModel, device: DeviceMemory) ->
     budget = memory.from_utilization(cache.resolved_gpu_memory_utilization, device, needs)
     if cache.gpu_memory_utilization is not None:
         return budget
-    tokens = max(DEFAULT_POOL_TOKENS, DEFAULT_POOL_SEQUENCES * options.max_model_len)
-    return replace(budget, pool=min(budget.pool, tokens * model.kv_bytes_per_token))
+    enough = max(
+        DEFAULT_USUAL_SEQUENCES * sequence_bytes(USUAL_TOKENS),
+        DEFAULT_LONGEST_SEQUENCES * sequence_bytes(options.max_model_len),
+    )
+    return replace(budget, pool=min(budget.pool, enough))

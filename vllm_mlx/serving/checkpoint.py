@@ -4,11 +4,17 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
+from vllm.logger import init_logger
 
-from vllm_mlx.runtime.model import load_weights
+from vllm_mlx.runtime.layers import LayerShape
+from vllm_mlx.runtime.loading import family, load_weights
+from vllm_mlx.runtime.model import ServedModel
 from vllm_mlx.serving.dtypes import to_mlx_dtype
+from vllm_mlx.serving.model_config import mlx_config
 from vllm_mlx.serving.quantization import BITS
+
+logger = init_logger(f"vllm.{__name__}")
 
 
 def load_checkpoint(config: VllmConfig) -> Any:
@@ -27,7 +33,21 @@ def load_checkpoint(config: VllmConfig) -> Any:
     return load_weights(
         folder,
         to_mlx_dtype(model.dtype),
-        bits=BITS[model.quantization] if model.quantization else None,
-        overrides=model.hf_overrides,
+        bits=BITS.get(model.quantization),
+        config=mlx_config(model),
         trust_remote_code=model.trust_remote_code,
     )
+
+
+def warn_of_an_ignored_window(options: ModelConfig, model: ServedModel) -> None:
+    """mlx-lm runs some families, such as Gemma 2, without their sliding window."""
+    window, kinds = options.get_sliding_window(), getattr(options.hf_text_config, "layer_types", None)
+    is_used = window and window < options.max_model_len and (not kinds or "sliding_attention" in kinds)
+    if is_used and not any(isinstance(layer, LayerShape) and layer.window for layer in model.layers):
+        logger.warning(
+            "mlx-lm's %s model keeps no sliding window, so after %d tokens its output may differ from the "
+            "original model's. --max-model-len %d rules that out.",
+            family(model.module),
+            window,
+            window,
+        )

@@ -8,6 +8,11 @@ from vllm.model_executor.layers.quantization.base_config import QuantizationConf
 from vllm.platforms import current_platform
 
 BITS = {"mlx-4bit": 4, "mlx-8bit": 8}
+# Stands for any of the methods below, so that vLLM looks for none of its own kernels.
+AS_STORED = "mlx-checkpoint"
+# The `quant_method` names that mlx-lm loads. It refuses some of their variants.
+STORED_METHODS = {"awq", "bitnet", "compressed-tensors", "fp8", "gptq", "modelopt", "mxfp4", "mxfp8"}
+STORED_METHODS |= {"gpt_oss_mxfp4", "modelopt_fp4"}  # as vLLM renames two of them
 
 
 class _MLXQuantization(QuantizationConfig):
@@ -50,11 +55,24 @@ class MLX8Bit(_MLXQuantization):
     name = "mlx-8bit"
 
 
+class AsStored(_MLXQuantization):
+    name = AS_STORED
+
+    @classmethod
+    def override_quantization_method(
+        cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: object = None
+    ) -> str | None:
+        method = hf_quant_cfg.get("quant_method")
+        return (
+            cls.name if method in STORED_METHODS and user_quant in (None, cls.name, *STORED_METHODS) else None
+        )
+
+
 def register() -> None:
     supported = current_platform.supported_quantization
     before = list(supported)
-    for method in (MLX4Bit, MLX8Bit):
+    for method in (MLX4Bit, MLX8Bit, AsStored):
         if method.name not in QUANTIZATION_METHODS:
             register_quantization_config(method.name)(method)
-    # Registering appends to the platform's list, which has these names already.
+    # Registering appends to the platform's list, which is to have only the names that users give.
     supported[:] = before

@@ -7,6 +7,8 @@ from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
+from vllm.utils.torch_utils import resolve_kv_cache_dtype_string
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 _REQUEST_FIELDS = ("thinking_token_budget", "prompt_logprob_token_ids", "trace_decode_token_ids")
 
@@ -36,9 +38,7 @@ def refuse_unsupported_config(config: VllmConfig) -> None:
 
 
 def _refuse_unsupported_model(model: ModelConfig) -> None:
-    if model.is_hybrid or model.is_attention_free:
-        problem = "keeps recurrent state in some layers. Only plain attention caches are supported on MLX"
-    elif model.is_encoder_decoder:
+    if model.is_encoder_decoder:
         problem = "is an encoder-decoder model. Only decoders are supported on MLX"
     elif model.runner_type != "generate":
         problem = f"would run with --runner {model.runner_type}. Only text generation is supported on MLX"
@@ -61,15 +61,17 @@ def _engine_options(config: VllmConfig) -> dict[str, object]:
         "--weight-transfer-config": config.weight_transfer_config,
         "--profiler-config": config.profiler_config.profiler,
         "--enable-return-routed-experts": config.aux_output_config.enable_return_routed_experts,
-        "--attention-backend": config.attention_config.backend,
+        "--attention-backend": _chosen_backend(config),
         f"--load-format {config.load_config.load_format}": config.load_config.load_format
         not in ("auto", "hf", "safetensors"),
         "--cpu-offload-gb": offload.uva.cpu_offload_gb,
         "--offload-group-size": offload.prefetch.offload_group_size,
-        f"--kv-cache-dtype {cache.cache_dtype}": cache.cache_dtype != "auto",
+        f"--kv-cache-dtype {cache.cache_dtype}": cache.cache_dtype
+        not in ("auto", _usual_cache_dtype(config)),
+        "--mamba-cache-dtype": cache.mamba_cache_dtype != "auto",
+        "--use-replayssm": cache.use_replayssm,
         "--kv-offloading-size": cache.kv_offloading_size,
         "--kv-sharing-fast-prefill": cache.kv_sharing_fast_prefill,
-        "--prefix-match-unit": cache.prefix_match_unit not in (None, cache.block_size),
         "--pipeline-parallel-size": parallel.pipeline_parallel_size > 1,
         "--nnodes with more than one rank on each": 1 < parallel.nnodes < parallel.world_size,
         "--data-parallel-size": parallel.data_parallel_size > 1,
@@ -80,6 +82,18 @@ def _engine_options(config: VllmConfig) -> dict[str, object]:
         "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
         "VLLM_COMPUTE_NANS_IN_LOGITS": envs.VLLM_COMPUTE_NANS_IN_LOGITS,
     }
+
+
+def _usual_cache_dtype(config: VllmConfig) -> str:
+    """What vLLM makes of "auto": a checkpoint may suggest FP8, and we then keep the model's own type."""
+    return str(resolve_kv_cache_dtype_string("auto", config.model_config))
+
+
+def _chosen_backend(config: VllmConfig) -> object:
+    """The attention back end, unless it is the one that vLLM picks by itself for Gemma 4's head sizes."""
+    backend, model = config.attention_config.backend, config.model_config
+    is_gemma4 = model and model.hf_config.model_type.startswith("gemma4")
+    return None if is_gemma4 and backend == AttentionBackendEnum.TRITON_ATTN else backend
 
 
 def _model_options(model: ModelConfig) -> dict[str, object]:

@@ -8,13 +8,12 @@ from vllm_mlx.runtime.sequence import SamplingOptions, Sequence
 
 def to_sequence(request: NewRequestData, vocab_size: int) -> Sequence:
     """A request that was preempted arrives as a new one, with its output so far among the tokens."""
-    (blocks,) = request.block_ids
     return Sequence(
         id=request.req_id,
         tokens=list(request.prefill_token_ids),
         prompt_length=request.prompt_len,
-        blocks=list(blocks),
-        computed=request.num_computed_tokens,
+        block_tables=[list(blocks) for blocks in request.block_ids],
+        num_computed_tokens=request.num_computed_tokens,
         options=_to_options(request.sampling_params, vocab_size),
     )
 

@@ -1,0 +1,90 @@
+"""Lists each architecture that vLLM and mlx-lm share as served or refused.
+
+    python -m benchmarks.architectures [MODEL_TYPE ...]
+
+Each gets a tiny checkpoint with random weights. "Served" means that vLLM gave mlx-lm's greedy float32 tokens
+and their logprobs, for a ragged batch with chunked prompts and a shared prefix.
+"""
+
+import json
+import os
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from benchmarks.harness.engine import ENVIRONMENT, add_tokenizer, engine
+
+os.environ.update(ENVIRONMENT)
+os.environ.setdefault("VLLM_LOGGING_LEVEL", "CRITICAL")
+os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+os.environ.setdefault("MLX_ENABLE_TF32", "0")
+
+import mlx.core as mx
+from mlx_lm.models.cache import make_prompt_cache
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+from vllm import SamplingParams
+from vllm.transformers_utils.config import _CONFIG_REGISTRY, get_config
+
+from benchmarks.harness.architectures import ARCHITECTURES, tiny_config
+from benchmarks.harness.models import random_tokens, save, sensitive
+from vllm_mlx.serving.model_config import translate
+
+OPTIONS = {"dtype": "float32", "max_model_len": 128, "max_num_batched_tokens": 48, "max_num_seqs": 4}
+OPTIONS |= {"block_size": 16, "kv_cache_memory_bytes": 2**24, "language_model_only": True}
+# Prompts with one seed share their beginning.
+PROMPTS = [random_tokens({"vocab_size": 259}, *row) for row in [(35, 0), (1, 1), (21, 2), (40, 0)]]
+GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=0)
+TOLERANCE = 1e-3
+PREPROCESSOR = {"image_processor_type": "CLIPImageProcessor", "media_proc_cfg": {}}
+
+
+def check(model_type, folder):
+    """A verdict, and its reason."""
+    if model_type not in CONFIG_MAPPING and model_type not in _CONFIG_REGISTRY:
+        # Stands in for the class that such a checkpoint brings along, under --trust-remote-code.
+        AutoConfig.register(model_type, type("RemoteConfig", (PreTrainedConfig,), {"model_type": model_type}))
+    try:
+        config = tiny_config(model_type)
+        (folder / "config.json").write_text(json.dumps(config))
+        module = sensitive(translate(config, get_config(folder, trust_remote_code=False), {}))
+        score(module, PROMPTS[0], [0])
+    except (Exception, SystemExit) as error:
+        return "refused", f"mlx-lm does not run it: {_summary(error)}"
+    # vLLM reads this for some families, even to serve their text alone.
+    (folder / "preprocessor_config.json").write_text(json.dumps(PREPROCESSOR))
+    try:
+        with engine(str(add_tokenizer(save(folder, module, config))), **OPTIONS) as llm:
+            results = llm.generate([{"prompt_token_ids": row} for row in PROMPTS], GREEDY, use_tqdm=False)
+    except Exception as error:
+        return "refused", _summary(error)
+    for prompt, output in zip(PROMPTS, (result.outputs[0] for result in results), strict=True):
+        tokens, logprob = score(module, prompt, list(output.token_ids))
+        if tokens != list(output.token_ids) or abs(logprob - output.cumulative_logprob) > TOLERANCE:
+            return "WRONG", f"{output.token_ids} at {output.cumulative_logprob}, not {tokens} at {logprob}"
+    return "served", ""
+
+
+def score(module, prompt, output):
+    """The likeliest token at each place of the output, and their summed logprobs, from one pass."""
+    logits = module(mx.array([prompt + output]), cache=make_prompt_cache(module))[0, len(prompt) - 1 : -1]
+    return logits.argmax(axis=1).tolist(), (logits.max(axis=1) - mx.logsumexp(logits, axis=1)).sum().item()
+
+
+def _summary(error):
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+
+
+def main(names):
+    counts = Counter()
+    for model_type in names or sorted(ARCHITECTURES):
+        with tempfile.TemporaryDirectory() as folder:
+            verdict, reason = check(model_type, Path(folder))
+        counts[verdict] += 1
+        print(f"{model_type:20} {ARCHITECTURES[model_type]:40} {verdict:12} {reason}".rstrip(), flush=True)
+    print(", ".join(f"{count} {verdict}" for verdict, count in counts.most_common()))
+    return bool(counts["WRONG"])
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,88 @@
+"""Loading a checkpoint as an mlx-lm module."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+from mlx.nn.layers.quantized import quantize
+from mlx.utils import tree_flatten
+from mlx_lm.utils import load_model
+
+QUANTIZATION_GROUP = 64
+
+
+class UnsupportedModelError(ValueError):
+    """The model cannot be served; the message says why."""
+
+
+def load_weights(
+    folder: Path,
+    dtype: mx.Dtype,
+    *,
+    bits: int | None = None,
+    config: dict[str, Any] | None = None,
+    trust_remote_code: bool = False,
+) -> Any:
+    """The checkpoint as a lazy module, so that it can be sharded before anything is read.
+
+    A `config` takes the place of the folder's config.json. With `bits`, a quantized checkpoint must have that
+    width and any other is quantized to it.
+    """
+    try:
+        module, config = _load(folder, config, trust_remote_code)
+    except (ValueError, TypeError, KeyError, FileNotFoundError) as error:
+        raise UnsupportedModelError(f"mlx-lm cannot load {folder}: {error}") from error
+    _cast(module, dtype)
+    stored_bits = (config.get("quantization") or {}).get("bits")
+    if bits is not None and stored_bits is None:
+        _quantize(module, bits)
+    elif bits not in (None, stored_bits):
+        raise UnsupportedModelError(
+            f"{folder} holds {stored_bits}-bit weights, but --quantization asks for {bits}. Leave it out."
+        )
+    return module
+
+
+def _load(folder: Path, config: dict[str, Any] | None, trust_remote_code: bool) -> Any:
+    if config is None:
+        return load_model(folder, lazy=True, trust_remote_code=trust_remote_code)
+    # mlx-lm only adds to the config.json that it finds, so show it the checkpoint with an empty one.
+    with tempfile.TemporaryDirectory() as name:
+        view = Path(name)
+        (view / "config.json").write_text("{}")
+        for path in folder.resolve().iterdir():
+            if path.name != "config.json":
+                (view / path.name).symlink_to(path)
+        return load_model(view, lazy=True, model_config=config, trust_remote_code=trust_remote_code)
+
+
+def _cast(module: Any, dtype: mx.Dtype) -> None:
+    # Some models name parameters, such as router biases, that must keep their precision.
+    may_cast = getattr(module, "cast_predicate", lambda _: True)
+    module.load_weights(
+        [
+            (name, value.astype(dtype))
+            for name, value in parameters(module).items()
+            if mx.issubdtype(value.dtype, mx.floating) and may_cast(name)
+        ],
+        strict=False,
+    )
+
+
+def _quantize(module: Any, bits: int) -> None:
+    model_choice = getattr(module, "quant_predicate", None) or (lambda *_: True)
+
+    def choose(name: str, layer: Any) -> Any:
+        fits = hasattr(layer, "to_quantized") and layer.weight.shape[-1] % QUANTIZATION_GROUP == 0
+        return fits and model_choice(name, layer)
+
+    quantize(module, QUANTIZATION_GROUP, bits, class_predicate=choose)
+
+
+def family(module: Any) -> str:
+    return type(module).__module__.rpartition(".")[2]
+
+
+def parameters(module: Any) -> dict[str, mx.array]:
+    return dict(tree_flatten(module.parameters()))

@@ -1,0 +1,90 @@
+"""Every change that the runtime makes to mlx-lm's models. None alters a result, and a Mac needs none."""
+
+import functools
+import logging
+import sys
+from typing import Any
+
+import mlx.core as mx
+from mlx.nn.layers.distributed import QuantizedAllToShardedLinear, QuantizedShardedToAllLinear
+from mlx.nn.layers.quantized import QuantizedEmbedding, QuantizedLinear
+from mlx_lm.models.base import scaled_dot_product_attention as stock_attention
+
+from vllm_mlx.runtime.cache import LayerCache
+
+# vLLM sets up handlers only under its own name.
+logger = logging.getLogger(f"vllm.{__name__}")
+
+_PRODUCT_METHODS: dict[type, str] = {
+    QuantizedLinear: "__call__",
+    QuantizedAllToShardedLinear: "__call__",
+    QuantizedShardedToAllLinear: "__call__",
+    QuantizedEmbedding: "as_linear",
+}
+
+
+def apply(module: Any) -> None:
+    if not mx.metal.is_available():
+        group_attention_heads(module)
+    if mx.cuda.is_available():
+        flatten_quantized_products(module)
+
+
+def group_attention_heads(module: Any) -> None:
+    """Make masked one-token attention read each key once. With any cache but ours, nothing changes.
+
+    Off Metal, MLX runs a product for each query head, and so reads a key once for every head that shares it.
+    Treating those heads as the rows of one product gives the same result.
+    """
+    for name in {type(layer).__module__ for layer in module.modules()}:
+        names = vars(sys.modules[name]) if name in sys.modules else {}
+        if names.get("scaled_dot_product_attention") is stock_attention:
+            names["scaled_dot_product_attention"] = _attention
+            logger.info("Patched %s: masked attention reads each key once.", name)
+
+
+def flatten_quantized_products(module: Any) -> None:
+    """Make quantized layers read their weights once for a whole batch.
+
+    On CUDA, MLX takes an input of shape (rows, tokens, size) for one product a row, each with its own reading
+    of the weights. The same numbers as (rows * tokens, size) are one product.
+    """
+    layers = [layer for layer in module.modules() if type(layer) in _PRODUCT_METHODS]
+    for layer in layers:
+        stock: type = type(layer)
+        layer.__class__ = _flattening(stock)
+    if layers:
+        logger.info("Patched %d quantized layers: a batch is one product.", len(layers))
+
+
+@functools.cache
+def _flattening(stock: type) -> type:
+    name = _PRODUCT_METHODS[stock]
+    stock_product = getattr(stock, name)
+
+    def product(layer: Any, x: mx.array) -> Any:
+        if x.ndim < 3 or x.shape[0] == 1:
+            return stock_product(layer, x)
+        return stock_product(layer, x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], -1)
+
+    return type(stock.__name__, (stock,), {name: product})
+
+
+def _attention(
+    queries: mx.array,
+    keys: mx.array,
+    values: mx.array,
+    cache: object,
+    scale: float,
+    mask: mx.array | str | None,
+    sinks: mx.array | None = None,
+) -> Any:
+    if not (isinstance(mask, mx.array) and isinstance(cache, LayerCache)):
+        return stock_attention(queries, keys, values, cache, scale, mask, sinks)
+    rows, heads, tokens, size = queries.shape
+    same_for_all_heads = mask.dtype == mx.bool_ and mask.size == rows * keys.shape[2]
+    if tokens > 1 or sinks is not None or not same_for_all_heads:
+        return stock_attention(queries, keys, values, cache, scale, mask, sinks)
+    scores = (queries * scale).reshape(rows, keys.shape[1], -1, size) @ keys.swapaxes(2, 3)
+    weights = mx.softmax(mx.where(mask, scores, float("-inf")), axis=-1, precise=True)
+    return (weights @ values).reshape(rows, heads, 1, -1)
