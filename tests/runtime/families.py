@@ -89,7 +89,9 @@ CONFIGS = {
     "deepseek-sparse": _family(
         "deepseek_v32", "DeepseekV32ForCausalLM", **LATENT, index_head_dim=16, index_n_heads=24, index_topk=20
     ),
-    "gemma4-shared-kv": _family("gemma4_text", "Gemma4ForCausalLM", **SHARED_KV, global_head_dim=32),
+    "gemma4-shared-kv": _family(
+        "gemma4_text", "Gemma4ForCausalLM", **SHARED_KV, global_head_dim=32, use_double_wide_mlp=True
+    ),
     "gemma3n-shared-kv": _wrapped(
         "gemma3n",
         "Gemma3nForConditionalGeneration",

@@ -1,7 +1,6 @@
 """Checkpoints as other tools write them. transformers is the reference for those that it saved itself."""
 
 import json
-import logging
 
 import mlx.core as mx
 import pytest
@@ -116,14 +115,13 @@ def test_auto_keeps_the_type_of_the_weights_whatever_the_config_says(tmp_path, o
     assert {weight.dtype for weight in parameters(module).values()} == {expected}
 
 
-def test_a_window_that_mlx_lm_ignores_is_named(start, caplog):
-    loader.logger.addHandler(caplog.handler)
-    try:
-        start("llama", hf_overrides={"sliding_window": 100})
-    finally:
-        loader.logger.removeHandler(caplog.handler)
-    (warning,) = {record.getMessage() for record in caplog.records if record.levelno == logging.WARNING}
-    assert "--max-model-len 100" in warning
+def test_a_window_that_mlx_lm_ignores_is_named(start, monkeypatch):
+    records = []
+    # Each engine sets up logging anew, which drops a handler.
+    monkeypatch.setattr(loader.logger, "handle", records.append)
+    start("llama", hf_overrides={"sliding_window": 100})
+    (warning,) = records
+    assert "--max-model-len 100" in warning.getMessage()
 
 
 def as_official_gpt_oss(weights):

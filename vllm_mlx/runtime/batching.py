@@ -53,7 +53,7 @@ def _waves(pieces: Iterable[Piece], block_size: int) -> list[list[Piece]]:
     for piece in pieces:
         tables = piece.sequence.block_tables
         read = [block for table in tables for block in table[: -(-piece.start // block_size)]]
-        wave = 1 + max(written_in.get(source, 0) for source in (piece.sequence, *read))
+        wave = 1 + max([written_in.get(piece.sequence, 0), *(written_in.get(block, 0) for block in read)])
         written_in[piece.sequence] = wave
         for table in tables:
             written = table[piece.start // block_size : -(-piece.end // block_size)]

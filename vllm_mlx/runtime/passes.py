@@ -40,7 +40,8 @@ class Rows:
         self._streamed = streamed
         self.room = room
         self._computed = 0
-        recurrent, by_window = [], defaultdict(list)
+        recurrent: list[int] = []
+        by_window: defaultdict[int | None, list[int]] = defaultdict(list)
         for index, layer in enumerate(pool.layout.layers):
             (recurrent if isinstance(layer, StateShape) else by_window[layer.window]).append(index)
         self._kinds: list[tuple[list[int], LayerRows]] = [

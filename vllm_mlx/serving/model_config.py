@@ -27,6 +27,9 @@ class StoredDtypeParser(vllm_configs.HFConfigParser):
         floats = Counter(name for name in types if name in ("F32", *_HALF_TYPES))
         if floats and (usual := floats.most_common(1)[0][0]) in _HALF_TYPES:
             config.dtype = _HALF_TYPES[usual]
+        elif floats and config.dtype is None:
+            # vLLM would read the header itself, and fail on the null metadata that MLX writes.
+            config.dtype = torch.float32
         return stated, config
 
 
