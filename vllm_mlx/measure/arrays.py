@@ -8,6 +8,7 @@ import io
 import itertools
 import logging
 import operator
+import threading
 import types
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Container, Iterable, Iterator
@@ -60,14 +61,21 @@ def parts_of(one: Any) -> Parts:
         yield operator.getitem, enumerate(one)
     elif issubclass(kind, _COLLECTIONS):
         yield _read_all, [(None, list(one))]
-    if kind.__dictoffset__:
-        yield read_attribute, object.__getattribute__(one, "__dict__").items()
+    if (attributes := attributes_of(one)) is not None:
+        yield read_attribute, attributes.items()
     if slots := _slots(kind):
         yield _read_slot, [(slot, _read_slot(one, slot)) for slot in slots]
 
 
+def attributes_of(one: object) -> Any:
+    """Its __dict__, or None."""
+    if issubclass(type(one), threading.local):
+        return threading.local.__getattribute__(one, "__dict__")  # type: ignore[arg-type]
+    return object.__getattribute__(one, "__dict__") if type(one).__dictoffset__ else None
+
+
 def read_attribute(one: object, name: str) -> object:
-    return object.__getattribute__(one, "__dict__")[name]
+    return attributes_of(one)[name]
 
 
 def _read_all(one: Iterable[object], _: None) -> list[object]:

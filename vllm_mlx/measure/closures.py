@@ -30,6 +30,8 @@ def captured_by(one: Any) -> Parts:
         yield _read_variable, [(variable, _read_variable(one, variable)) for variable in variables]
     elif kind is types.MethodType:
         yield from _attributes(one, "__self__", "__func__")
+    elif kind in (types.BuiltinMethodType, types.MethodWrapperType):  # such as a list's append
+        yield from _attributes(one, "__self__")
     elif issubclass(kind, functools.partial):
         yield from _attributes(one, "func", "args", "keywords")
     elif kind.__module__ == "mlx.core":  # what mx.compile and mx.grad return shows its parts only this way

@@ -1,5 +1,6 @@
 """Counting a function once, as a test does, or twice, as a benchmark does."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import replace
 from typing import ParamSpec
@@ -18,6 +19,7 @@ from vllm_mlx.measure.workload import Workload
 P = ParamSpec("P")
 # By id: during a count, every name for them leads to a wrapper instead.
 _UNOBSERVED = frozenset({id(mx.eval), id(mx.async_eval)})
+_one_at_a_time = threading.RLock()  # a count wraps MLX's functions and may turn compiling off, for all threads
 
 
 def count_work(fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> Work:
@@ -38,20 +40,21 @@ def count_work(fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) ->
         output = drain(fn(*args, **kwargs))
         return [*find_arrays(output), *_state(Search(passed, fn), missing)]
 
-    before = Snapshot([fn, *passed])
-    real = trace(call, held)
-    if not real.needs_second_call:
-        return tally(real, None, missing)
-    if not before.can_rewind:
-        return tally(
-            real, Trace(stopped="the shapes, which take a second call that would advance an iterator")
-        )
-    after = Snapshot(before.objects)
-    try:
-        before.restore()
-        return tally(real, _second_call(real, call, held), missing)
-    finally:
-        after.restore()
+    with _one_at_a_time:
+        before = Snapshot([fn, *passed])
+        can_rewind = before.can_rewind  # the call may close a file
+        real = trace(call, held)
+        if not real.needs_second_call:
+            return tally(real, None, missing)
+        if not can_rewind:
+            stopped = "the shapes, which take a second call that would advance an iterator, queue or file"
+            return tally(real, Trace(stopped=stopped), missing)
+        after = Snapshot(before.objects)
+        try:
+            before.restore()
+            return tally(real, _second_call(real, call, held), missing)
+        finally:
+            after.restore()
 
 
 def count_workload(workload: Workload) -> Work:
@@ -61,20 +64,23 @@ def count_workload(workload: Workload) -> Work:
     def call() -> list[mx.array]:
         return [*workload.lazy_call(), *_state(workload.search(), missing)]
 
-    def once() -> Work:
+    def traced(real: Trace | None = None) -> Trace:
         workload.prepare()
-        real, second = trace(call, workload.inputs), None
+        found = _second_call(real, call, workload.inputs) if real else trace(call, workload.inputs)
         workload.watch_state()
-        if real.needs_second_call:
-            workload.prepare()
-            second = _second_call(real, call, workload.inputs)
-            workload.watch_state()
-        return tally(real, second, missing)
+        return found
 
-    work = once()
-    repeatable = once() == work if work.complete else None
+    def shapes_for(real: Trace) -> Trace | None:
+        return traced(real) if real.needs_second_call else None
+
+    with _one_at_a_time:
+        real = traced()
+        work = tally(real, shapes_for(real), missing)
+        if work.complete:
+            shapes = shapes_for(real)  # straight after the last, or two batches used in turn would agree
+            work = replace(work, repeatable=tally(traced(), shapes, missing) == work)
     workload.synchronize()
-    return replace(work, repeatable=repeatable)
+    return work
 
 
 def count_kernel(run: Callable[[], object]) -> Work:
@@ -83,8 +89,9 @@ def count_kernel(run: Callable[[], object]) -> Work:
     def call() -> list[mx.array]:
         return find_arrays(run())
 
-    real = trace(call, list)
-    second = _second_call(real, call, list) if real.needs_second_call else None
+    with _one_at_a_time:
+        real = trace(call, list)
+        second = _second_call(real, call, list) if real.needs_second_call else None
     return replace(tally(real, second), repeatable=True)
 
 

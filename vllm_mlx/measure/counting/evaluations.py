@@ -20,7 +20,6 @@ _METHODS = """
     item tolist __bool__ __int__ __float__ __complex__ __index__ __bytes__ __repr__ __format__ __array__
     __dlpack__ __getstate__ __buffer__
 """
-_one_count_at_a_time = threading.RLock()
 
 
 @contextlib.contextmanager
@@ -47,7 +46,7 @@ def observed(observer: Observer) -> Iterator[None]:
         return wrapper
 
     active = True  # the function may keep a wrapper
-    with _one_count_at_a_time, contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
         wrappers = {name: wrapped(getattr(mx, name), name != "async_eval") for name in _FUNCTIONS.split()}
         stack.enter_context(replaced(mx, wrappers))
         for name in filter(vars(mx.array).__contains__, _METHODS.split()):

@@ -62,7 +62,7 @@ class Node:
 class Graph:
     nodes: list[Node]  # each after those that make its inputs
     roots: list[str]  # the arrays asked for
-    specs: dict[str, Spec] = field(default_factory=dict)  # only in an export
+    specs: dict[str, Spec] = field(default_factory=dict)  # in a listing, only the roots'
     given: frozenset[str] = frozenset()  # the call's inputs, even if they are still pending
     kept: frozenset[str] = frozenset()  # what the caller still holds, so that MLX cannot overwrite it
 
@@ -94,7 +94,8 @@ def list_operations(arrays: Sequence[mx.array], given: Sequence[mx.array] = ()) 
         if not needed.isdisjoint(node.outputs):
             nodes.append(node)
             needed.update(name for name in node.inputs if name not in inputs)
-    return Graph(nodes[::-1], roots, given=frozenset(inputs))
+    specs = {name: Spec(tuple(one.shape), one.dtype) for name, one in zip(roots, arrays, strict=True)}
+    return Graph(nodes[::-1], roots, specs, frozenset(inputs))
 
 
 def export(

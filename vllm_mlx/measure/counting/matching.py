@@ -51,10 +51,11 @@ class _Matcher:
         ] = {}  # their results may be of use only to their VJPs
 
     def matches(self) -> list[Match]:
-        self._pair(
-            [one for one in self._listed.roots if self._listed_origin(one)],
-            [one for one in self._exported.roots if self._exported_origin(one)],
-        )
+        roots = [one for one in self._listed.roots if self._listed_origin(one)]
+        twins = [one for one in self._exported.roots if self._exported_origin(one)]
+        if list(map(self._listed.specs.get, roots)) != list(map(self._exported.specs.get, twins)):
+            raise MismatchError
+        self._pair(roots, twins)
         found = []
         for node in reversed(self._listed.nodes):
             if node.kind == "Compiled":

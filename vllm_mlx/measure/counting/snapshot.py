@@ -5,29 +5,37 @@ import copy
 import functools
 import io
 import itertools
+import queue
 import random
 import sys
+import threading
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
-from vllm_mlx.measure.arrays import PLAIN, parts_of
+from vllm_mlx.measure.arrays import PLAIN, attributes_of, parts_of
 from vllm_mlx.measure.closures import captured_by
 from vllm_mlx.measure.counting.graph import names_of
 
-_HOLDERS = (dict, list, tuple, set, deque, types.MethodType, types.SimpleNamespace, functools.partial)
+_METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, functools.partial)
+_HOLDERS = (dict, list, tuple, set, deque, bytearray, types.SimpleNamespace, threading.local, *_METHODS)
+_MAX_COPIED_BYTES = 2**20  # of a NumPy array
 _LEFT_ALONE = sys.stdlib_module_names | {"_pytest", "pluggy", "pytest_mlx"}  # queues, locks, loggers, ...
 
 
 class Snapshot:
-    """All that `roots` lead to, with MLX's and Python's random state. No array's data is copied."""
+    """All that `roots` lead to, with the global random states. No MLX array's data is copied."""
 
     def __init__(self, roots: Iterable[object]) -> None:
         self.objects: list[Any] = [[*roots, mx.random.state, *mx.random.state]]  # type: ignore[misc]
-        self._resets: list[Callable[[], None]] = [functools.partial(random.setstate, random.getstate())]
+        self._resets: list[Callable[[], None]] = [
+            functools.partial(random.setstate, random.getstate()),
+            functools.partial(np.random.set_state, np.random.get_state(legacy=False)),
+        ]
         seen = set[int]()
         for one in filter(_is_state, self.objects):
             self._resets += _resets(one)
@@ -35,13 +43,13 @@ class Snapshot:
                 found = {id(part): part for _, part in list(parts) if type(part) not in PLAIN}
                 self.objects += [part for key, part in found.items() if key not in seen]
                 seen.update(found)
+        self._resets += filter(None, map(_hidden_reset, self.objects))
         self._arrays = [one for one in self.objects if type(one) is mx.array]
         self._values = [copy.copy(one) for one in self._arrays]
 
     @property
     def can_rewind(self) -> bool:
-        kinds = set(map(type, self.objects))
-        return not any(issubclass(kind, Iterator) and not issubclass(kind, io.IOBase) for kind in kinds)
+        return not any(map(_is_used_up, self.objects))
 
     def restore(self) -> None:
         for reset in self._resets:
@@ -50,6 +58,32 @@ class Snapshot:
         for position, (array, value) in enumerate(zip(self._arrays, self._values, strict=True)):
             if names[position] != names[len(self._arrays) + position]:
                 array[()] = value
+
+
+def _is_used_up(one: Any) -> bool:
+    """Whether reading from `one` takes something that cannot be put back."""
+    if issubclass(type(one), io.IOBase):
+        return not one.closed and one.readable() and one is not sys.stdout and one is not sys.stderr
+    return issubclass(type(one), Iterator | queue.Queue | queue.SimpleQueue)
+
+
+def _hidden_reset(one: Any) -> Callable[[], None] | None:
+    """For state that is kept in C, where no attribute shows it."""
+    kind = type(one)
+    if kind is random.Random:
+        return functools.partial(one.setstate, one.getstate())
+    if kind is np.random.RandomState:
+        return functools.partial(one.set_state, one.get_state(legacy=False))
+    if kind is np.random.Generator:
+        return functools.partial(setattr, one.bit_generator, "state", one.bit_generator.state)
+    if kind is np.ndarray and one.flags.writeable and one.nbytes <= _MAX_COPIED_BYTES:
+        return functools.partial(_copy_back, one, one.copy())
+    return None
+
+
+def _copy_back(array: np.ndarray, saved: np.ndarray) -> None:
+    if array.shape == saved.shape and array.tobytes() != saved.tobytes():
+        array[...] = saved
 
 
 def _is_state(one: Any) -> bool:
@@ -63,10 +97,9 @@ def _resets(one: Any) -> Iterator[Callable[[], None]]:
     kind = type(one)
     if issubclass(kind, type | types.ModuleType):
         return
-    if issubclass(kind, dict | list | deque | set):
+    if issubclass(kind, dict | list | deque | set | bytearray):
         yield functools.partial(_refill, one, _contents(one))
-    if kind.__dictoffset__:
-        attributes = object.__getattribute__(one, "__dict__")
+    if (attributes := attributes_of(one)) is not None:
         yield functools.partial(_refill, attributes, _contents(attributes))
     for cell in one.__closure__ or () if kind is types.FunctionType else ():
         with contextlib.suppress(ValueError):  # not assigned yet
