@@ -4,6 +4,7 @@ from pytest_mlx.bench.failures import describe_leak
 from pytest_mlx.report.formatting import rate
 from pytest_mlx.report.work_text import describe_misdeclared
 from pytest_mlx.results.records import IMPOSSIBLE_SHARE, Result
+from vllm_mlx.measure.counting.count import count_workload
 from vllm_mlx.measure.workload import FirstCall, Workload
 
 _BEYOND_CACHES_BYTES = 2**30
@@ -12,7 +13,7 @@ _IMPOSSIBLE_CEILINGS = 30  # beyond any cache, and any number of CPU streams
 
 
 def warnings_for(workload: Workload, first: FirstCall, result: Result) -> list[str]:
-    messages = [unseen_work(workload, first, result.peak_memory_bytes or 0, result.dispatch_seconds)]
+    messages = [unseen_work(workload, first, result.peak_memory_bytes or 0)]
     if result.leak_bytes_per_call:
         messages.append(
             f"{describe_leak(result.leak_bytes_per_call)}. "
@@ -29,25 +30,20 @@ def warnings_for(workload: Workload, first: FirstCall, result: Result) -> list[s
     return [message for message in messages if message]
 
 
-def _does_work(workload: Workload, peak_bytes: int, dispatch_seconds: float | None) -> bool:
+def _does_work(workload: Workload, peak_bytes: int) -> bool:
     if peak_bytes > _CONSTANTS_BYTES:
         return True
-    # A reduction that the function evaluates itself takes as little memory as a constant, but it waits.
-    for _ in range(3):
-        pending, seconds = workload.inspect_call()
-        if pending or not peak_bytes or seconds < (dispatch_seconds or 0) / 2:
-            return pending > 0
-    return True
+    work = count_workload(workload)  # a reduction takes as little memory as a constant
+    return work.operations > 0 or not work.complete
 
 
 def unseen_work(
     workload: Workload,
     first: FirstCall,
     peak_bytes: int,
-    dispatch_seconds: float | None,
     subject: str = "the function",
 ) -> str | None:
-    if _does_work(workload, peak_bytes, dispatch_seconds):
+    if _does_work(workload, peak_bytes):
         return None
     if first.arrays:
         return (

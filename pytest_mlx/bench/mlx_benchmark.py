@@ -121,8 +121,7 @@ class MLXBenchmark:
             work = count_workload(new)  # now, while its state is the same in every run
             found, old_peak = comparison.compare(old, new, self._rule())
             self._time(new, first, work, identity, target, found)
-            dispatch_seconds = self.result.dispatch_seconds
-            self._warn(misuse.unseen_work(old, old_first, old_peak, dispatch_seconds, "the baseline"))
+            self._warn(misuse.unseen_work(old, old_first, old_peak, "the baseline"))
             return found
 
     def _part(self, case: Case) -> "MLXBenchmark":

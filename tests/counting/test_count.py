@@ -1,8 +1,12 @@
 """What a count sees, and what it leaves alone."""
 
 import io
+import itertools
 import pickle
+import queue
+import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import mlx.core as mx
@@ -15,8 +19,9 @@ from mlx.core import eval as evaluate
 from mlx.utils import tree_flatten
 
 from vllm_mlx.measure.counting import trace
-from vllm_mlx.measure.counting.count import count_work
+from vllm_mlx.measure.counting.count import count_work, count_workload
 from vllm_mlx.measure.counting.graph import list_operations
+from vllm_mlx.measure.workload import Workload
 
 MATMUL = 2 * 8**3
 
@@ -108,14 +113,14 @@ def test_disabled_compilation_stays_disabled(a):
 
 def training():
     mx.random.seed(0)
-    model, optimizer = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Dropout()), optimizers.SGD(0.1, 0.9)
+    model, optimizer = nn.Sequential(nn.Linear(8, 8), nn.Dropout()), optimizers.SGD(0.1, 0.9)
     seen, steps = mx.zeros((1, 4)), 0
 
     def step(x):
         nonlocal steps
         loss, gradients = nn.value_and_grad(model, lambda: model(x).sum())()
         optimizer.update(model, gradients)
-        seen[0, steps] += loss
+        seen[0, steps] += mx.contiguous(loss)  # which takes a second call
         steps += 1
 
     def state():
@@ -132,6 +137,58 @@ def test_state_ends_as_after_one_call(a):
     step, state = training()
     assert count_work(step, a).complete
     assert state() == expected
+
+
+def in_place(array):
+    array += 1
+    return array[0]
+
+
+def per_thread(local):
+    local.calls = getattr(local, "calls", 0) + 1
+    return local.calls
+
+
+SIZES = {
+    "mlx": lambda: mx.random.seed(2**40) or (lambda: mx.random.randint(1, 999).item()),
+    "python": lambda: partial(random.Random(0).randint, 1, 999),
+    "numpy": lambda: np.random.seed(0) or (lambda: np.random.randint(1, 999)),
+    "generator": lambda: partial(np.random.Generator.integers, np.random.default_rng(0), 1, 999),
+    "array": lambda: partial(in_place, np.zeros(1, int)),
+    "method": lambda: [3, 2, 1].pop,
+    "thread": lambda: partial(per_thread, threading.local()),
+}
+
+
+@pytest.mark.parametrize("name", SIZES)
+def test_a_second_call_gets_the_sizes_of_the_first_and_uses_none_up(name):
+    size = SIZES[name]()
+    first, second = size(), size()
+    size = SIZES[name]()
+    work = count_work(lambda: nn.silu(mx.zeros(int(size()))).sum())
+    assert (work.by_operation["Sum"].flops, size()) == (first, second)
+
+
+def test_a_queue_or_a_file_is_read_once(a):
+    waiting, file = queue.SimpleQueue(), io.BytesIO(b"12")
+    waiting.put(a)
+    assert "queue or file" in missing(lambda: nn.silu(waiting.get_nowait()))
+    assert "queue or file" in missing(lambda: nn.silu(a[: int(file.read(1))]))
+    assert file.read() == b"2"
+
+
+def test_counts_on_several_threads_do_not_disturb_each_other(a):
+    mx.eval(a)
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(lambda _: count_work(nn.silu, a), range(8))) == {count_work(nn.silu, a)}
+
+
+@pytest.mark.parametrize(("sizes", "repeatable"), [([4], True), ([4, 8], False)])
+def test_a_benchmark_that_takes_batches_in_turn(sizes, repeatable):
+    batches = itertools.cycle(sizes)
+    workload = Workload(lambda: nn.silu(mx.zeros(next(batches))).sum())
+    workload.first_call()
+    assert count_workload(workload).repeatable is repeatable
 
 
 POSITION = 0
@@ -210,12 +267,13 @@ def test_what_cannot_be_seen_is_named(a):
         return (x @ x).sum() * (x @ x).sum().item()
 
     batches = iter([a, a * 2])
-    draws = np.random.default_rng(0)
     assert "CustomTransforms" in missing(mx.checkpoint(lambda x: x @ x), a)
     assert "inside a gradient" in missing(mx.grad(loss), a)
     assert "iterator" in missing(lambda: nn.silu(next(batches)))
     assert next(batches)[0, 0] == 2
-    assert "another graph" in missing(lambda: [nn.silu(a) for _ in range(draws.integers(1, 50))])
+    calls = np.zeros(2**20)  # too large to be put back
+    assert "another graph" in missing(lambda: [nn.silu(a) for _ in range(int(in_place(calls)))])
+    assert "another graph" in missing(lambda: nn.silu(a[: int(in_place(calls))]))
     assert "mx.eval" in missing(lambda wait: wait(a @ a), partial(mx.eval))
 
 

@@ -111,16 +111,6 @@ class Workload:
         """Call the function, and return the arrays that a timed call would evaluate next."""
         return self._arrays(self._call()[0])
 
-    def inspect_call(self) -> tuple[int, float]:
-        """One more call: the operations that it leaves to evaluate, and how long it takes to return."""
-        self.prepare()
-        output, seconds = self._call()
-        arrays = self._arrays(output)
-        pending = pending_operations(arrays)
-        mx.eval(arrays)
-        self.synchronize()
-        return pending, seconds
-
     def watch_state(self) -> float:
         """Evaluate changed state that was missed, and from now on after each call. Returns the seconds."""
         return self._evaluate(self._learn_state())

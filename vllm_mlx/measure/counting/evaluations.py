@@ -29,10 +29,10 @@ def observed(observer: Observer) -> Iterator[None]:
 
     def wrapped(original: Callable[..., Any], waits: bool = True) -> Callable[..., Any]:
         # Not in the closure itself, where a search for the function's state would find them.
-        hidden: Any = (original, observer).__iter__
+        hidden = types.CellType((original, observer))
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            evaluate, observe = hidden()
+            evaluate, observe = hidden.cell_contents
             if getattr(busy, "now", False) or not active:
                 return evaluate(*args, **kwargs)
             busy.now = True

@@ -31,8 +31,9 @@ class Snapshot:
     """All that `roots` lead to, with the global random states. No MLX array's data is copied."""
 
     def __init__(self, roots: Iterable[object]) -> None:
-        self.objects: list[Any] = [[*roots, mx.random.state, *mx.random.state]]  # type: ignore[misc]
+        self.objects: list[Any] = [list(roots)]
         self._resets: list[Callable[[], None]] = [
+            functools.partial(_reseed, *mx.random.state),  # type: ignore[misc]
             functools.partial(random.setstate, random.getstate()),
             functools.partial(np.random.set_state, np.random.get_state(legacy=False)),
         ]
@@ -58,6 +59,12 @@ class Snapshot:
         for position, (array, value) in enumerate(zip(self._arrays, self._values, strict=True)):
             if names[position] != names[len(self._arrays) + position]:
                 array[()] = value
+
+
+def _reseed(key: mx.array) -> None:
+    """MLX's random state cannot be assigned, but a seed is the two halves of the key."""
+    high, low = np.asarray(key).tolist()
+    mx.random.seed(high << 32 | low)
 
 
 def _is_used_up(one: Any) -> bool:
