@@ -165,8 +165,8 @@ def test_a_second_call_gets_the_sizes_of_the_first_and_uses_none_up(name):
     size = SIZES[name]()
     first, second = size(), size()
     size = SIZES[name]()
-    work = count_work(lambda: nn.silu(mx.zeros(int(size()))).sum())
-    assert (work.by_operation["Sum"].flops, size()) == (first, second)
+    work = count_work(lambda: nn.silu(mx.zeros(int(size()) + 1)).sum())
+    assert (work.by_operation["Sum"].flops, size()) == (first + 1, second)
 
 
 def test_a_queue_or_a_file_is_read_once(a):

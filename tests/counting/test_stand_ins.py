@@ -63,7 +63,9 @@ def test_a_kernel_and_its_vjp_get_their_shapes():
         "ScaledDotProductAttentionVJP", ["q", "k", "v", "out", "sums", "gradient"], ["dq", "dk", "dv"]
     )
 
-    found = match(Graph([forward, backward], backward.outputs), exported)
+    specs = {name: exported.specs[twin] for name, twin in zip(backward.outputs, exported.roots, strict=True)}
+
+    found = match(Graph([forward, backward], backward.outputs, specs), exported)
 
     assert [[exported.specs[name].shape for name in node.inputs + node.outputs] for node, _ in found] == [
         [one.shape for one in (q, k, v, gradient, q, k, v)],

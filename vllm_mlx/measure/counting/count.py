@@ -19,7 +19,9 @@ from vllm_mlx.measure.workload import Workload
 P = ParamSpec("P")
 # By id: during a count, every name for them leads to a wrapper instead.
 _UNOBSERVED = frozenset({id(mx.eval), id(mx.async_eval)})
-_one_at_a_time = threading.RLock()  # a count wraps MLX's functions and may turn compiling off, for all threads
+_one_at_a_time = (
+    threading.RLock()
+)  # a count wraps MLX's functions and may turn compiling off, for all threads
 
 
 def count_work(fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> Work:
@@ -60,13 +62,18 @@ def count_work(fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) ->
 def count_workload(workload: Workload) -> Work:
     """Count a benchmark's call, after its first one, and see whether the count repeats."""
     missing = set[str]()
+    outputs: list[mx.array] = []
 
     def call() -> list[mx.array]:
-        return [*workload.lazy_call(), *_state(workload.search(), missing)]
+        outputs[:] = workload.lazy_call()
+        return [*outputs, *_state(workload.search(), missing)]
 
     def traced(real: Trace | None = None) -> Trace:
         workload.prepare()
         found = _second_call(real, call, workload.inputs) if real else trace(call, workload.inputs)
+        if found.may_communicate:
+            mx.eval(outputs)  # other ranks wait for it
+        outputs.clear()
         workload.watch_state()
         return found
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import gc
 import sys
 import threading
@@ -20,6 +21,7 @@ _METHODS = """
     item tolist __bool__ __int__ __float__ __complex__ __index__ __bytes__ __repr__ __format__ __array__
     __dlpack__ __getstate__ __buffer__
 """
+_MODULE_AND_ARGUMENT = 2  # references
 
 
 @contextlib.contextmanager
@@ -47,8 +49,8 @@ def observed(observer: Observer) -> Iterator[None]:
 
     active = True  # the function may keep a wrapper
     with contextlib.ExitStack() as stack:
-        wrappers = {name: wrapped(getattr(mx, name), name != "async_eval") for name in _FUNCTIONS.split()}
-        stack.enter_context(replaced(mx, wrappers))
+        for name in _FUNCTIONS.split():
+            stack.enter_context(replaced(mx, name, functools.partial(wrapped, waits=name != "async_eval")))
         for name in filter(vars(mx.array).__contains__, _METHODS.split()):
             stack.callback(setattr, mx.array, name, vars(mx.array)[name])
             setattr(mx.array, name, wrapped(vars(mx.array)[name]))
@@ -61,21 +63,22 @@ def observed(observer: Observer) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def replaced(module: types.ModuleType, functions: dict[str, Callable[..., object]]) -> Iterator[None]:
-    """Rebind a module's functions in every namespace and closure, to cover `from mlx.core import eval`."""
-    substitutes = {id(getattr(module, name)): new for name, new in functions.items()}
-    spared = {id(cell) for new in functions.values() for cell in new.__closure__ or ()}
-    holders = [vars(module), *gc.get_referrers(*(getattr(module, name) for name in functions))]
+def replaced(module: types.ModuleType, name: str, substitute: Callable[[Any], object]) -> Iterator[None]:
+    """Rebind a function in every namespace and closure, to cover `from mlx.core import eval`."""
+    # A search of the whole heap is slow, and usually only the module holds the function.
+    elsewhere = sys.getrefcount(getattr(module, name)) > _MODULE_AND_ARGUMENT
+    holders = [vars(module), *(gc.get_referrers(getattr(module, name)) if elsewhere else ())]
+    old = getattr(module, name)
+    new = substitute(old)
     with contextlib.ExitStack() as stack:
         for holder in holders:
             if type(holder) is dict:
-                for key, old in list(holder.items()):
-                    if id(old) in substitutes:
-                        stack.callback(holder.__setitem__, key, old)
-                        holder[key] = substitutes[id(old)]
-            elif type(holder) is types.CellType and id(holder) not in spared:
-                stack.callback(setattr, holder, "cell_contents", holder.cell_contents)
-                holder.cell_contents = substitutes[id(holder.cell_contents)]
+                for key in [key for key, value in list(holder.items()) if value is old]:
+                    stack.callback(holder.__setitem__, key, old)
+                    holder[key] = new
+            elif type(holder) is types.CellType:
+                stack.callback(setattr, holder, "cell_contents", old)
+                holder.cell_contents = new
         yield
 
 

@@ -19,7 +19,8 @@ T = TypeVar("T")
 _DOT_LINE = re.compile(
     r'^(?:\{ \d+ \[label ="(.*)", shape=rect.*|"(\w+)" -> \d+|\d+ -> "(\w+)")$', re.MULTILINE
 )
-_REFUSAL = re.compile(r"Unable to get state for primitive (\w+)")
+_REFUSAL = re.compile(r"Unable to get state for primitive (\w+(?: AllReduce| ReduceScatter)?)")
+COLLECTIVES = frozenset({"AllGather", "AllReduce", "Recv", "ReduceScatter", "Send"})
 _DROPPED_BY_EXPORT = frozenset({"Copy", "StopGradient"})
 # MLX lists a graph by recursion, and a chain of 80,000 operations overflows a usual stack.
 _STACK_BYTES = 512 * 2**20
@@ -55,7 +56,10 @@ class Node:
     @property
     def kind(self) -> str:
         """The name without its detail: "Scatter" of "Scatter Sum", and "Compiled" of any fused region."""
-        return "Compiled" if self.name.startswith("Compiled") else self.name.partition(" ")[0]
+        if self.name.startswith("Compiled"):
+            return "Compiled"
+        first, _, rest = self.name.partition(" ")
+        return rest if rest in COLLECTIVES else first  # "Sum AllReduce"
 
 
 @dataclass

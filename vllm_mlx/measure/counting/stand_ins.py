@@ -5,6 +5,7 @@ that nothing else has, and back. Gradients pass the same marks, so the kernel an
 """
 
 import contextlib
+import functools
 import math
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -30,20 +31,20 @@ def exportable(kinds: Collection[str]) -> Iterator[None]:
             mx.disable_compile()
             stack.callback(mx.enable_compile)
         if "Contiguous" in kinds:
-            stack.enter_context(replaced(mx, {"contiguous": _contiguous}))
+            stack.enter_context(replaced(mx, "contiguous", lambda _: _contiguous))
         if "CrossEntropy" in kinds or "CrossEntropyVJP" in kinds:
-            stack.enter_context(replaced(mx.fast, {"cross_entropy": _cross_entropy}))
+            stack.enter_context(replaced(mx.fast, "cross_entropy", lambda _: _cross_entropy))
         differentiated = "ScaledDotProductAttentionVJP" in kinds
         if differentiated or ("ScaledDotProductAttention" in kinds and "Contiguous" in kinds):
-            fused = mx.fast.scaled_dot_product_attention
 
-            def attention(*arrays: mx.array, **options: Any) -> mx.array:
+            def attention(fused: Any, *arrays: mx.array, **options: Any) -> mx.array:
                 # On CUDA, the kernel puts a Contiguous before its mask.
                 needed = differentiated or isinstance(options.get("mask"), mx.array)
                 known = options.keys() <= {"scale", "mask", "sinks", "stream", "force_fused"}
                 return _attention(*arrays, **options) if needed and known else fused(*arrays, **options)
 
-            stack.enter_context(replaced(mx.fast, {"scaled_dot_product_attention": attention}))
+            name = "scaled_dot_product_attention"
+            stack.enter_context(replaced(mx.fast, name, lambda fused: functools.partial(attention, fused)))
         yield
 
 

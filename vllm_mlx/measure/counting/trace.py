@@ -11,7 +11,7 @@ import mlx.core as mx
 from vllm_mlx.measure.counting import graph
 from vllm_mlx.measure.counting.costs import UPDATES
 from vllm_mlx.measure.counting.evaluations import observed
-from vllm_mlx.measure.counting.graph import Graph, RefusedError, UnreadableError
+from vllm_mlx.measure.counting.graph import COLLECTIVES, Graph, RefusedError, UnreadableError
 from vllm_mlx.measure.counting.stand_ins import NEEDED_FOR
 
 MAX_OPERATIONS = 50_000
@@ -39,8 +39,12 @@ class Trace:
         return {node.kind for part in self.parts for node in part.listed.nodes}
 
     @property
+    def may_communicate(self) -> bool:
+        return self.stopped is not None or not COLLECTIVES.isdisjoint(self.kinds)
+
+    @property
     def needs_second_call(self) -> bool:
-        return self.stopped is None and not NEEDED_FOR.isdisjoint(self.kinds)
+        return not (self.may_communicate or NEEDED_FOR.isdisjoint(self.kinds))
 
 
 def trace(call: Arrays, held: Arrays) -> Trace:
