@@ -36,9 +36,9 @@ def main() -> None:
     held = sum(
         one.low <= 1 <= one.high for one in (trial(target, 10, 10, arguments.max_time) for _ in trials)
     )
-    print(f"equal work: the interval held 1.0 in {held} of {len(trials)}; target 90%", flush=True)
+    print(f"equal work: the interval held 1.0 in {held} of {len(trials)}", flush=True)
     found = sum(trial(target, 10, 11, arguments.max_time).high < 1 for _ in trials)
-    print(f"10% more work: found in {found} of {len(trials)}; target 95%")
+    print(f"10% more work: found in {found} of {len(trials)}")
 
 
 if __name__ == "__main__":

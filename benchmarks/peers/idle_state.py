@@ -3,6 +3,7 @@
 python benchmarks/peers/idle_state.py
 """
 
+import argparse
 import statistics
 import time
 
@@ -11,7 +12,7 @@ from mlx import nn
 
 from vllm_mlx.measure.workload import Workload
 
-CALLS, ROUNDS = 20, 300
+CALLS = 20
 
 
 def reads(model, x):
@@ -35,13 +36,16 @@ def by_hand(fn, model, x):
     return (time.perf_counter() - start) / CALLS
 
 
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--rounds", type=int, default=300)
+rounds = parser.parse_args().rounds
 for arrays in (2, 50_000):
     model, x = nn.Sequential(*(nn.Linear(2, 2) for _ in range(arrays // 2))), mx.ones(2)
     for fn in (reads, writes, evaluates):
         workload = Workload(fn, (model, x))
         workload.first_call()
         ours, hand = [], []
-        for _ in range(ROUNDS // 2):  # each is as often first as second
+        for _ in range(rounds // 2):  # each is as often first as second
             ours.append(workload.time_round(CALLS))
             hand += [by_hand(fn, model, x), by_hand(fn, model, x)]
             ours.append(workload.time_round(CALLS))

@@ -15,7 +15,7 @@ import pytest
 
 GPU = mx.default_device().type == mx.gpu
 TURNS = range(3 if GPU else 41)
-pytestmark = pytest.mark.benchmark(max_time=0.3 if GPU else 0.03)
+pytestmark = pytest.mark.benchmark(max_time=0.15 if GPU else 0.03)
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +23,7 @@ def ratios():
     found = defaultdict(list)
     yield found
     for name, values in found.items():
-        print(f"\n{name}, {len(values)} turns: {statistics.median(values):.3f}; target 0.97 to 1.03", end="")
+        print(f"\n{name}, {len(values)} turns: {statistics.median(values):.3f}", end="")
 
 
 def eval_loop_seconds(work):
@@ -37,13 +37,12 @@ def eval_loop_seconds(work):
 
 
 CASES = {
-    "matmul": (lambda a: a @ a, (144, 144)),
-    "sine": (mx.sin, (1 << 17,)),
-    "add": (lambda a: a + a, (1 << 22,)),
+    "matmul": (lambda a: a @ a, (4096, 4096) if GPU else (144, 144)),
+    "sine": (mx.sin, (1 << 27 if GPU else 1 << 17,)),
+    "add": (lambda a: a + a, (1 << 28 if GPU else 1 << 22,)),
 }
 
 
-@pytest.mark.requires_backend("cpu")
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("turn", TURNS)
 def test_against_an_eval_loop(mlx_benchmark, ratios, name, turn):

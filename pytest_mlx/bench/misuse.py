@@ -1,23 +1,26 @@
 """Warnings for a benchmark that probably does not measure what its author meant."""
 
+from pytest_mlx.analysis.work import weights_for
 from pytest_mlx.bench.failures import describe_leak
-from pytest_mlx.report.formatting import rate
+from pytest_mlx.report.formatting import rate, significant
 from pytest_mlx.report.work_text import describe_misdeclared
-from pytest_mlx.results.records import IMPOSSIBLE_SHARE, Result
+from pytest_mlx.results.records import IMPOSSIBLE_SHARE, Result, Run
 from vllm_mlx.measure.counting.count import count_workload
 from vllm_mlx.measure.workload import FirstCall, Workload
 
 _BEYOND_CACHES_BYTES = 2**30
 _CONSTANTS_BYTES = 1024  # building a graph allocates its Python numbers
+_GROWTH = 1.05
+_RECOUNTS = 4  # counts in random order rise four times running once in 120
 _IMPOSSIBLE_CEILINGS = 30  # beyond any cache, and any number of CPU streams
 
 
-def warnings_for(workload: Workload, first: FirstCall, result: Result) -> list[str]:
+def warnings_for(workload: Workload, first: FirstCall, result: Result, run: Run) -> list[str]:
     messages = [unseen_work(workload, first, result.peak_memory_bytes or 0)]
     if result.leak_bytes_per_call:
         messages.append(
             f"{describe_leak(result.leak_bytes_per_call)}. "
-            "If that is state which should grow, pass it as an argument."
+            "If that is state which should grow, pass it as an argument, and reset it in `setup`."
         )
     if (result.efficiency or 0) > IMPOSSIBLE_SHARE and (result.bytes or 0) >= _BEYOND_CACHES_BYTES:
         messages.append(f"{rate(result)} is more than the {result.device}'s peak: check the declared bytes")
@@ -26,7 +29,7 @@ def warnings_for(workload: Workload, first: FirstCall, result: Result) -> list[s
             f"{rate(result)} is far beyond what this device can do: check the declared bytes and flops, "
             "and that the function computes its result rather than a view of an earlier one"
         )
-    messages.append(describe_misdeclared(result))
+    messages += [describe_misdeclared(result), growing_work(workload, result, run)]
     return [message for message in messages if message]
 
 
@@ -53,6 +56,24 @@ def unseen_work(
     return (
         f"no MLX work can be seen in {subject}. MLX is lazy: return the arrays that it computes, "
         "or pass the state that it changes as an argument."
+    )
+
+
+def growing_work(workload: Workload, result: Result, run: Run) -> str | None:
+    """Count again after the timing. Work that only varies, as a sampler's may, does not keep rising."""
+    if result.work is None or result.work.repeatable:
+        return None
+    cost_of = weights_for(result.device, run).of_work
+    if not (first := cost_of(result.work)):
+        return None
+    reached = _GROWTH * first
+    for _ in range(_RECOUNTS):
+        if (cost := cost_of(count_workload(workload))) < reached:
+            return None
+        reached = cost
+    return (
+        f"the work grows with each call, to {significant(reached / first)} times the first count, so the "
+        "median depends on how many calls were made. Reset the state, such as a KV cache, in `setup`."
     )
 
 

@@ -235,7 +235,7 @@ class MLXBenchmark:
             case=self._case,
         )
         self._result = measure(self._session, benchmark)
-        for message in misuse.warnings_for(workload, first, self._result):
+        for message in misuse.warnings_for(workload, first, self._result, self._session.recorder.run):
             self._warn(message)
         # Not a test's warning: the flags may be meant for the project's other benchmarks.
         for name in pytest_benchmark.ignored_options(self._benchmark):

@@ -4,7 +4,9 @@ import csv
 import hashlib
 import io
 import json
+import re
 from collections.abc import Iterable, Sequence
+from decimal import Decimal
 
 from pytest_mlx.analysis.work import is_steady
 from pytest_mlx.machine.description import describe
@@ -68,6 +70,7 @@ def spreadsheet(runs: Sequence[Run]) -> str:
     """CSV: a row for each result of each run."""
     output = io.StringIO()
     writer = csv.writer(output)
+    parameters = dict.fromkeys(name for run in runs for result in run.results for name in result.parameters)
     writer.writerow(
         (
             "time",
@@ -81,6 +84,9 @@ def spreadsheet(runs: Sequence[Run]) -> str:
             "change_high",
             "work_verdict",
             *(f"work_{name}" for name in _COUNTS),
+            "test",
+            "group",
+            *(f"param_{name}" for name in parameters),
         )
     )
     for run in runs:
@@ -90,8 +96,15 @@ def spreadsheet(runs: Sequence[Run]) -> str:
             figures = (getattr(result, name) for name in _RESULT_COLUMNS)
             change = (result.change and getattr(result.change, name) for name in ("estimate", "low", "high"))
             work = (result.work_verdict, *_counts(result).values())
-            writer.writerow(map(_inert, (*origin, *figures, *change, *work)))
+            sweep = (result.test, result.group, *(_parameter(result, name) for name in parameters))
+            writer.writerow(map(_inert, (*origin, *figures, *change, *work, *sweep)))
     return output.getvalue()
+
+
+def _parameter(result: Result, name: str) -> str | Decimal:
+    """As text, an axis of -1 would get an apostrophe."""
+    text = result.parameters.get(name, "")
+    return Decimal(text) if re.fullmatch(r"-[0-9]+(\.[0-9]+)?", text) else text
 
 
 def _counts(result: Result) -> dict[str, int | None]:

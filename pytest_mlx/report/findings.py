@@ -1,5 +1,6 @@
 """What every report says about a run, in plain text that each format then escapes."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ from pytest_mlx.report import formatting, verdict_text, work_text
 from pytest_mlx.results.records import IMPOSSIBLE_SHARE, Result, Run, parse_time
 
 _SAME = "with no clear change"
+_NAMED = 2
 
 
 class Problem(NamedTuple):
@@ -70,6 +72,12 @@ def label(result: Result) -> str:
     return formatting.with_precision(formatting.one_line(text), result)
 
 
+def short_label(result: Result) -> str:
+    """Like "softmax 256 float16", for a chart: the test's name, and its parameters by value."""
+    name = re.sub(r"^(\w+::)?test_", "", (result.test or result.id).split("::", 1)[-1])
+    return formatting.one_line(result.name or " ".join([name, *result.parameters.values()]))
+
+
 def table(results: Sequence[Result]) -> dict[str, list[str]]:
     """The cells under each heading, leaving out a column that would be empty."""
     rows = [_cells(result) for result in results]
@@ -105,7 +113,32 @@ def cautions(run: Run) -> list[str]:
         "Low-power mode was on.": run.hardware.low_power_mode,
         "The run was cut off, so results are missing.": not run.complete,
     }
-    return [note for note, applies in notes.items() if applies] + list(filter(None, [sensitivity(run)]))
+    advice = sensitivity(run), cached(run)
+    return [note for note, applies in notes.items() if applies] + list(filter(None, advice))
+
+
+def cached(run: Run) -> str | None:
+    """Point out the user's benchmarks that move data faster than memory can."""
+    fast = [
+        one
+        for one in run.results
+        if one.kind is None
+        and "cold" not in one.workload
+        and (limit := one.peak_bandwidth_gbs or one.ceiling_bandwidth_gbs)
+        and (one.bandwidth_gbs or 0) > IMPOSSIBLE_SHARE * limit
+    ]
+    if not fast:
+        return None
+    return (
+        f"Faster than memory can deliver, so the data probably stays in a cache: {some_of(fast)}. "
+        "The option cold=True times reads from memory."
+    )
+
+
+def some_of(results: Sequence[Result]) -> str:
+    """Like "test_a, test_b and 3 more"."""
+    names = [formatting.one_line(one.id.split("::", 1)[-1]) for one in results[:_NAMED]]
+    return ", ".join(names) + f" and {len(results) - _NAMED} more" * (len(results) > _NAMED)
 
 
 def sensitivity(run: Run) -> str | None:

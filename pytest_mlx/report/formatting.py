@@ -1,5 +1,7 @@
 """Figures as people read them."""
 
+from typing import NamedTuple
+
 from pytest_mlx.analysis.roofline import Roofline
 from pytest_mlx.analysis.work import estimates
 from pytest_mlx.results.records import Result
@@ -14,11 +16,15 @@ def significant(value: float) -> str:
     return f"{value:,.{decimals}f}"
 
 
+def time_unit(seconds: float) -> tuple[str, float]:
+    """The unit that suits this time, and its length in seconds."""
+    units = (("s", 1.0), ("ms", 1e-3), ("us", 1e-6))
+    return next(((unit, scale) for unit, scale in units if seconds >= 0.99995 * scale), ("ns", 1e-9))
+
+
 def duration(seconds: float) -> str:
-    for unit, scale in (("s", 1.0), ("ms", 1e-3), ("us", 1e-6)):
-        if seconds >= 0.99995 * scale:
-            return f"{significant(seconds / scale)} {unit}"
-    return f"{significant(seconds / 1e-9)} ns"
+    unit, scale = time_unit(seconds)
+    return f"{significant(seconds / scale)} {unit}"
 
 
 def size(size_bytes: float) -> str:
@@ -28,30 +34,39 @@ def size(size_bytes: float) -> str:
     return f"{size_bytes:.0f} B"
 
 
-def rates(result: Result) -> list[str]:
-    """Every rate that applies, the most telling first. One that comes from the count is marked with ~."""
+class Rate(NamedTuple):
+    value: float
+    unit: str
+    estimated: bool = False  # from the counted work
+
+    def number(self) -> str:
+        return "~" * self.estimated + significant(self.value)
+
+    def __str__(self) -> str:
+        if self.unit == "GFLOP/s" and self.value >= 1000:
+            return str(Rate(self.value / 1000, "TFLOP/s", self.estimated))
+        return f"{self.number()} {self.unit}"
+
+
+def rates(result: Result) -> list[Rate]:
+    """Every rate that applies, the most telling first."""
     moved, flops = (one or 0 for one in estimates(result))
-    bandwidth = moved and f"~{significant(moved / result.seconds / 1e9)} GB/s"
-    compute = flops and f"~{_compute_rate(flops / result.seconds / 1e9)}"
+    bandwidth = Rate(moved / result.seconds / 1e9, "GB/s", estimated=True)
+    compute = Rate(flops / result.seconds / 1e9, "GFLOP/s", estimated=True)
     ordered = (compute, bandwidth) if flops >= _DENSE_FLOPS_PER_BYTE * moved else (bandwidth, compute)
-    return declared_rates(result) + [one for one in ordered if one]
+    return declared_rates(result) + [one for one in ordered if one.value]
 
 
-def declared_rates(result: Result) -> list[str]:
-    tokens = result.tokens_per_second and f"{significant(result.tokens_per_second)} tokens/s"
-    bandwidth = result.bandwidth_gbs and f"{significant(result.bandwidth_gbs)} GB/s"
-    compute = result.gflops and _compute_rate(result.gflops)
+def declared_rates(result: Result) -> list[Rate]:
+    tokens = Rate(result.tokens_per_second or 0, "tokens/s")
+    bandwidth, compute = Rate(result.bandwidth_gbs or 0, "GB/s"), Rate(result.gflops or 0, "GFLOP/s")
     ordered = (tokens, compute, bandwidth) if result.bound == "compute" else (tokens, bandwidth, compute)
-    return [one for one in ordered if one]
-
-
-def _compute_rate(gflops: float) -> str:
-    return f"{significant(gflops / 1000)} TFLOP/s" if gflops >= 1000 else f"{significant(gflops)} GFLOP/s"
+    return [one for one in ordered if one.value]
 
 
 def rate(result: Result) -> str:
     """Empty if nothing was declared or counted."""
-    return next(iter(rates(result)), "")
+    return str(next(iter(rates(result)), ""))
 
 
 def binding_limit(result: Result | Roofline) -> str | None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pytest_mlx.machine.description import describe
 from pytest_mlx.report import findings, work_text
 from pytest_mlx.report.formatting import one_line, percent, rate
+from pytest_mlx.report.sweeps import split_sweeps
 from pytest_mlx.results.records import Result, Run
 
 _CUT = "\n_The rest is left out, to fit the size limit._\n"
@@ -34,7 +35,7 @@ def _section(run: Run) -> Iterator[str]:
     yield from (f"## MLX on {_text(describe(run.hardware))}", "")
     yield from (f"**{findings.headline(run)}.**", "")
     for caution in findings.cautions(run):
-        yield from (f"> {caution}", "")
+        yield from (f"> {_text(caution)}", "")
     if problems := findings.problems(run):
         yield from ("### Regressions and failures", "")
         for problem in problems:
@@ -47,12 +48,15 @@ def _section(run: Run) -> Iterator[str]:
     elif best := findings.best_bandwidth(run):
         share = "" if best.efficiency is None else f", {percent(best.efficiency)} of peak"
         yield from (f"Best bandwidth: **{rate(best)}**{share}.", "")
-    yield from _table("Your benchmarks", [one for one in run.results if one.kind is None])
+    alone, sweeps = split_sweeps(run.results)
+    yield from _results("Your benchmarks", alone)
+    for sweep in sweeps:
+        yield from _table(_code(sweep.title), sweep.parameters(), sweep.table())
     if estimated := work_text.describe_estimates(run):
         yield from (_text(estimated), "")
     changes = [f"{_code(one.id)}: {_text(text)}" for one, text in findings.work_changes(run)]
     yield from _list("Other changes in work", changes)
-    yield from _table("Built-in suite", [one for one in run.results if one.kind is not None])
+    yield from _results("Built-in suite", [one for one in run.results if one.kind is not None])
     unsure = [one for one in run.results if one.verdict == "inconclusive" and one.reason]
     yield from _list("Inconclusive", [f"{_code(one.id)}: {_text(one.reason or '')}" for one in unsure])
     yield from _list("In the history, but no longer in the project", list(map(_code, run.vanished)))
@@ -62,16 +66,18 @@ def _section(run: Run) -> Iterator[str]:
         yield from (", ".join(map(_code, provenance)), "")
 
 
-def _table(title: str, results: list[Result]) -> Iterator[str]:
-    if not results:
-        return
-    columns = findings.table(results)
+def _results(title: str, results: list[Result]) -> Iterator[str]:
+    if results:
+        yield from _table(title, {"Benchmark": list(map(findings.label, results))}, findings.table(results))
+
+
+def _table(title: str, names: dict[str, list[str]], figures: dict[str, list[str]]) -> Iterator[str]:
     yield from (f"### {title}", "")
-    yield f"| Benchmark | {' | '.join(columns)} |"
-    yield "|:--|" + "".join(":--|" if heading == "Verdict" else "--:|" for heading in columns)
-    for result, cells in zip(results, zip(*columns.values(), strict=True), strict=True):
-        name = _code(findings.label(result)).replace("|", r"\|")
-        yield f"| {name} | {' | '.join(map(_text, cells))} |"
+    yield f"| {' | '.join(map(_text, [*names, *figures]))} |"
+    yield "|" + ":--|" * len(names) + "".join(":--|" if one == "Verdict" else "--:|" for one in figures)
+    columns = [[cell and _code(cell).replace("|", r"\|") for cell in cells] for cells in names.values()]
+    for row in zip(*columns, *(map(_text, cells) for cells in figures.values()), strict=True):
+        yield f"| {' | '.join(row)} |"
     yield ""
 
 

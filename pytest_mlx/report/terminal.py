@@ -1,8 +1,9 @@
-"""The summary at the end of a run, made for 80 columns."""
+"""The summary at the end of a run: one line a benchmark, and its details under -v."""
 
 from __future__ import annotations  # pytest 8.1 does not export TerminalReporter
 
 import textwrap
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import pytest
@@ -19,10 +20,12 @@ from pytest_mlx.report.formatting import (
     size,
     with_precision,
 )
+from pytest_mlx.report.sweeps import split_sweeps
+from pytest_mlx.report.text_table import Columns, lay_out
 from pytest_mlx.results.records import Result, Run
 
-_WIDTH = 80
-_NAME_WIDTH = 16
+Lines = Iterator[tuple[str, str | None]]  # each with its colour
+_WIDTH = 80  # of prose
 _TITLES = {
     "bandwidth": "bandwidth",
     "sweep": "add, by array size",
@@ -30,7 +33,6 @@ _TITLES = {
     "matmul": "matmul",
     "quantized": "quantized matvec",
     "operator": "operators",
-    None: "your benchmarks",
 }
 _COLOURS = {"faster": "green", "inconclusive": "yellow", "slower": "red"}
 
@@ -40,12 +42,14 @@ def write_summary(
 ) -> None:
     reporter.ensure_newline()
     reporter.section("mlx")
-    for line, colour in summary_lines(run) if run.results else ():
+    width, verbose = reporter.config.get_terminal_writer().fullwidth, reporter.verbosity > 0
+    for line, colour in summary_lines(run, width, verbose) if run.results else ():
         reporter.write_line(line, **({colour: True} if colour else {}))
     changed = "; ".join(findings.differences(run))
     for text in (
         changed and f"changed since the baseline: {changed}",
         work_text.describe_estimates(run),
+        findings.cached(run),
         findings.sensitivity(run),
         run.judging,
     ):
@@ -62,50 +66,61 @@ def write_summary(
         reporter.write_line(f"ERROR: {one_line(error)}", red=True)
 
 
-def summary_lines(run: Run) -> Iterator[tuple[str, str | None]]:
-    """Each line with its colour."""
+def summary_lines(run: Run, width: int, verbose: bool) -> Lines:
     devices = " and ".join(sorted({result.device or "?" for result in run.results}))
     yield from ((line, None) for line in _wrapped(f"{describe(run.hardware)}; run on the {devices.upper()}"))
-    judged = any(result.change for result in run.results)
-    with_peak = any(result.efficiency is not None for result in run.results)
-    yield (
-        _row("", "median", "rate", "peak" if with_peak else "", "verdict", "change (interval)" * judged),
-        None,
-    )
-    for kind, title in _TITLES.items():
-        results = [result for result in run.results if result.kind == kind]
-        if results and kind == "bandwidth":
-            yield f"{title}, {size(results[0].array_bytes or 0)} arrays", "bold"
-        elif results:
-            yield title, "bold"
-        for result in results:
-            colour = "red" if result.outcome == "failed" else _COLOURS.get(result.verdict or "")
-            yield from ((line, colour) for line in _result_lines(result, _name(result, results)))
-            yield from ((line, None) for line in _wrapped("; ".join(_details(result)), indent="    "))
+    room = None if verbose else width
+    if suite := [one for kind in _TITLES for one in run.results if one.kind == kind]:
+        heading, *rows = _table(suite, {"": _names(suite)}, _time_and_rate(suite), None)
+        yield heading, None
+        for index, (result, row) in enumerate(zip(suite, rows, strict=True)):
+            if not index or result.kind != suite[index - 1].kind:
+                arrays = f", {size(result.array_bytes or 0)} arrays" * (result.kind == "bandwidth")
+                yield _TITLES[result.kind or ""] + arrays, "bold"
+            yield from _rows([result], [row], verbose)
+    alone, sweeps = split_sweeps(run.results)
+    tables = [("your benchmarks", alone, {"": _names(alone)}, _time_and_rate(alone))] if alone else []
+    for sweep in sweeps:
+        tables.append((sweep.title, sweep.results, sweep.parameters(), sweep.figures("median", "ratio")))
+    for title, results, names, figures in tables:
+        heading, *rows = _table(results, names, figures, room)
+        yield from ((title, "bold"), (heading, None))
+        yield from _rows(results, rows, verbose)
+    if not verbose:
+        yield from ((line, None) for note in _shared_notes(run) for line in _wrapped(note))
 
 
-def _name(result: Result, others: Sequence[Result]) -> str:
-    """The id without its file, unless another file has a test of that name."""
-    short = result.id.partition("::")[2]
-    unique = sum(other.id.partition("::")[2] == short for other in others) == 1
-    return with_precision(one_line(result.name or (short if short and unique else result.id)), result)
+def _names(results: Sequence[Result]) -> list[str]:
+    """Each id without its file, unless another file has a test of that name."""
+    short = [result.id.partition("::")[2] for result in results]
+    uses = Counter(short)
+    return [
+        with_precision(one_line(result.name or (name if name and uses[name] == 1 else result.id)), result)
+        for result, name in zip(results, short, strict=True)
+    ]
 
 
-def _result_lines(result: Result, name: str) -> Iterator[str]:
-    if len(name) > _NAME_WIDTH - 2:
-        yield from textwrap.wrap(name, _WIDTH, initial_indent="  ", subsequent_indent="  ")
-        name = ""
-    verdict = result.verdict or ""
-    if result.outcome != "passed" and result.verdict != "slower":
-        verdict = result.outcome.upper()
-    yield _row(
-        f"  {name}",
-        duration(result.seconds),
-        rate(result),
-        "" if result.efficiency is None else percent(result.efficiency),
-        verdict,
-        _change(result),
-    )
+def _time_and_rate(results: Sequence[Result]) -> Columns:
+    return {"median": [duration(one.seconds) for one in results], "rate": list(map(rate, results))}
+
+
+def _table(results: Sequence[Result], names: Columns, figures: Columns, width: int | None) -> list[str]:
+    shares = ["" if one.efficiency is None else percent(one.efficiency) for one in results]
+    remarks = {"verdict": list(map(_verdict, results)), "change (interval)": list(map(_change, results))}
+    return lay_out(names, figures | {"peak": shares}, remarks, width)
+
+
+def _rows(results: Sequence[Result], rows: Sequence[str], verbose: bool) -> Lines:
+    for result, row in zip(results, rows, strict=True):
+        yield row, "red" if result.outcome == "failed" else _COLOURS.get(result.verdict or "")
+        if verbose:
+            details = "; ".join([*_details(result), *_notes(result)])
+            yield from ((line, None) for line in _wrapped(details, indent="    "))
+
+
+def _verdict(result: Result) -> str:
+    failed_otherwise = result.outcome != "passed" and result.verdict != "slower"
+    return result.outcome.upper() if failed_otherwise else result.verdict or ""
 
 
 def _change(result: Result) -> str:
@@ -113,18 +128,30 @@ def _change(result: Result) -> str:
     return f"{change.estimate:+.0%} ({change.low:+.0%}, {change.high:+.0%})" if change else ""
 
 
-def _row(name: str, time: str, speed: str, share: str, verdict: str, change: str) -> str:
-    return f"{name:<{_NAME_WIDTH}}{time:>9} {speed:>15} {share:>4} {verdict:<12} {change}".rstrip()
+def _shared_notes(run: Run) -> list[str]:
+    """Each note once, with the benchmarks that it is about. A failure's own message has said the same."""
+    about: dict[str, list[Result]] = {}
+    for result in run.results:
+        for note in () if result.failure else _notes(result):
+            about.setdefault(note, []).append(result)
+    return [f"{findings.some_of(results)}: {note}" for note, results in about.items()]
+
+
+def _notes(result: Result) -> Iterator[str]:
+    """What is news even without -v."""
+    if result.speedup and result.speedup_low and result.speedup_high:
+        yield f"speedup {result.speedup:.2f}x ({result.speedup_low:.2f} to {result.speedup_high:.2f})"
+    if result.memory_verdict in ("smaller", "larger"):
+        yield f"memory {result.memory_verdict} (was {size(result.baseline_memory_bytes or 0)})"
+    yield from map(one_line, filter(None, (work_text.describe_verdict(result), result.reason)))
 
 
 def _details(result: Result) -> Iterator[str]:
-    if result.speedup and result.speedup_low and result.speedup_high:
-        yield f"speedup {result.speedup:.2f}x ({result.speedup_low:.2f} to {result.speedup_high:.2f})"
     if result.kind == "operator":
-        yield from rates(result)[1:]
+        yield from map(str, rates(result)[1:])
         yield from _roofline(result)
     if result.kind is None:
-        yield from rates(result)[1:]
+        yield from map(str, rates(result)[1:])
         yield f"spread {percent(result.spread or 0)}"
         yield from _roofline(result)
         yield f"peak memory {size(result.peak_memory_bytes or 0)}"
@@ -137,12 +164,6 @@ def _details(result: Result) -> Iterator[str]:
             yield f"warm-up {duration(result.warmup_seconds)}"
         if result.dispatch_seconds and result.dispatch_seconds > result.seconds / 20:
             yield f"dispatch alone takes {duration(result.dispatch_seconds)}"
-    if result.memory_verdict in ("smaller", "larger"):
-        yield f"memory {result.memory_verdict} (was {size(result.baseline_memory_bytes or 0)})"
-    if work := work_text.describe_verdict(result):
-        yield one_line(work)
-    if result.reason:
-        yield one_line(result.reason)
 
 
 def _roofline(result: Result) -> Iterator[str]:

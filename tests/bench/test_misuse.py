@@ -31,6 +31,28 @@ MARKED = """
         pass
 """
 
+GROWING = """
+    import itertools, types
+
+    def step(cache):
+        cache.length += 8
+        return mx.sin(cache.keys[: cache.length]).sum()
+
+    def new_cache():
+        return (types.SimpleNamespace(keys=mx.ones((2**14, 64)), length=0),)
+
+    def test_grows(mlx_benchmark):
+        mlx_benchmark(step, *new_cache())
+
+    def test_is_reset(mlx_benchmark):
+        mlx_benchmark.configure(setup=new_cache)
+        mlx_benchmark(step)
+
+    def test_only_varies(mlx_benchmark):
+        sizes = itertools.cycle([2**10, 2**14, 2**16])
+        mlx_benchmark(lambda: mx.sin(mx.ones(next(sizes))))
+"""
+
 
 def test_the_marker_selects_the_fixtures_tests_and_warns_where_it_gates_nothing(project):
     project.write(MARKED)
@@ -39,9 +61,11 @@ def test_the_marker_selects_the_fixtures_tests_and_warns_where_it_gates_nothing(
     outcome.stdout.fnmatch_lines(["*::test_gates_nothing", "*marker does nothing without the fixture*"])
 
 
-def test_an_option_of_pytest_benchmark_that_has_no_effect_is_named(project):
-    project.write(MARKED)
-    outcome = project.bench("-k", "only_the", "--benchmark-warmup=on", "--benchmark-cprofile=tottime")
+def test_growing_work_and_options_that_have_no_effect_are_named(project):
+    project.write(GROWING)
+    outcome = project.bench("--benchmark-warmup=on", "--benchmark-cprofile=tottime")
+    outcome.assert_outcomes(passed=3, warnings=1)
+    outcome.stdout.fnmatch_lines(["*::test_grows", "*the work grows with each call*`setup`*"])
     outcome.stdout.fnmatch_lines(["warning: --benchmark-warmup*", "warning: --benchmark-cprofile*"])
 
 

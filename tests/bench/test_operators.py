@@ -27,7 +27,9 @@ def test_the_flag_adds_the_operators_and_leaves_the_other_ids(project):
 
 
 def test_an_operator_has_its_place_on_the_roofline(project):
-    outcome = project.record("--mlx-bench", "mlx-suite::test_operator[rms_norm]", "--mlx-html=report.html")
+    outcome = project.record(
+        "--mlx-bench", "-v", "mlx-suite::test_operator[rms_norm]", "--mlx-html=report.html"
+    )
     [result] = outcome.results.values()
     shares = (
         result["bandwidth_gbs"] / result["ceiling_bandwidth_gbs"],

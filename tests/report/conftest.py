@@ -78,3 +78,20 @@ def other_machine(run):
     hardware = HardwareInfo("M1", 7, 68.25, None, backend="metal", virtual=True)
     triad = kernel("triad", 30.0, peak_bandwidth_gbs=68.25, efficiency=0.44)
     return replace(run, hardware=hardware, results=(triad,), time="2026-02-01T12:00:00+00:00")
+
+
+@pytest.fixture
+def sweep_run(run):
+    results = tuple(
+        Result(
+            f"test_ops.py::test_add[{size}-dtype{width}]",
+            size * width * 0.25e-6,
+            "gpu",
+            test="test_ops.py::test_add",
+            parameters={"size": str(size), "dtype": f"float{8 * width}"},
+            bandwidth_gbs=4 / width,
+        )
+        for width in (2, 4)
+        for size in (4096, 256)
+    )
+    return replace(run, results=results)

@@ -88,6 +88,7 @@ def test_the_charts_hold_the_runs_figures(open_page, run):
     assert (sweep["x"], sweep["y"]) == ([2**20, 2**26], [90, 340])
     roofline = traces(page, "roofline")
     assert (roofline["yours"]["x"], roofline["yours"]["y"]) == ([10], [333])
+    assert roofline["yours"]["text"] == ["slowed"]
     ridge = (roofline["memory"]["x"][-1], roofline["memory"]["y"][-1])
     assert (
         ridge
@@ -96,6 +97,27 @@ def test_the_charts_hold_the_runs_figures(open_page, run):
     )
     assert traces(page, "trend")["slower or failed"]["y"] == [3]
     assert "test_slowed" in page.inner_text(".problem")
+    assert page.locator(".heading h2").all_inner_texts() == ["Your benchmarks", "Built-in suite"]
+
+
+def test_a_sweep_has_a_plot_of_time_or_rate(open_page, sweep_run):
+    page = open_page([sweep_run])
+    lines = traces(page, "scaling")
+    assert (lines["float32"]["x"], lines["float32"]["y"]) == ([256, 4096], pytest.approx([256, 4096]))
+    assert "16.0x" in page.inner_text(".sweep table")
+    page.select_option(".sweep select", "rate")
+    page.locator('[data-chart="scaling"] .ytitle', has_text="GB/s").wait_for()
+    assert traces(page, "scaling")["float16"]["y"] == [2, 2]
+
+
+def test_a_run_of_a_few_benchmarks_leaves_the_others_on_the_page(open_page, run):
+    steady, slowed = run.results[-2:]
+    later = replace(run, results=(steady,), time="2026-03-02T12:00:00+00:00", vanished=(slowed.id,))
+    page = open_page([run, later])
+    rows = page.locator(".results tbody tr").all_inner_texts()
+    assert ["2026-03-01" in row for row in rows] == [False] + [True] * 5
+    assert "test_steady" in rows[0]
+    assert traces(page, "kernels")["measured"]["x"] == [320, 352]
 
 
 def test_a_trend_shows_its_band_its_step_and_the_commit(open_page, run):
@@ -108,7 +130,8 @@ def test_a_trend_shows_its_band_its_step_and_the_commit(open_page, run):
     (step,) = page.locator(".steps li").all_inner_texts()
     assert "at run 11" in step
     assert "c000010" in step
-    assert page.locator(".empty:visible").count() == 5
+    assert page.locator("figure:visible").count() == 1  # no empty cards
+    assert "c000009" in page.text_content('[data-chart="trend"] .xaxislayer-above')
 
 
 def test_counted_work_is_on_the_roofline_and_has_a_trend(open_page, run, tmp_path):
@@ -171,7 +194,7 @@ def test_a_phone_needs_no_sideways_scrolling_and_follows_the_theme(open_page, ru
 
 def test_a_run_that_timed_nothing(open_page, run):
     page = open_page([replace(run, results=())])
-    assert page.locator(".empty:visible").count() == 6
+    assert page.locator("figure:visible, table").count() == 0
 
 
 def test_1000_runs_of_100_benchmarks(open_page, run, tmp_path):

@@ -9,6 +9,7 @@ from plotly.offline import get_plotlyjs
 from pytest_mlx.report import findings, formatting, work_text
 from pytest_mlx.report.page import charts
 from pytest_mlx.report.page.machines import comparison, machines
+from pytest_mlx.report.sweeps import split_sweeps
 from pytest_mlx.results.records import Run
 
 
@@ -17,6 +18,7 @@ def render_html(runs: Sequence[Run], warnings: Sequence[str] = ()) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
+    environment.filters["label"] = findings.label
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment.from_string(_asset("page.html")).render(
         machines=fleet,
@@ -26,8 +28,9 @@ def render_html(runs: Sequence[Run], warnings: Sequence[str] = ()) -> str:
         findings=findings,
         formatting=formatting,
         work_text=work_text,
+        split_sweeps=split_sweeps,
         style=_asset("page.css"),
-        scripts=[get_plotlyjs(), _asset("charts.js"), _asset("work.js"), _asset("page.js")],
+        scripts=[get_plotlyjs(), *map(_asset, ("charts.js", "work.js", "scaling.js", "page.js"))],
     )
 
 

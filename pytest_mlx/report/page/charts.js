@@ -18,6 +18,35 @@ function logAxis(title, values) {
   return axis(title, { type: "log", dtick, minorloglabels: "complete", exponentformat: "none", separatethousands: true });
 }
 
+// Runs are evenly spaced and numbered from 1. A tick shows its run's commit and date instead of that number.
+function runAxis(runs, more = {}) {
+  const oneDay = runs[0].time?.slice(0, 10) === runs.at(-1).time?.slice(0, 10);
+  const name = ({ commit, time }, index) =>
+    [commit?.slice(0, 7), oneDay ? time?.slice(11, 16) : time?.slice(0, 10)].filter(Boolean).map(plain).join("<br>") || `run ${index + 1}`;
+  const labelalias = Object.fromEntries([[0, " "], ...runs.map((run, index) => [index + 1, name(run, index)]), [runs.length + 1, " "]]);
+  const limits = { minallowed: 0.5, maxallowed: runs.length + 0.5 };
+  return axis("", { labelalias, tickformat: "d", nticks: 6, dtick: runs.length < 6 ? 1 : undefined, ...limits, ...more });
+}
+
+// Each label goes to the first side of its point where it covers no other. Left without one, it shows on hover.
+function placeLabels(labels, x, y, [width, height]) {
+  const boxes = x.map((_, index) => [x[index] * width - 5, y[index] * height - 5, 10, 10]);
+  const apart = ([l, t, w, h], [L, T, W, H]) => l + w <= L || L + W <= l || t + h <= T || T + H <= t;
+  return labels.map((label, index) => {
+    const [left, middle, length] = [x[index] * width, y[index] * height, 6.2 * label.length];
+    const sides = {
+      "middle right": [left + 7, middle - 6, length, 12],
+      "middle left": [left - 7 - length, middle - 6, length, 12],
+      "top center": [left - length / 2, middle + 7, length, 12],
+      "bottom center": [left - length / 2, middle - 19, length, 12],
+    };
+    const fits = (box) => box[0] >= 0 && box[0] + length <= width && boxes.every((other) => apart(box, other));
+    const side = Object.keys(sides).find((name) => fits(sides[name]));
+    if (side) boxes.push(sides[side]);
+    return side;
+  });
+}
+
 function bars(rows) {
   if (!rows.length) return null;
   const y = rows.map((_, index) => index);
@@ -108,11 +137,24 @@ function rooflineChart({ roofline: { gbs, roofs, points } }) {
     const end = largest(ridges) || right;
     data.unshift(rule("memory", [left, end], [left * gbs, end * gbs], { color: color("accent"), width: 2 }));
   }
+  const heights = [...data.flatMap((trace) => trace.y), ...points.map((point) => point.gflops)];
+  const [bottom, top] = [Math.min(...heights) / 1.6, largest(heights) * 1.6];
+  const share = (value, low, high) => Math.log(value / low) / Math.log(high / low);
+  const labels = points.map((point) => short(point.name, 28));
+  const sides = placeLabels(
+    labels,
+    points.map((point) => share(point.intensity, left, right)),
+    points.map((point) => share(point.gflops, bottom, top)),
+    [Math.min(innerWidth - 120, 420), 200],
+  );
   data.push({
     name: "yours",
     x: points.map((point) => point.intensity),
     y: points.map((point) => point.gflops),
-    mode: "markers",
+    mode: "markers+text",
+    text: labels.map((label, index) => (sides[index] ? plain(label) : "")),
+    textposition: sides.map((side) => side ?? "middle right"),
+    textfont: { color: color("text"), size: 11 },
     marker: {
       color: color("own"),
       size: 10,
@@ -126,8 +168,8 @@ function rooflineChart({ roofline: { gbs, roofs, points } }) {
       return `${plain(point.id)}<br>${number(point.gflops)} GFLOP/s${bound}${source}`;
     }),
   });
-  const [x, y] = [data.flatMap((trace) => trace.x), data.flatMap((trace) => trace.y)];
-  return { data, layout: { xaxis: logAxis("FLOP per byte", x), yaxis: logAxis("GFLOP/s", y) } };
+  const spanning = (title, ends) => ({ ...logAxis(title, ends), range: ends.map(Math.log10) });
+  return { data, layout: { xaxis: spanning("FLOP per byte", [left, right]), yaxis: spanning("GFLOP/s", [bottom, top]) } };
 }
 
 function trendChart({ runs }, trend) {
@@ -178,7 +220,7 @@ function trendChart({ runs }, trend) {
     ],
     layout: {
       shapes: steps.map((x) => ({ ...stepLine, x0: x, x1: x })),
-      xaxis: axis("run", { fixedrange: matchMedia("(pointer: coarse)").matches, dtick: runs.length < 8 ? 1 : undefined }),
+      xaxis: runAxis(runs, { fixedrange: matchMedia("(pointer: coarse)").matches }),
       yaxis: axis(`${unit} per call`, { autorangeoptions: { include: [last * 0.95, last * 1.05] } }),
     },
   };

@@ -7,11 +7,12 @@ from pytest_mlx.analysis.work import estimates
 from pytest_mlx.report import findings, formatting, verdict_text
 from pytest_mlx.report.page.machines import Machine
 from pytest_mlx.report.page.work import cost_bars, cost_steps
+from pytest_mlx.report.sweeps import Sweep, rate_in, split_sweeps
 from pytest_mlx.results.records import Result, Run
 
 
 def chart_data(machine: Machine) -> dict[str, Any]:
-    run = machine.latest
+    run = machine.current
     results = list(filter(findings.is_credible, run.results))
     best = findings.best_bandwidth(run)
     peaks = (one.peak_bandwidth_gbs for one in results if one.kind == "bandwidth")
@@ -34,6 +35,7 @@ def chart_data(machine: Machine) -> dict[str, Any]:
         ],
         "roofline": _roofline(results, best),
         "costs": cost_bars(results, run),
+        "scalings": [_scaling(one) for one in split_sweeps(run.results)[1]],
         "runs": [_stamp(one) for one in machine.runs],
         "trends": [_trend(trend, positions) for trend in machine.trends],
     }
@@ -45,7 +47,7 @@ def _bar(result: Result) -> dict[str, Any]:
 
 
 def _roofline(results: list[Result], best: Result | None) -> dict[str, Any]:
-    """The roofs are measured in the same run; a benchmark on another device is not under them."""
+    """A benchmark on another device is not under these roofs."""
     own = [
         one
         for one in results
@@ -69,11 +71,28 @@ def _point(result: Result) -> dict[str, Any] | None:
         return None
     return {
         "id": result.id,
+        "name": findings.short_label(result),
         "intensity": flops / moved,
         "gflops": result.gflops or flops / result.seconds / 1e9,
         "bound": formatting.binding_limit(result),
         "estimated": bool(counted_bytes or counted_flops),
     }
+
+
+def _scaling(sweep: Sweep) -> dict[str, Any] | None:
+    if (scaling := sweep.scaling()) is None:
+        return None
+    unit, scale = formatting.time_unit(min(one.seconds for one in sweep.results))
+    rate_unit = sweep.rate_unit() or ""
+    lines = []
+    for line in scaling.lines:
+        x, labels, results = zip(*line.points, strict=True)
+        rates = [rate.value if (rate := rate_in(rate_unit, one)) else None for one in results]
+        times = [one.seconds / scale for one in results]
+        lines.append({"name": line.name, "x": x, "labels": labels, "figures": {"time": times, "rate": rates}})
+    estimated = any(rate.estimated for one in sweep.results if (rate := rate_in(rate_unit, one)))
+    units = {"time": f"{unit.replace('u', 'µ')} per call", "rate": rate_unit + " (estimated)" * estimated}
+    return {"parameter": scaling.parameter, "units": units, "lines": lines}
 
 
 def _stamp(run: Run) -> dict[str, str | None]:
@@ -92,16 +111,18 @@ def _trend(trend: Trend, positions: dict[int, int]) -> dict[str, Any]:
         "device": trend.device,
         "runs": [positions[id(point.run)] for point in trend.points],
         "seconds": [float(f"{result.seconds:.5g}") for result in results],
-        "flags": {
-            index: result.verdict if result.verdict in ("slower", "inconclusive") else result.outcome
-            for index, result in enumerate(results)
-            if result.verdict in ("slower", "inconclusive") or result.outcome != "passed"
-        },
+        "flags": {index: flag for index, result in enumerate(results) if (flag := _flag(result))},
         "costs": cost_steps(trend.points),
         "levels": [
             [one.start, one.stop, one.seconds, one.noise, _cause(trend, one.start)] for one in trend.levels
         ],
     }
+
+
+def _flag(result: Result) -> str | None:
+    if result.outcome != "passed" and result.verdict != "slower":
+        return result.outcome
+    return result.verdict if result.verdict in ("slower", "inconclusive") else None
 
 
 def _cause(trend: Trend, start: int) -> str | None:

@@ -1,8 +1,9 @@
 """The machines that the page shows, and the table that sets them side by side."""
 
+import functools
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pytest_mlx.analysis.trends import Trend, build_trends
 from pytest_mlx.machine.description import describe, short_name
@@ -10,7 +11,7 @@ from pytest_mlx.machine.identity import virtual_macos
 from pytest_mlx.report import findings
 from pytest_mlx.report.fleet import by_machine, device_of
 from pytest_mlx.results.listing import in_order
-from pytest_mlx.results.records import Result, Run
+from pytest_mlx.results.records import Past, Result, Run
 
 
 @dataclass(frozen=True)
@@ -24,25 +25,58 @@ class Machine:
     def latest(self) -> Run:
         return self.runs[-1]
 
+    @functools.cached_property
+    def standing(self) -> dict[str, Past]:
+        """Each benchmark's latest result, by id. A run may have selected only a few."""
+        found: dict[str, Past] = {}
+        for run in self.runs:
+            for result_id in run.vanished:
+                found.pop(result_id, None)
+            found.update((result.id, Past(result, run)) for result in run.results)
+        return found
+
+    @functools.cached_property
+    def current(self) -> Run:
+        """The latest run, as if it had every benchmark."""
+        kernels = [run for result, run in self.standing.values() if result.kind == "bandwidth"]
+        judging = max(kernels, key=in_order, default=self.latest).judging
+        return replace(
+            self.latest, results=tuple(one.result for one in self.standing.values()), judging=judging
+        )
+
+    def ages(self, results: Sequence[Result]) -> dict[str, list[str]]:
+        """A column that dates the results of earlier runs, if there are any."""
+        runs = [self.standing[result.id].run for result in results]
+        cells = ["" if run is self.latest else _when(run) for run in runs]
+        return {"Earlier run": cells} if any(cells) else {}
+
 
 def machines(runs: Sequence[Run]) -> list[Machine]:
     """The one that ran last comes first."""
     groups = sorted(by_machine(runs), key=lambda group: in_order(group[-1]), reverse=True)
     labels = _labels([group[-1] for group in groups])
     return [
-        Machine(label, describe(group[-1].hardware), group, build_trends(group))
+        Machine(label, describe(group[-1].hardware), group, sorted(build_trends(group), key=_is_built_in))
         for label, group in zip(labels, groups, strict=True)
     ]
 
 
 def comparison(fleet: list[Machine]) -> dict[str, list[Result | None]]:
-    """For each benchmark, its result in each machine's latest run."""
+    """For each benchmark, its latest result on each machine."""
     rows: dict[str, list[Result | None]] = {}
     for column, machine in enumerate(fleet):
-        for result in filter(findings.is_credible, machine.latest.results):
+        for result in filter(findings.is_credible, machine.current.results):
             if result.kind != "sweep":
                 rows.setdefault(result.id, [None] * len(fleet))[column] = result
     return rows
+
+
+def _is_built_in(trend: Trend) -> bool:
+    return trend.points[-1].result.kind is not None
+
+
+def _when(run: Run) -> str:
+    return ", ".join(filter(None, (findings.moment(run), run.commit and run.commit[:7]))) or "undated"
 
 
 def _labels(runs: list[Run]) -> list[str]:

@@ -5,12 +5,27 @@ const machines = JSON.parse(document.getElementById("data").textContent);
 const sections = [...document.querySelectorAll("section.machine")];
 const chooser = document.getElementById("machine");
 
-function draw(section, name, chart) {
-  const element = section.querySelector(`[data-chart="${name}"]`);
-  element.hidden = !chart;
-  element.nextElementSibling.hidden = Boolean(chart);
-  if (!chart) return;
+// A chart is drawn again when its size changes, as it does when the card beside it comes or goes.
+const charts = new Map();
+const resizing = new ResizeObserver((entries) => {
+  for (const { target, contentRect } of entries) {
+    if (contentRect.width && charts.get(target)) render(target, charts.get(target));
+  }
+});
+
+// A chart with nothing to draw takes its card away.
+function draw(parent, name, chart) {
+  const element = parent.querySelector(`[data-chart="${name}"]`);
+  element.closest("figure").hidden = !chart;
+  charts.set(element, chart);
+  resizing.unobserve(element);
+  resizing.observe(element); // which reports once, before the next paint
+}
+
+function render(element, chart) {
   const layout = {
+    width: element.clientWidth,
+    height: element.clientHeight,
     margin: { l: 8, r: 12, t: 8, b: 8 },
     paper_bgcolor: color("card"),
     plot_bgcolor: color("card"),
@@ -20,7 +35,7 @@ function draw(section, name, chart) {
     hovermode: "closest",
     ...chart.layout,
   };
-  Plotly.react(element, chart.data, layout, { displayModeBar: false, responsive: true });
+  Plotly.react(element, chart.data, layout, { displayModeBar: false });
 }
 
 function describeStep(machine, trend, [start, , seconds, , cause], [, , before]) {
@@ -43,6 +58,10 @@ function showTrend(section, machine) {
   section.querySelector(".steps").replaceChildren(...steps.reverse());
 }
 
+function showScaling(sweep, scaling) {
+  draw(sweep, "scaling", scaling && scalingChart(scaling, sweep.querySelector(".figure")?.value ?? "time"));
+}
+
 function show() {
   const [section, machine] = [sections[chooser.selectedIndex], machines[chooser.selectedIndex]];
   for (const other of sections) other.hidden = other !== section;
@@ -50,6 +69,7 @@ function show() {
   draw(section, "sweep", sweepChart(machine));
   draw(section, "roofline", rooflineChart(machine));
   showTrend(section, machine);
+  section.querySelectorAll(".sweep").forEach((sweep, index) => showScaling(sweep, machine.scalings[index]));
   if (machines.length > 1) {
     const fleet = document.getElementById("fleet");
     fleet.querySelector(".chart").style.height = `${90 + 36 * machines.length}px`;
@@ -59,7 +79,8 @@ function show() {
 
 function connect(section, machine) {
   const benchmark = section.querySelector(".benchmark");
-  const find = (button) => machine.trends.findLastIndex((trend) => trend.id === JSON.parse(button.dataset.id));
+  const idOf = (row) => JSON.parse(row.dataset.id);
+  const find = (button) => machine.trends.findLastIndex((trend) => trend.id === idOf(button.closest("tr")));
   benchmark.addEventListener("change", () => showTrend(section, machine));
   for (const button of section.querySelectorAll("button")) {
     button.addEventListener("click", () => {
@@ -70,8 +91,12 @@ function connect(section, machine) {
   }
   section.querySelector("input")?.addEventListener("input", ({ target }) => {
     for (const row of section.querySelectorAll(".results tbody tr")) {
-      row.hidden = !row.textContent.toLowerCase().includes(target.value.trim().toLowerCase());
+      row.hidden = !`${idOf(row)} ${row.textContent}`.toLowerCase().includes(target.value.trim().toLowerCase());
     }
+    for (const part of section.querySelectorAll(".sweep, .scroll")) part.hidden = !part.querySelector("tbody tr:not([hidden])");
+  });
+  section.querySelectorAll(".sweep").forEach((sweep, index) => {
+    sweep.querySelector(".figure")?.addEventListener("change", () => showScaling(sweep, machine.scalings[index]));
   });
   const first = section.querySelector("tr.bad button") ?? section.querySelector("button");
   if (first) benchmark.selectedIndex = Math.max(0, find(first));

@@ -22,7 +22,7 @@ function costChart({ costs }, chosen) {
     textposition: "inside",
     insidetextanchor: "middle",
     textangle: 0,
-    insidetextfont: { color: "white" },
+    insidetextfont: { color: name === "other" ? color("text") : "white" },
     marker: {
       color: name === "other" ? color("line") : PART_COLORS[index % PART_COLORS.length],
       line: { color: color("card"), width: 1 },
@@ -30,7 +30,7 @@ function costChart({ costs }, chosen) {
     hoverinfo: "text",
     hovertext: bars.map((bar) => `${plain(name)}: ${number(100 * (bar.parts[name] ?? 0))}%<br>of ${plain(bar.total)}`),
   }));
-  const ticktext = bars.map((bar) => plain(short(bar.id.split("::").at(-1))));
+  const ticktext = bars.map((bar) => plain(short(bar.name)));
   return {
     data,
     layout: {
@@ -61,7 +61,7 @@ function workTrendChart({ runs }, trend) {
     data: [{ name: "cost", x, y, hovertext, hoverinfo: "text", mode: "lines+markers", line, cliponaxis: false }],
     layout: {
       showlegend: false,
-      xaxis: axis("run", { dtick: runs.length < 8 ? 1 : undefined }),
+      xaxis: runAxis(runs),
       yaxis: axis("times the first count", { rangemode: "tozero" }),
     },
   };

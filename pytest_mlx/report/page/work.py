@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pytest_mlx.analysis.work import cost_shares, is_steady, weights_for
+from pytest_mlx.report.findings import short_label
 from pytest_mlx.report.work_text import describe_work
 from pytest_mlx.results.records import Past, Result, Run
 
@@ -18,7 +19,8 @@ def cost_bars(results: Sequence[Result], run: Run) -> list[dict[str, Any]]:
             shares = list(cost_shares(result.work, weights_for(result.device, run)).items())
             parts = {name or "waiting": round(share, 4) for name, share in shares[:_NAMED_PARTS]}
             parts["other"] = round(sum(share for _, share in shares[_NAMED_PARTS:]), 4)
-            bars.append({"id": result.id, "total": describe_work(result.work), "parts": parts})
+            total = describe_work(result.work)
+            bars.append({"id": result.id, "name": short_label(result), "total": total, "parts": parts})
     return bars
 
 

@@ -1,0 +1,112 @@
+"""Sweeps: the cases of one parametrized test, or the benchmarks of one group, set side by side."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pytest_mlx.report import findings
+from pytest_mlx.report.formatting import Rate, one_line, rates, significant, time_unit
+from pytest_mlx.results.records import Result
+
+
+class Line(NamedTuple):
+    name: str  # the values of the other parameters
+    points: list[tuple[float, str, Result]]  # the number, its label and the result, by that number
+
+
+class Scaling(NamedTuple):
+    parameter: str
+    lines: list[Line]
+
+
+@dataclass(frozen=True)
+class Sweep:
+    title: str
+    results: list[Result]
+
+    def parameters(self) -> dict[str, list[str]]:
+        """The columns that tell the results apart."""
+        names = dict.fromkeys(name for result in self.results for name in result.parameters)
+        columns = [("test", [(one.test or one.id).split("::", 1)[-1] for one in self.results])]
+        columns += [(name, [one.parameters.get(name, "") for one in self.results]) for name in names]
+        varying = {name: cells for name, cells in columns if len(set(cells)) > 1}
+        if len(set(zip(*varying.values(), strict=True))) < len(self.results):
+            varying["id"] = [one.id.removeprefix(one.test or "") for one in self.results]
+        return {one_line(name): list(map(one_line, cells)) for name, cells in varying.items()}
+
+    def figures(self, time: str = "Time", ratio: str = "Ratio") -> dict[str, list[str]]:
+        """Times in one unit, each over the shortest of them, and rates in one unit."""
+        # A test that failed its own assertions may be fast because it is wrong.
+        shortest = min(
+            one.seconds for one in list(filter(findings.is_credible, self.results)) or self.results
+        )
+        unit, scale = time_unit(shortest)
+        columns = {
+            f"{time} ({unit})": [significant(one.seconds / scale) for one in self.results],
+            ratio: [f"{significant(one.seconds / shortest)}x" for one in self.results],
+        }
+        if rate_unit := self.rate_unit():
+            found = [rate_in(rate_unit, one) for one in self.results]
+            columns[rate_unit] = [rate.number() if rate else "" for rate in found]
+        return columns
+
+    def table(self) -> dict[str, list[str]]:
+        """The figures, and then the other columns of any table of results."""
+        usual = findings.table(self.results)
+        return self.figures() | {name: cells for name, cells in usual.items() if name not in ("Time", "Rate")}
+
+    def rate_unit(self) -> str | None:
+        """The one that is the most telling for most of the results."""
+        first = Counter(rate.unit for one in self.results for rate in rates(one)[:1])
+        return max(first, key=first.__getitem__, default=None)
+
+    def scaling(self) -> Scaling | None:
+        """The results over the numeric parameter that has the most values. None if there is none."""
+        columns = self.parameters()
+        numeric = [name for name, cells in columns.items() if _is_numeric(cells)]
+        if not numeric:
+            return None
+        across = max(numeric, key=lambda name: len(set(columns[name])))
+        lines: dict[str, Line] = {}
+        for row, (label, result) in enumerate(zip(columns.pop(across), self.results, strict=True)):
+            others = [(name, cells[row]) for name, cells in columns.items() if cells[row]]
+            name = ", ".join(f"{name}={text}" if text[0].isdigit() else text for name, text in others)
+            if findings.is_credible(result) and (number := _number(label)) is not None:
+                lines.setdefault(name, Line(name, [])).points.append((number, label, result))
+        for line in lines.values():
+            line.points.sort(key=lambda point: point[0])
+        drawn = any(len(line.points) > 1 for line in lines.values())
+        return Scaling(across, list(lines.values())) if drawn else None
+
+
+def split_sweeps(results: Sequence[Result]) -> tuple[list[Result], list[Sweep]]:
+    """Return the user's benchmarks that stand alone, and the sweeps."""
+    own = [one for one in results if one.kind is None]
+    groups: dict[str, list[Result]] = {}
+    for result in own:
+        if key := result.group or result.test:
+            groups.setdefault(key, []).append(result)
+    sweeps = [Sweep(one_line(key), members) for key, members in groups.items() if len(members) > 1]
+    return [one for one in own if len(groups.get(one.group or one.test or "", ())) < 2], sweeps
+
+
+def rate_in(unit: str, result: Result) -> Rate | None:
+    return next((one for one in rates(result) if one.unit == unit), None)
+
+
+def _is_numeric(labels: list[str]) -> bool:
+    distinct = set(filter(None, labels))
+    numbers = set(map(_number, distinct))
+    return None not in numbers and len(numbers) == len(distinct) > 1
+
+
+def _number(label: str) -> float | None:
+    """A shape such as 64x128 stands for its number of elements."""
+    try:
+        number = math.prod(map(float, label.split("x") if re.fullmatch(r"\d+(x\d+)+", label) else [label]))
+    except ValueError:
+        return None
+    return number if math.isfinite(number) else None
