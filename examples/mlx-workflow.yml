@@ -36,6 +36,8 @@ jobs:
     timeout-minutes: 30
     steps:
       - uses: actions/checkout@v6
+        with:
+          fetch-depth: 2 # a pull request is checked out as a merge commit, whose first parent is the base
       - uses: actions/setup-python@v6
         if: runner.environment == 'github-hosted' # your own Macs need python3, 3.11 or later, on PATH
         with:
@@ -61,8 +63,9 @@ jobs:
           INDEX: ${{ strategy.job-index }}
         run: |
           flags=(--mlx-bench "--mlx-json=$RUNNER_TEMP/mlx/result-$INDEX.json")
+          flags+=("--ignore=$PYTEST_MLX") # pytest-mlx's own tests, if it is a folder in your repository
           if [ -n "$EXPECT" ]; then flags+=("--mlx-expect=$EXPECT"); fi
-          if [ "$GITHUB_EVENT_NAME" = push ]; then flags+=(--mlx-save); fi
+          if [ "$GITHUB_EVENT_NAME" = push ]; then flags+=(--mlx-save); else flags+=("--mlx-against=HEAD^1"); fi
           pytest "${flags[@]}"
       - name: Gather the new run
         if: ${{ !cancelled() && github.event_name == 'push' }}

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import pytest
 
@@ -15,8 +15,10 @@ SUITES = ("on", "off", "only")
 DEVICES = ("auto", "gpu", "cpu")
 FAIL_ON = ("skip", "new", "inconclusive")
 SUITE_ID = "mlx-suite"  # the first part of every built-in benchmark's id
+WORKER_PLUGIN = "mlx-paired-worker"  # registered in each side of a paired run
 DEFAULT_HISTORY = ".mlx-bench"
 DEFAULT_TOLERANCE = 0.05
+DEFAULT_AGAINST_SECONDS = 120.0
 
 _SWITCHES = {
     "bench": "Run the built-in suite, time mlx_benchmark tests, and judge both against profile and history.",
@@ -35,6 +37,9 @@ _FLAGS = {
     "fail-on": ("skip,new,inconclusive", "Also fail on a hardware skip, on no baseline, or on no verdict."),
     "history": ("DIR", f"The folder of saved runs (default: {DEFAULT_HISTORY} in the rootdir)."),
     "tolerance": ("PCT", "The smallest slowdown that counts (default: 5)."),
+    "against": ("REF", "Compare the working tree with its merge base with REF, both measured now, in turns."),
+    "against-python": ("PATH", "The base's interpreter. Alone, it compares two environments on this tree."),
+    "against-time": ("SECONDS", "The most to spend on benchmarks that stay undecided (default: 120)."),
     "json": ("FILE", "Write the result file."),
     "markdown": ("FILE", "Write a Markdown report."),
     "html": ("FILE", "Write a self-contained HTML report."),
@@ -59,6 +64,9 @@ class Options(NamedTuple):
     fail_on: frozenset[str]
     history: Path
     tolerance: float
+    against: str | None
+    against_python: Path | None
+    against_seconds: float
     json: Path | None
     markdown: Path | None
     html: Path | None
@@ -66,6 +74,7 @@ class Options(NamedTuple):
 
 
 _OPTIONS = pytest.StashKey[Options]()
+INITIAL_ENVIRON = pytest.StashKey[dict[str, str]]()  # from before any conftest.py
 
 
 def add_options(parser: pytest.Parser) -> None:
@@ -83,6 +92,10 @@ def get_options(config: pytest.Config) -> Options:
     if _OPTIONS not in config.stash:
         config.stash[_OPTIONS] = _parse(config)
     return config.stash[_OPTIONS]
+
+
+def override_options(config: pytest.Config, **changes: Any) -> None:
+    config.stash[_OPTIONS] = get_options(config)._replace(**changes)
 
 
 def early_tf32(config: pytest.Config) -> bool | None:
@@ -115,6 +128,7 @@ def _parse(config: pytest.Config) -> Options:
         return read(name, lambda text: settings[name].folder / os.path.expanduser(_filled(text)))  # noqa: PTH111
 
     tolerance = read("tolerance", values.parse_percent)
+    against_seconds = read("against-time", values.parse_number)
     return Options(
         bench=switches["bench"],
         save=switches["save"],
@@ -131,6 +145,9 @@ def _parse(config: pytest.Config) -> Options:
         fail_on=read("fail-on", _parse_fail_on) or frozenset(),
         history=path("history") or config.rootpath / DEFAULT_HISTORY,
         tolerance=DEFAULT_TOLERANCE if tolerance is None else tolerance,
+        against=read("against", _filled),
+        against_python=path("against-python"),
+        against_seconds=DEFAULT_AGAINST_SECONDS if against_seconds is None else against_seconds,
         json=path("json"),
         markdown=path("markdown"),
         html=path("html"),

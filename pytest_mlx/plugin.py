@@ -1,9 +1,11 @@
 """The hooks that run in every pytest run. All else is imported once a flag, marker or fixture is used."""
 
+import os
+
 import pytest
 
 from pytest_mlx.bench import fixture
-from pytest_mlx.options import SUITE_ID, add_options, get_options
+from pytest_mlx.options import INITIAL_ENVIRON, SUITE_ID, add_options, get_options
 from pytest_mlx.selection import fixtures
 from pytest_mlx.selection import hooks as selection
 
@@ -13,6 +15,11 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
     # Not through pytest_plugins, for each entry of which pytest searches every installed package.
     for module in (selection, fixtures, fixture):
         pluginmanager.register(module)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    early_config.stash[INITIAL_ENVIRON] = dict(os.environ)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -33,3 +40,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         from pytest_mlx.bench.start import start
 
         start(config)
+    if options.against or options.against_python:
+        from pytest_mlx.paired.start import start_pairing
+
+        start_pairing(config)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from pytest_mlx.analysis.differences import Difference
 from pytest_mlx.analysis.work import WorkChange
-from pytest_mlx.results.records import Anchor
+from pytest_mlx.results.records import Against, Anchor
 
 _MEMORY_SLACK_BYTES = 64 * 1024  # the allocator rounds each buffer up to a page
 _LARGEST_LOG = 100
@@ -47,6 +47,8 @@ class Verdict:
     memory: str | None = None  # "new", "same", "smaller" or "larger"
     baseline_memory_bytes: int | None = None
     work: WorkChange | None = None
+    against: Against | None = None  # set if the baseline is the other side of a paired run
+    reason: str | None = None  # what a reader must know beside that comparison
     # The rest comes only from a history.
     unresolved_runs: int = 0  # inconclusive and over the tolerance, in a row, this one included
     anchor: Anchor | None = None

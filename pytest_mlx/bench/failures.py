@@ -66,7 +66,8 @@ def _verdict_failures(
         title = "slower" if verdict.time == "slower" else "inconclusive (--mlx-fail-on)"
         if _stayed_unresolved(verdict, run.hardware):
             title = f"inconclusive in {verdict.unresolved_runs} runs in a row"
-        yield f"{title}: {describe_change(to_change(verdict.change), benchmark.options.bytes)}"
+        paired = verdict.against is not None
+        yield f"{title}: {describe_change(to_change(verdict.change), benchmark.options.bytes, paired)}"
         yield from (f"  {cause}" for cause in known_slowdown_causes(run.conditions))
     if verdict.work and verdict.fails_on_work:
         yield describe_more_work(verdict.work)
@@ -77,7 +78,8 @@ def _verdict_failures(
     if on_time or verdict.regressed:
         yield f"If this is intended: {accept_command(benchmark.id)}"
     elif verdict.time == "new" and "new" in fail_on and not verdict.accepted_reason:
-        yield "new (--mlx-fail-on): this machine has no baseline for it; --mlx-save adds one"
+        why = verdict.reason or "this machine has no baseline for it; --mlx-save adds one"
+        yield f"new (--mlx-fail-on): {why}"
 
 
 def memory_failure(options: BenchmarkOptions, peak_bytes: int) -> str | None:

@@ -27,10 +27,11 @@ def measure(session: Benchmarking, benchmark: Benchmark) -> Result:
     peak_gbs = benchmark.peak.gbs if benchmark.peak else None
     rates = find_rates(timing.seconds, options.bytes, options.flops, options.tokens, peak_gbs)
     # The other built-in kernels are what the roofline is drawn from.
-    under_roofs = built_in is None or built_in.kind == "operator"
+    under_roofs = (built_in is None or built_in.kind == "operator") and not session.is_side
     roofline = _roofline(benchmark, timing.seconds, rates, ceilings) if under_roofs else Roofline()
     uses_matmul = roofline.ceiling_gflops or (built_in and built_in.kind == "matmul")
     file, line = (None, None) if built_in else recorder.location(benchmark.item)
+    failure = find_failure(benchmark, timing, rates, roofline, verdict, session.options.fail_on, run)
 
     result = Result(
         id=benchmark.id,
@@ -51,7 +52,7 @@ def measure(session: Benchmarking, benchmark: Benchmark) -> Result:
         spread=rounded(timing.spread),
         first_call_seconds=benchmark.first.seconds,
         warmup_seconds=rounded(timing.warmup_seconds),
-        dispatch_seconds=ceilings.dispatch.call_seconds,
+        dispatch_seconds=None if session.is_side else ceilings.dispatch.call_seconds,
         bytes=options.bytes,
         flops=options.flops,
         tokens=options.tokens,
@@ -66,7 +67,7 @@ def measure(session: Benchmarking, benchmark: Benchmark) -> Result:
         work=benchmark.work,
         tolerance=options.tolerance,
         **(_verdict_fields(verdict, run) if verdict else {}),
-        failure=find_failure(benchmark, timing, rates, roofline, verdict, session.options.fail_on, run),
+        failure=None if session.is_side else failure,
     )
     recorder.hold(benchmark.item, benchmark.fixture, result)
     return result
@@ -95,6 +96,8 @@ def _roofline(benchmark: Benchmark, seconds: float, rates: Rates, ceilings: Ceil
 
 def _verdict_fields(verdict: Verdict, run: Run) -> dict[str, Any]:
     reasons = known_slowdown_causes(run.conditions) if verdict.time in ("slower", "inconclusive") else []
+    if verdict.reason:
+        reasons.append(verdict.reason)
     if verdict.accepted_reason:
         reasons.append(f"accepted: {verdict.accepted_reason}")
     return {
@@ -104,6 +107,7 @@ def _verdict_fields(verdict: Verdict, run: Run) -> dict[str, Any]:
         "memory_verdict": verdict.memory,
         "baseline_memory_bytes": verdict.baseline_memory_bytes,
         **work_fields(verdict),
+        "against": verdict.against,
         "anchor": verdict.anchor,
         "acceptances": verdict.acceptances,
     }

@@ -14,7 +14,7 @@ from pytest_mlx.bench.history_judge import HistoryJudge
 from pytest_mlx.bench.recorder import Recorder
 from pytest_mlx.bench.vanished import Collected, Passed
 from pytest_mlx.machine.current import real_machine
-from pytest_mlx.options import SUITE_ID, get_options
+from pytest_mlx.options import SUITE_ID, WORKER_PLUGIN, get_options
 from vllm_mlx.measure.device import Target, default_device_name
 from vllm_mlx.measure.timing import Timing
 
@@ -35,6 +35,8 @@ class Benchmarking:
         tracking = timing and (self.options.bench or self.options.save) and self.options.simulate is None
         self._history_judge = HistoryJudge(self.options, recorder) if tracking else None
         self.judge: Judge = self._history_judge or _no_verdict
+        # A side of a paired run leaves rooflines and gates to the user's own run.
+        self.is_side = config.pluginmanager.has_plugin(WORKER_PLUGIN)
         if self.options.device != "auto":
             config.add_cleanup(functools.partial(mx.set_default_device, mx.default_device()))
             mx.set_default_device(self.target.device)

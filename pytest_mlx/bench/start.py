@@ -12,7 +12,7 @@ from pytest_mlx.compat import pytest_benchmark
 from pytest_mlx.files import check_writable_file, check_writable_folder
 from pytest_mlx.machine.current import benchmark_device, check_no_conflict, real_machine
 from pytest_mlx.machine.description import mlx_problem
-from pytest_mlx.options import Options, get_options
+from pytest_mlx.options import WORKER_PLUGIN, Options, get_options
 
 if TYPE_CHECKING:
     from pytest_mlx.bench.recorder import Recorder
@@ -54,8 +54,9 @@ def is_timing(config: pytest.Config) -> bool:
 
 
 def writes_files(config: pytest.Config) -> bool:
-    """Not an xdist worker, nor any rank of a distributed job but the first, nor a run that runs no test."""
-    helper = hasattr(config, "workerinput") or os.environ.get("MLX_RANK", "").strip() not in ("", "0")
+    """Not a worker, nor any rank of a distributed job but the first, nor a run that runs no test."""
+    worker = hasattr(config, "workerinput") or config.pluginmanager.has_plugin(WORKER_PLUGIN)
+    helper = worker or os.environ.get("MLX_RANK", "").strip() not in ("", "0")
     dry = ("collectonly", "setupplan", "setuponly", "showfixtures", "show_fixtures_per_test")
     return not helper and not any(config.getoption(name, False) for name in dry)
 

@@ -23,6 +23,7 @@ _Body = Callable[[pytest.Item, Any], None]
 class SuiteCollection:
     def __init__(self, config: pytest.Config, session: Benchmarking) -> None:
         self._options = options = get_options(config)
+        self._may_be_empty = session.is_side  # the change may bring the first benchmark
         suite = suite_module.Suite(session)
         pasted = [match[1] for match in map(_PASTED_ID.fullmatch, config.args) if match]
         operators = options.operators or any(name and name.startswith("test_operator") for name in pasted)
@@ -62,7 +63,7 @@ class SuiteCollection:
             outcome = yield
         finally:
             config.args = given
-        if not session.testsfailed and not any(map(is_benchmark, session.items)):
+        if not (session.testsfailed or self._may_be_empty or any(map(is_benchmark, session.items))):
             raise pytest.UsageError(
                 "--mlx-bench would time nothing: no selected test uses mlx_benchmark, "
                 "and the built-in suite is off or deselected"

@@ -16,6 +16,7 @@ _COMMANDS = {
     "hardware": "Describe this machine, or a machine file.",
     "compare": "Compare two result files; exit 1 on a regression.",
     "history": "Show trends, and where each step began.",
+    "bisect": "Find the first commit at which a benchmark is slower.",
     "accept": "Make an intended change the new baseline.",
     "report": "Write an HTML or Markdown report from a history or result files.",
     "export": "Convert results for github-action-benchmark, Bencher or a spreadsheet.",

@@ -51,6 +51,11 @@ def real_machine(config: pytest.Config) -> HardwareInfo:
     return config.stash[_REAL]
 
 
+def reuse_machine(config: pytest.Config, hardware: HardwareInfo) -> None:
+    """Spare a process the probes that another has just run in the same environment."""
+    config.stash[_REAL] = hardware
+
+
 def machine(config: pytest.Config) -> HardwareInfo:
     """The machine that tests are selected for: the simulated one under --mlx-simulate."""
     options = get_options(config)

@@ -142,7 +142,18 @@ def some_of(results: Sequence[Result]) -> str:
 
 
 def sensitivity(run: Run) -> str | None:
-    return verdict_text.describe_sensitivity(one.change for one in run.results if one.change)
+    """Say what the history, or a paired run, was too noisy to show."""
+    by_history = (one.change for one in run.results if one.change and not one.against)
+    undecided = [
+        one.change for one in run.results if one.change and one.against and one.verdict == "inconclusive"
+    ]
+    notes = verdict_text.describe_sensitivity(by_history), verdict_text.describe_undecided(undecided)
+    return " ".join(filter(None, notes)) or None
+
+
+def base(run: Run) -> str | None:
+    """Name the other side, if this is a paired run."""
+    return next((verdict_text.describe_base(one.against) for one in run.results if one.against), None)
 
 
 def differences(run: Run) -> list[str]:

@@ -34,6 +34,8 @@ def _within(lines: Iterator[str], max_bytes: int) -> str:
 def _section(run: Run) -> Iterator[str]:
     yield from (f"## MLX on {_text(describe(run.hardware))}", "")
     yield from (f"**{findings.headline(run)}.**", "")
+    if base := findings.base(run):
+        yield from (_text(base), "")
     for caution in findings.cautions(run):
         yield from (f"> {_text(caution)}", "")
     if problems := findings.problems(run):

@@ -47,6 +47,7 @@ def write_summary(
         reporter.write_line(line, **({colour: True} if colour else {}))
     changed = "; ".join(findings.differences(run))
     for text in (
+        findings.base(run),
         changed and f"changed since the baseline: {changed}",
         work_text.describe_estimates(run),
         findings.cached(run),

@@ -2,12 +2,12 @@
 
 import shlex
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from pytest_mlx.analysis.differences import Difference, condition_differences, version_differences
-from pytest_mlx.analysis.verdicts import TimeChange
+from pytest_mlx.analysis.verdicts import Interval, TimeChange
 from pytest_mlx.report.formatting import duration, percent, signed_percent, significant, size
-from pytest_mlx.results.records import Change, Past, typeable
+from pytest_mlx.results.records import Against, Change, Past, typeable
 
 
 def to_change(change: TimeChange) -> Change:
@@ -33,7 +33,7 @@ def describe_difference(difference: Difference) -> str:
     return f"{difference.name} {difference.before or 'unset'} -> {difference.after or 'unset'}"
 
 
-def describe_interval(change: Change) -> str:
+def describe_interval(change: Change | Interval) -> str:
     """Like "+12.0% (+3.1% to +21.7%)"."""
     return (
         f"{signed_percent(change.estimate)} ({signed_percent(change.low)} to {signed_percent(change.high)})"
@@ -46,22 +46,26 @@ def describe_times(change: Change, median_seconds: float) -> str:
     return f"fastest round {times}" if change.statistic == "fastest" else times
 
 
-def describe_change(change: Change, bytes_per_call: int | None = None) -> str:
+def describe_change(change: Change, bytes_per_call: int | None = None, paired: bool = False) -> str:
     """Return the body of a failure's message."""
 
     def timed(seconds: float) -> str:
         rate = f" ({significant(bytes_per_call / seconds / 1e9)} GB/s)" if bytes_per_call else ""
         return duration(seconds) + rate
 
-    commit = f"commit {change.baseline_commit[:12]}" if change.baseline_commit else "commit unknown"
+    commit = f"commit {change.baseline_commit[:12]}" if change.baseline_commit else None
+    if paired:
+        source = f"{change.baseline_runs} pairs of processes, {commit or 'in the other environment'}"
+    else:
+        runs = f"{change.baseline_runs} saved run{'s' * (change.baseline_runs != 1)}"
+        source = f"{runs}, {commit or 'commit unknown'}"
     lines = [
         f"{signed_percent(change.estimate)} (interval {signed_percent(change.low)} to "
         f"{signed_percent(change.high)}; tolerance {percent(change.tolerance)})",
         "fastest round "
         * (change.statistic == "fastest")
         + f"now {timed(change.baseline_seconds * (1 + change.estimate))}; "
-        f"baseline {timed(change.baseline_seconds)}, "
-        f"from {change.baseline_runs} saved run{'s' * (change.baseline_runs != 1)}, {commit}",
+        f"{'base' if paired else 'baseline'} {timed(change.baseline_seconds)}, from {source}",
         *change.versions,
         *change.conditions,
     ]
@@ -85,6 +89,22 @@ def describe_sensitivity(changes: Iterable[Change]) -> str | None:
         f"For {len(least)} benchmark{'s' * (len(least) != 1)}, this history is too short or too noisy for "
         f"the tolerance: it can show a slowdown of {usual} or more{f' ({most} at worst)' * (most != usual)}. "
         "--mlx-against=REF sees smaller ones."
+    )
+
+
+def describe_base(against: Against) -> str:
+    commit = f"commit {against.commit[:12]}" if against.commit else "this tree"
+    return f"Measured in turns against {commit}{f' under {against.python}' if against.python else ''}."
+
+
+def describe_undecided(changes: Sequence[Change]) -> str | None:
+    """Say what a paired run's inconclusive verdicts leave open."""
+    if not changes:
+        return None
+    return (
+        f"{len(changes)} benchmark{'s' * (len(changes) != 1)} stayed undecided: a slowdown of up to "
+        f"{percent(max(0, *(one.high for one in changes)))} is not ruled out. "
+        "A higher --mlx-against-time narrows that."
     )
 
 

@@ -24,7 +24,7 @@ class Change:
     high: float
     tolerance: float
     baseline_seconds: float
-    baseline_runs: int
+    baseline_runs: int  # in a paired run, the pairs of processes
     baseline_commit: str | None = None
     versions: tuple[str, ...] = ()  # what differs from the baseline, like "MLX 0.32.4 -> 0.32.5"
     conditions: tuple[str, ...] = ()  # likewise for settings, power and load
@@ -41,6 +41,17 @@ class Anchor:
     peak_memory_bytes: int | None = None
     commit: str | None = None
     mlx_version: str | None = None  # method 1 only
+
+
+@dataclass(frozen=True)
+class Against:
+    """The other side of a paired run."""
+
+    commit: str | None = None  # None if it is this tree in another environment
+    versions: dict[str, str] = field(default_factory=dict, hash=False)
+    python: str | None = None  # None if both sides share an environment
+    seconds: float | None = None  # per call
+    ratios: tuple[float, ...] = ()  # this side's time over the other's, one for each pair of processes
 
 
 @dataclass(frozen=True)
@@ -97,6 +108,7 @@ class Result:
     verdict: str | None = None  # "new", "same", "faster", "slower" or "inconclusive"
     reason: str | None = None  # why, where the verdict needs explaining
     change: Change | None = None
+    against: Against | None = None  # set if the verdicts come from a paired run, not from the history
     memory_verdict: str | None = None  # "new", "same", "smaller" or "larger"
     baseline_memory_bytes: int | None = None
     work: Work | None = None

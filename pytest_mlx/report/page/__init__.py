@@ -8,6 +8,7 @@ from plotly.offline import get_plotlyjs
 
 from pytest_mlx.report import findings, formatting, work_text
 from pytest_mlx.report.page import charts
+from pytest_mlx.report.page.changes import changes_plot
 from pytest_mlx.report.page.machines import comparison, machines
 from pytest_mlx.report.sweeps import split_sweeps
 from pytest_mlx.results.records import Run
@@ -16,15 +17,20 @@ from pytest_mlx.results.records import Run
 def render_html(runs: Sequence[Run], warnings: Sequence[str] = ()) -> str:
     fleet = machines(runs)
     environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        loader=jinja2.FunctionLoader(_asset),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
     environment.filters["label"] = findings.label
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    return environment.from_string(_asset("page.html")).render(
+    return environment.get_template("page.html").render(
         machines=fleet,
         comparison=comparison(fleet),
         warnings=warnings,
         data=[charts.chart_data(machine) for machine in fleet],
+        changes_plot=changes_plot,
         findings=findings,
         formatting=formatting,
         work_text=work_text,

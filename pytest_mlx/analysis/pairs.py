@@ -1,0 +1,32 @@
+"""The interval for a change in time, from pairs of processes that were measured in turns.
+
+It is the Tukey-McLaughlin interval for a trimmed mean, with alpha spending: each further pair gets a smaller
+share of the allowed error, so the error rates hold however long one goes on looking.
+"""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+from pytest_mlx.analysis.verdicts import Interval
+from vllm_mlx.student_t import t_quantile
+
+MIN_PAIRS = 4  # the fewest that balance the order and give a usable spread
+# The low end fails tests, so one run in 100 may fail falsely with ten benchmarks, whatever the noise.
+LOW_ERROR = 0.001
+# The high end passes them: a slowdown of twice the tolerance may be missed one time in 40.
+HIGH_ERROR = 0.025
+
+
+def paired_interval(log_ratios: Sequence[float]) -> Interval:
+    """Return the change and its interval, given at least MIN_PAIRS logarithms of one time over the other."""
+    pairs, ordered = len(log_ratios), sorted(log_ratios)
+    trim = (pairs - MIN_PAIRS) // 4  # a busy machine gives long tails
+    kept = ordered[trim : pairs - trim]
+    winsorized = [kept[0]] * trim + kept + [kept[-1]] * trim
+    squares = statistics.variance(winsorized) * (pairs - 1)
+    mean, error = statistics.fmean(kept), math.sqrt(squares / (len(kept) * (len(kept) - 1)))
+
+    share = MIN_PAIRS / (pairs * (pairs + 1))  # from MIN_PAIRS on, these add up to 1
+    below, above = (error * t_quantile(1 - rate * share, len(kept) - 1) for rate in (LOW_ERROR, HIGH_ERROR))
+    return Interval.from_logs(mean, mean - below, mean + above)

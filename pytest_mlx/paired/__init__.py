@@ -1,0 +1,1 @@
+"""Two versions of a project, measured in turns: --mlx-against and bisect."""

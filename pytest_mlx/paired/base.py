@@ -1,0 +1,87 @@
+"""What --mlx-against and --mlx-against-python name, checked before anything is measured."""
+
+import contextlib
+import tomllib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+import pytest
+
+from pytest_mlx.options import Options
+from pytest_mlx.paired.repository import GitError, Repository
+from pytest_mlx.paired.sides import Side, find_interpreter
+from pytest_mlx.results.acceptance import FOLDER, read_acceptance
+from pytest_mlx.results.records import Acceptance, parse_time
+from vllm_mlx.json_file import BadFileError
+
+
+@dataclass(frozen=True)
+class Base:
+    working_tree: Path
+    repository: Repository | None
+    commit: str | None  # None if the base is the working tree in another environment
+    python: str | None
+
+    def side(self, folder: Path) -> Side:
+        """Return the base as a side. A commit is checked out in the folder."""
+        if not (self.repository and self.commit):
+            return Side(f"the base ({self.python})", self.working_tree, self.python)
+        self.repository.check_out(self.commit, tree := folder / self.working_tree.name)
+        return Side(f"the base ({self.commit[:10]})", tree, self.python)
+
+    def modified(self) -> list[str]:
+        return self.repository.modified(self.commit) if self.repository and self.commit else []
+
+    def new_acceptances(self, history: Path) -> Iterator[Acceptance]:
+        """Yield those that came with the change. Once one is merged, it excuses nothing more."""
+        for file in filter(Path.is_file, sorted(history.resolve().glob(f"{FOLDER}/[!.]*"))):
+            with contextlib.suppress(BadFileError):  # the history names it in a warning
+                if self._lacks(acceptance := read_acceptance(file), file):
+                    yield acceptance
+
+    def _lacks(self, acceptance: Acceptance, file: Path) -> bool:
+        repository, commit = self.repository, self.commit or "HEAD"
+        if repository is None:
+            return True
+        if file.is_relative_to(repository.root) and not repository.ignores(file):
+            return file not in repository.files(commit, file.parent)
+        # No commit will ever hold it.
+        return parse_time(acceptance.time) >= datetime.fromisoformat(repository.describe(commit, "%cI"))
+
+
+def find_base(options: Options, rootdir: Path) -> Base:
+    repository = commit = None
+    try:
+        found = Repository.around(rootdir)
+        found.commit("HEAD")
+        repository, commit = found, options.against and found.merge_base(options.against)
+    except GitError as error:
+        if options.against:
+            raise pytest.UsageError(f"--mlx-against: {error}") from None
+    try:
+        python = find_interpreter(options.against_python) if options.against_python else None
+    except ValueError as error:
+        raise pytest.UsageError(f"--mlx-against-python: {error}") from None
+    return Base(repository.root if repository else rootdir.resolve(), repository, commit, python)
+
+
+def changed_requirements(base: Side, change: Side, modified: list[str]) -> list[str]:
+    """Return the files in which the sides ask for different packages."""
+    return [
+        name
+        for name in modified
+        if (file := Path(name)).match("*requirements*.txt")
+        or file.suffix == ".lock"
+        or file.name == "pyproject.toml"
+        if _requirements(base.tree / name) != _requirements(change.tree / name)
+    ]
+
+
+def _requirements(file: Path) -> object:
+    text = file.read_text("utf-8-sig", "replace")
+    with contextlib.suppress(ValueError):
+        if file.name == "pyproject.toml":
+            return tomllib.loads(text).get("project", {}).get("dependencies")
+    return text

@@ -1,0 +1,107 @@
+"""The two sides of a comparison: each one's files, interpreter and pytest command."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_mlx.paired.messages import PROTOCOL
+
+_CHECK = "from pytest_mlx.paired.messages import PROTOCOL; import pytest, mlx.core; print(PROTOCOL)"
+_CHECK_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Side:
+    name: str  # for messages, like "the base (1a2b3c4d5e)"
+    tree: Path
+    python: str | None = None  # an environment of its own
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """The user's pytest command, as it applies to the working tree."""
+
+    working_tree: Path
+    rootdir: Path
+    folder: Path  # the current one
+    arguments: tuple[str, ...]
+    test_paths: Collection[str]  # those of the arguments that name tests
+    environ: Mapping[str, str]  # from before the change's conftest.py, whose settings are not the base's
+    device: str | None = None  # the run's, so that neither side can choose another
+    files: tuple[Path, ...] | None = None  # to collect, whatever -k and -m say; None to obey the arguments
+    suite: bool = False
+    folder_first: bool = False  # on sys.path, as under `python -m pytest`
+
+    def place(self, path: Path, side: Side) -> Path:
+        """Return a side's version of a path. One outside the working tree is shared."""
+        real = path.resolve()
+        inside = real.is_relative_to(self.working_tree)
+        return side.tree / real.relative_to(self.working_tree) if inside else path
+
+    def job(self, side: Side, other: Side, modified: Sequence[str], scratch: Path) -> dict[str, object]:
+        """Return what launch.py and the worker need to know."""
+        files = [file for one in self.files or () if (file := self.place(one, side)).exists()]
+        folders = (folder for path in (self.rootdir / "_", *(self.files or ())) for folder in path.parents)
+        projects = dict.fromkeys(
+            one for one in map(Path.resolve, folders) if one.is_relative_to(self.working_tree)
+        )
+        arguments = [
+            f"--rootdir={self.place(self.rootdir, side)}",
+            f"--override-ini=cache_dir={scratch / 'cache'}",
+            "--capture=no",  # so that a crash leaves its output behind
+            *map(str, files[:1]),  # by which pytest finds its settings, if the user's paths are all new
+            *(self._argument(word, side) for word in self.arguments),
+        ]
+        return {
+            "arguments": arguments,
+            "files": None if self.files is None else list(map(str, files)),
+            "suite": self.suite,
+            "device": self.device,
+            "scratch": str(scratch),
+            "folder_first": self.folder_first,
+            "imports": {
+                "tree": str(side.tree),
+                "working_tree": str(self.working_tree),
+                "projects": list(map(str, projects)),
+                "other_tree": str(other.tree),
+                "modified": list(modified),
+                "own_environment": side.python is not None,
+            },
+        }
+
+    def _argument(self, word: str, side: Side) -> str:
+        """Point a path at the side's own file. If it has none, as of ignored data, the user's is shared."""
+        flag, equals, value = word.partition("=") if word.startswith("-") else ("", "", word)
+        name, colons, rest = value.partition("::")
+        path = self.folder / name
+        if not name or not os.path.exists(path):  # noqa: PTH110 - Path.exists raises on a long -k expression
+            return word
+        own = self.place(path, side)
+        if own.exists() and (self.place(self.folder, side) / name).resolve() == own.resolve():
+            return word
+        return f"{flag}{equals}{own if own.exists() or word in self.test_paths else path}{colons}{rest}"
+
+
+def find_interpreter(given: Path) -> str:
+    """Return an interpreter that can be a side, given it or its environment's folder. Raises ValueError."""
+    python = given / "bin" / "python" if given.is_dir() else given
+    if not python.exists():
+        raise ValueError(f"{python} does not exist")
+    try:
+        done = subprocess.run(
+            [python, "-P", "-c", _CHECK],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_CHECK_SECONDS,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise ValueError(f"{python} does not run: {error}") from None
+    if done.returncode or done.stdout.split()[-1:] != [PROTOCOL.encode()]:
+        cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or "it gave another answer"
+        raise ValueError(
+            f"{python} needs MLX and the same pytest-mlx as {sys.executable}: install them there ({cause})"
+        )
+    return str(python)

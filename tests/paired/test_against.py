@@ -1,0 +1,302 @@
+"""--mlx-against as a user runs it. The benchmarks sleep, so that a busy machine changes no verdict."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import xml.etree.ElementTree as ET
+
+import pytest
+
+from tests.projects import HEADER, QUICK
+
+# No noise comes near the tolerance, and the slowdown is far beyond it.
+AGAINST = ("--mlx-against=main", "--mlx-tolerance=200")
+MODEL = """
+import time
+import mlx.core as mx
+
+def step(x):
+    time.sleep({seconds})
+    return x + 1
+
+def allocate():
+    return mx.ones({size}) + 1
+"""
+FAST, SLOW = MODEL.format(seconds=0.002, size=2**18), MODEL.format(seconds=0.04, size=2**20)
+STEP = f"""{HEADER}
+import model
+
+def test_step(mlx_benchmark):
+    mlx_benchmark(model.step, mx.ones(4096))
+"""
+TESTS = (
+    STEP
+    + """
+@pytest.mark.mlx_benchmark(tolerance=100_000)
+def test_lenient(mlx_benchmark):
+    mlx_benchmark(model.step, mx.ones(4096))
+
+def test_memory(mlx_benchmark):
+    mlx_benchmark(lambda: (time.sleep(0.02), model.allocate()))
+
+def test_chatty(mlx_benchmark):
+    def call():
+        os.write(1, b'["Timed", {"seconds": 1e-9}]\\n\\xff')
+        time.sleep(0.002)
+        return mx.ones(4096) + 1
+    mlx_benchmark(call)
+
+def test_resized(mlx_benchmark):
+    mlx_benchmark(mx.sin, mx.ones(SIZE))
+
+def test_repaired(mlx_benchmark):
+    assert SIZE == 8192, "broken at the base"
+    mlx_benchmark(mx.sin, mx.ones(4096))
+
+def test_enabled(mlx_benchmark):
+    if SIZE == 4096:
+        pytest.skip("not yet")
+    mlx_benchmark(mx.sin, mx.ones(4096))
+"""
+)
+
+
+def state(git):
+    files = {path: path.read_bytes() for path in (git.folder / ".git").rglob("*") if path.is_file()}
+    del files[git.folder / ".git/index"]  # pytest-benchmark's `git describe` refreshes the times in it
+    return (
+        files,
+        git("ls-files", "--stage"),
+        git("--no-optional-locks", "status", "--porcelain"),
+        (git.folder / "lib/src/model.py").read_text(),
+    )
+
+
+def test_every_kind_of_verdict_on_uncommitted_work_in_a_subfolder(
+    project, git, leftovers, tmp_path, monkeypatch
+):
+    git.commit(
+        {"lib/pytest.ini": "[pytest]", "lib/src/model.py": FAST, "lib/test_it.py": TESTS + "SIZE = 4096"}
+    )
+    base = git("rev-parse", "HEAD").strip()
+    git.write({"lib/src/model.py": SLOW, "lib/test_it.py": TESTS + "SIZE = 8192", "lib/test_added.py": STEP})
+    monkeypatch.setenv("PYTHONPATH", str(git.folder / "lib/src"), prepend=os.pathsep)
+    monkeypatch.setenv("GITHUB_ACTIONS", "true")
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(tmp_path / "summary.md"))
+    before = state(git)
+
+    files = (f"--junitxml={tmp_path}/junit.xml", f"--mlx-html={tmp_path}/page.html")
+    run = project.bench(*AGAINST, *files, str(git.folder / "lib"))
+    results = {one["id"].removeprefix("test_it.py::test_"): one for one in run.document["results"]}
+    assert {name: (one["verdict"], one["outcome"]) for name, one in results.items()} == {
+        "step": ("slower", "failed"),
+        "lenient": ("same", "passed"),
+        "memory": ("same", "failed"),
+        "chatty": ("same", "passed"),
+        "resized": ("new", "passed"),
+        "enabled": ("new", "passed"),
+        "test_added.py::test_step": ("new", "passed"),
+    }
+    step, change, against = results["step"], results["step"]["change"], results["step"]["against"]
+    assert 0 < change["low"] < change["estimate"] < change["high"]
+    assert step["seconds"] / against["seconds"] == pytest.approx(1 + change["estimate"])
+    assert (against["commit"], against["versions"]) == (base, run.document["versions"])
+    assert len(against["ratios"]) >= 4
+    assert results["memory"]["memory_verdict"] == "larger"
+    assert "argument 0" in results["resized"]["reason"]
+    assert "not yet" in results["enabled"]["reason"]
+
+    failures = {
+        one.get("name"): one[0].text for one in ET.parse(tmp_path / "junit.xml").iter("testcase") if len(one)
+    }
+    assert set(failures) == {"test_step", "test_memory", "test_repaired"}
+    assert f"pairs of processes, commit {base[:12]}" in failures["test_step"]
+    assert "broken at the base" in failures["test_repaired"]
+    run.stdout.fnmatch_lines(["  pair 4 of at least 4", "::error file=lib/test_it.py,line=7,title=Slower*"])
+    assert (tmp_path / "summary.md").read_text().count(f"in turns against commit {base[:12]}") == 1
+    assert f"in turns against commit {base[:12]}" in (tmp_path / "page.html").read_text(encoding="utf-8")
+    assert state(git) == before
+    assert leftovers() == []
+
+
+def test_only_one_side_runs_at_a_time_in_balanced_order_and_fresh_processes(project, git, tmp_path):
+    source = f"""{HEADER}
+def test_it(mlx_benchmark, pytestconfig):
+    def call():
+        start = time.monotonic()
+        time.sleep(0.025)
+        with open({str(tmp_path / "calls")!r}, "a") as log:
+            print(SIDE, os.getpid(), start, time.monotonic(), file=log)
+        return mx.ones(4096) + 1
+    mlx_benchmark(call)
+"""
+    git.commit({"test_it.py": source + "SIDE = 'B'"})
+    git.write({"test_it.py": source + "SIDE = 'C'"})
+    pairs = len(project.bench(*AGAINST).results["test_it"]["against"]["ratios"])
+    calls = [line.split() for line in (tmp_path / "calls").read_text().splitlines()]
+    moments = [float(moment) for call in calls for moment in call[2:]]
+    assert moments == sorted(moments)
+    processes = list(dict.fromkeys((side, process) for side, process, *_ in calls))
+    assert "".join(side for side, _ in processes) == ("CBBC" * pairs)[: 2 * pairs] + "C"
+    for first, second in zip(processes[0:-1:2], processes[1::2], strict=True):
+        turns = [(side, process) for side, process, *_ in calls if (side, process) in (first, second)]
+        assert turns[-4:] == [first, second, second, first]
+
+
+def test_an_acceptance_holds_until_the_base_has_it_and_the_change_is_saved(project, git):
+    git.commit({"model.py": FAST, "test_it.py": STEP})
+    git.write({"model.py": SLOW})
+    subprocess.run(
+        [sys.executable, "-m", "pytest_mlx", "accept", "test_it.py", "--reason=deeper"], check=True
+    )
+    run = project.bench(*AGAINST, "--mlx-save", "--mlx-fail-on=new")
+    assert (run.ret, run.results["test_step"]["reason"]) == (0, "accepted: deeper")
+    (saved,) = (git.folder / ".mlx-bench").glob("*.json")
+    (result,) = json.loads(saved.read_text())["results"]
+    assert result["seconds"] >= 0.04
+    assert len(result["acceptances"]) == 1
+
+    git.commit({"model.py": FAST})
+    git.write({"model.py": SLOW})
+    assert project.bench(*AGAINST).results["test_step"]["verdict"] == "slower"
+
+
+def test_a_setting_in_the_changes_conftest_does_not_reach_the_base(project, git):
+    model = MODEL.format(seconds="float(__import__('os').environ.get('PAUSE', 0.002))", size=1)
+    git.commit({"model.py": model, "test_it.py": STEP})
+    git.write({"conftest.py": "import os\nos.environ['PAUSE'] = '0.04'", "test_added.py": ""})
+    assert project.bench(*AGAINST, "test_added.py", "test_it.py").results["test_step"]["verdict"] == "slower"
+
+
+def test_what_does_not_fit_twice_takes_turns_by_process(project, git, tmp_path):
+    conftest = f"""
+import os, psutil, pytest
+import mlx.core as mx
+from vllm_mlx.measure.device import Target
+
+Target.free_bytes = lambda self: 2**22
+
+@pytest.fixture
+def weights(pytestconfig):
+    others = [one for one in psutil.Process().parent().children() if one.pid != os.getpid()]
+    with open({str(tmp_path / "others")!r}, "a") as log:
+        print(len(others), file=log)
+    return mx.ones(2**21) + 1
+"""
+    large = "def test_large(mlx_benchmark, weights):\n    mlx_benchmark(lambda: model.step(weights[:4096]))\n"
+    git.commit({"model.py": FAST, "conftest.py": conftest, "test_it.py": STEP + large})
+    git.write({"model.py": SLOW})
+    results = project.bench(*AGAINST).results
+    assert (results["test_step"]["verdict"], results["test_step"].get("reason")) == ("slower", None)
+    assert results["test_large"]["verdict"] == "slower"
+    assert "whole processes took turns" in results["test_large"]["reason"]
+    assert set((tmp_path / "others").read_text().split()[1:-1]) == {"0"}
+
+
+def test_two_environments_on_one_tree_with_the_built_in_suite(project, tmp_path):
+    python = tmp_path / "python"
+    python.write_text(f'#!/bin/sh\nPAUSE=0.04 exec "{sys.executable}" "$@"\n')
+    python.chmod(0o755)
+    project.write("""
+        def test_it(mlx_benchmark):
+            mlx_benchmark(lambda: (time.sleep(float(os.environ.get("PAUSE", 0.002))), mx.ones(4096) + 1))
+    """)
+    flags = ("--mlx-suite=on", "-k", "test_it or dispatch", "--mlx-tolerance=50", "--mlx-against-time=10")
+    results = project.bench(f"--mlx-against-python={python}", *flags).results
+    assert results.pop("test_it")["verdict"] == "faster"
+    assert results
+    assert all(
+        one["against"]["python"] == str(python) and one["against"]["ratios"] for one in results.values()
+    )
+
+
+@pytest.mark.parametrize(
+    ("where", "code", "expected"),
+    [
+        (
+            "import",
+            "import gone",
+            ["*the base (*) stopped*collecting*--mlx-against-python*", "*named 'gone'*"],
+        ),
+        (
+            "call",
+            "print('last words'); os.abort()",
+            ["*the base (*) crashed*test_it.py::test_it*", "*last words*"],
+        ),
+        ("call", "time.sleep(600)", ["*the base (*) gave no answer*test_it.py::test_it*", "*in call"]),
+    ],
+    ids=["not collected", "crash", "hang"],
+)
+def test_a_base_that_does_not_run_is_an_error(project, git, leftovers, where, code, expected):
+    # The child would outlive its worker, and has the temporary folder in its command line.
+    source = f"""{HEADER}
+import subprocess, sys
+subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)", os.getcwd()])
+{code if where == "import" else ""}
+def call():
+    {code}
+def test_it(mlx_benchmark):
+    mlx_benchmark(call)
+"""
+    git.commit({"test_it.py": source})
+    project.write("def test_it(mlx_benchmark):\n    mlx_benchmark(mx.sin, mx.ones(4096))")
+    if "sleep" in code:
+        git.write({"conftest.py": IMPATIENT})
+    run = project.run(*QUICK, *AGAINST)
+    assert run.ret == pytest.ExitCode.USAGE_ERROR
+    run.stderr.fnmatch_lines(expected)
+    assert leftovers() == []
+
+
+# Cuts the wait for the base once it has started, however slowly.
+IMPATIENT = """
+from pytest_mlx.paired.process import WorkerProcess
+
+def ask(self, command, ask=WorkerProcess.ask):
+    if "base" in self.side.name:
+        self._patience_seconds = 3
+    return ask(self, command)
+
+WorkerProcess.ask = ask
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
+def test_an_interrupted_run_leaves_nothing(project, git, leftovers, tmp_path, number):
+    stuck = f"open({str(tmp_path / 'started')!r}, 'w').close(), time.sleep(600)"
+    git.commit({"test_it.py": f"{HEADER}def test_it(mlx_benchmark):\n    {stuck}"})
+    command = [sys.executable, "-m", "pytest", *QUICK, *AGAINST]
+    # A shell's background job inherits an ignored SIGINT.
+    with subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as run:
+        while run.poll() is None and not (tmp_path / "started").exists():
+            time.sleep(0.1)
+        run.send_signal(number)
+        assert run.wait(60) == pytest.ExitCode.INTERRUPTED
+    assert leftovers() == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ((*QUICK, "--mlx-against=mian"), "--mlx-against: git knows no commit, branch or tag 'mian'"),
+        ((*QUICK, "--mlx-against-python=no/python"), "--mlx-against-python: */no/python does not exist"),
+        (
+            (*QUICK, "--mlx-against-python=false"),
+            "--mlx-against-python: */false needs MLX and the same pytest-mlx*",
+        ),
+        (("--mlx-against=main",), "--mlx-against needs --mlx-bench*"),
+        (("--mlx-bench", "--mlx-against=main", "--mlx-suite=only"), "--mlx-against has nothing to compare*"),
+    ],
+)
+def test_bad_input_is_one_line_before_anything_runs(project, git, flags, expected):
+    git.commit(
+        {"model.py": "open('ran', 'w')", "test_it.py": "def test_it(mlx_benchmark):\n    import model"}
+    )
+    run = project.run(*flags)
+    assert run.ret == pytest.ExitCode.USAGE_ERROR
+    assert len(run.stderr.str().strip().splitlines()) == 1
+    run.stderr.fnmatch_lines([f"ERROR: {expected}"])
+    assert not (git.folder / "ran").exists()

@@ -1,0 +1,34 @@
+from pytest_mlx.cli import main
+from tests.paired.test_against import FAST, SLOW, STEP
+
+SETTINGS = "[pytest]\nmlx_tolerance = 200\naddopts = --benchmark-max-time=0.02\n"
+
+
+def test_it_steps_over_a_commit_that_does_not_run_and_names_the_first_slow_one(git, leftovers, capsys):
+    git.commit({"pytest.ini": SETTINGS, "model.py": FAST, "test_it.py": STEP})
+    git("tag", "good")
+    git.commit({"model.py": "not Python at all"}, "Break it")
+    git.commit({"model.py": FAST}, "Mend it")
+    culprit = git.commit({"model.py": SLOW}, "Slow it")
+    git.commit({"README": ""}, "Describe it")
+    git.write({"model.py": "uncommitted, and not Python either"})
+
+    assert main(["bisect", "good", "main", "-k", "step"]) == 0
+    assert capsys.readouterr().out.endswith(f"The first slow commit is {culprit[:7]} Slow it\n")
+    assert git("status", "--porcelain") == " M model.py\n"
+    assert leftovers() == []
+
+
+def test_it_gives_a_range_when_it_cannot_tell(git, capsys):
+    good = git.commit({"pytest.ini": SETTINGS, "model.py": FAST, "test_it.py": STEP})
+    broken = git.commit({"model.py": "not Python at all"}, "Break it")
+    slow = git.commit({"model.py": SLOW}, "Mend it")
+    assert main(["bisect", good, "HEAD", "-k", "step"]) == 1
+    output = capsys.readouterr().out
+    assert f"skipped: commit {broken[:10]} stopped" in output
+    assert output.endswith(f"told apart:\n  {broken[:7]} Break it\n  {slow[:7]} Mend it\n")
+
+    assert main(["bisect", good, "HEAD", "-k", "nothing"]) == 2
+    assert "-k selects no benchmark" in capsys.readouterr().err
+    assert main(["bisect", "HEAD", good, "-k", "step"]) == 2
+    assert "does not come before" in capsys.readouterr().err

@@ -1,0 +1,71 @@
+import pytest
+
+from pytest_mlx.paired.repository import GitError, Repository
+from tests.paired.conftest import Git
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_checkout_is_whole_and_changes_nothing_in_the_repository(git, tmp_path):
+    (tmp_path / "library").mkdir()
+    library = Git(tmp_path / "library")
+    library.commit({"inner.py": "old"})
+    git("-c", "protocol.file.allow=always", "submodule", "add", library.folder, "third party")
+    base = git.commit({"tests/é.py": "old", "src/a.py": "old", ".gitattributes": "tests export-ignore\n"})
+    git.commit({"src/a.py": "new"})
+    git("config", "core.splitIndex", "true")
+    git("sparse-checkout", "set", "--skip-checks", "src", "third party")
+    git.write({"src/a.py": "edited", "third party/inner.py": "edited"})
+    before = contents(git.folder)
+
+    repository = Repository.around(git.folder / "src")
+    repository.check_out(base, tmp_path / "base")
+    assert "src/a.py" in repository.modified(base)
+    sources = {
+        name: text for name, text in contents(tmp_path / "base").items() if not name.startswith(".git")
+    }
+    assert sources == dict.fromkeys(["tests/é.py", "src/a.py", "third party/inner.py"], b"old")
+    assert contents(git.folder) == before
+
+
+def test_the_base_is_where_the_branches_parted(git):
+    fork = git.commit()
+    git.commit({"later": ""})
+    git("switch", "--create", "change", fork)
+    git.commit({"mine": ""})
+    assert Repository(git.folder).merge_base("main") == fork
+
+
+def test_a_shallow_clone_is_told_what_to_fetch_and_that_works(git, tmp_path):
+    fork = git.commit()
+    git("switch", "--create", "change")
+    git.commit({"mine": ""})
+    git("clone", "--depth=1", "--branch=change", git.folder.as_uri(), tmp_path / "clone")
+    clone = Repository(tmp_path / "clone")
+    with pytest.raises(GitError, match=r"'origin/main' is not in this shallow clone\. Run `git fetch"):
+        clone.merge_base("origin/main")
+    clone.git("fetch", "--depth=1", "origin", "main:refs/remotes/origin/main")
+    with pytest.raises(GitError, match="did you mean origin/main"):
+        clone.merge_base("main")
+    with pytest.raises(GitError, match="the merge base with 'origin/main' is not in this shallow") as error:
+        clone.merge_base("origin/main")
+    clone.git(*str(error.value).split("`")[1].replace("'", "").split()[1:])
+    assert clone.merge_base("origin/main") == fork
+
+
+@pytest.mark.parametrize("ref", ["nowhere", "--help", "HEAD..HEAD", "two\nlines", "HEAD:.gitignore"])
+def test_an_unknown_ref_is_one_line(git, ref):
+    git.commit()
+    with pytest.raises(GitError, match=r"\Agit knows no commit, branch or tag .*\Z"):
+        Repository(git.folder).merge_base(ref)
+
+
+def test_without_git_or_a_repository(tmp_path, monkeypatch):
+    monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(tmp_path.parent))
+    with pytest.raises(GitError, match=r"\Aneeds a git repository at .*\Z"):
+        Repository.around(tmp_path)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(GitError, match="git is not installed"):
+        Repository.around(tmp_path)
