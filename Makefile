@@ -28,8 +28,9 @@ test-lowest: | $(BIN)/uv
 	$(VENV)/lowest/bin/pytest --ignore=tests/runtime --ignore=tests/serving \
 		--ignore=tests/workflows/test_lint.py --ignore=tests/report/test_page.py $(ARGS)
 
-test-readme:
+test-readme: $(VENV)/.dev-$(BACKEND)
 	PYTHON=$(PYTHON) .ci/readme-commands
+	$(BIN)/pytest tests/workflows/with_install.py
 
 lint: $(VENV)/.dev-$(BACKEND)
 	$(BIN)/ruff check .

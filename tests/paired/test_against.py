@@ -10,6 +10,8 @@ import xml.etree.ElementTree as ET
 
 import pytest
 
+from pytest_mlx.paired.base import Base
+from pytest_mlx.paired.repository import Repository
 from tests.projects import HEADER, QUICK
 
 # No noise comes near the tolerance, and the slowdown is far beyond it.
@@ -24,10 +26,20 @@ def step(x):
 
 def allocate():
     return mx.ones({size}) + 1
+
+def promote(x):
+    x = x.astype(mx.{dtype})
+    return x[:8] @ x
+
+def repeat(x):
+    for _ in range({steps}):
+        x = x + 1
+    return x
 """
-FAST, SLOW = MODEL.format(seconds=0.002, size=2**18), MODEL.format(seconds=0.04, size=2**20)
+FAST = MODEL.format(seconds=0.002, size=2**18, dtype="float16", steps=1)
+SLOW = MODEL.format(seconds=0.03, size=2**20, dtype="float32", steps=100)
 STEP = f"""{HEADER}
-import model
+import model, random, unittest
 
 def test_step(mlx_benchmark):
     mlx_benchmark(model.step, mx.ones(4096))
@@ -60,6 +72,37 @@ def test_enabled(mlx_benchmark):
     if SIZE == 4096:
         pytest.skip("not yet")
     mlx_benchmark(mx.sin, mx.ones(4096))
+
+def test_setting(mlx_benchmark):
+    mlx_benchmark(lambda: (time.sleep(float(os.environ.get("PAUSE", 0.002))), mx.ones(4096) + 1))
+
+def test_flags(mlx_benchmark):
+    mlx_benchmark.configure(workload={"tf32": os.environ["MLX_ENABLE_TF32"], "seeded": random.random()})
+    mlx_benchmark(steady, mx.ones(4096))
+
+def test_promoted(mlx_benchmark):
+    mlx_benchmark(lambda x: model.promote(model.step(x)), mx.ones((256, 256), mx.float16))
+
+def test_harmless(mlx_benchmark):
+    mlx_benchmark(lambda x: (time.sleep(0.03), model.repeat(x)), mx.ones(16))
+
+def test_named(mlx_benchmark):
+    async def awaited(x):
+        return model.step(x)
+    parts = {"steady": steady, "awaited": awaited}
+    for name in ("removed", "steady", "awaited") if SIZE == 4096 else ("awaited", "added", "steady"):
+        mlx_benchmark.named(name)(parts.get(name, steady), mx.ones(4096))
+
+@pytest.mark.mlx_benchmark
+class TestCase(unittest.TestCase):
+    def test_parts(self):
+        for fn in (model.step, steady):
+            with self.subTest(fn=fn):
+                self.mlx_benchmark(fn, mx.ones(4096))
+
+def steady(x):
+    time.sleep(0.002)
+    return x + 1
 """
 )
 
@@ -83,6 +126,8 @@ def test_every_kind_of_verdict_on_uncommitted_work_in_a_subfolder(
     )
     base = git("rev-parse", "HEAD").strip()
     git.write({"lib/src/model.py": SLOW, "lib/test_it.py": TESTS + "SIZE = 8192", "lib/test_added.py": STEP})
+    git.write({"lib/conftest.py": "import os\nos.environ['PAUSE'] = '0.03'"})
+    git.write({"lib/pytest.ini": "[pytest]\nmlx_tf32 = on\nmlx_isolate = true"})
     monkeypatch.setenv("PYTHONPATH", str(git.folder / "lib/src"), prepend=os.pathsep)
     monkeypatch.setenv("GITHUB_ACTIONS", "true")
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(tmp_path / "summary.md"))
@@ -99,6 +144,15 @@ def test_every_kind_of_verdict_on_uncommitted_work_in_a_subfolder(
         "resized": ("new", "passed"),
         "enabled": ("new", "passed"),
         "test_added.py::test_step": ("new", "passed"),
+        "setting": ("slower", "failed"),  # the change's conftest.py does not reach the base
+        "flags": ("same", "passed"),  # but its options for measuring do
+        "promoted": ("slower", "failed"),
+        "harmless": ("same", "passed"),
+        "named::awaited": ("slower", "failed"),
+        "named::added": ("new", "passed"),
+        "named::steady": ("same", "passed"),
+        "test_it.py::TestCase::test_parts::fn=step": ("slower", "failed"),
+        "test_it.py::TestCase::test_parts::fn=steady": ("same", "passed"),
     }
     step, change, against = results["step"], results["step"]["change"], results["step"]["against"]
     assert 0 < change["low"] < change["estimate"] < change["high"]
@@ -108,11 +162,15 @@ def test_every_kind_of_verdict_on_uncommitted_work_in_a_subfolder(
     assert results["memory"]["memory_verdict"] == "larger"
     assert "argument 0" in results["resized"]["reason"]
     assert "not yet" in results["enabled"]["reason"]
+    work = {name: results[name]["work_verdict"] for name in ("step", "harmless", "resized")}
+    assert work == {"step": "same", "harmless": "more", "resized": "new"}
+    assert "the work is the same" in step["work_reason"]
 
     failures = {
         one.get("name"): one[0].text for one in ET.parse(tmp_path / "junit.xml").iter("testcase") if len(one)
     }
-    assert set(failures) == {"test_step", "test_memory", "test_repaired"}
+    assert "Matmul now runs in float32, was float16" in failures["test_promoted"]
+    assert "peak memory is larger" in failures["test_memory"]
     assert f"pairs of processes, commit {base[:12]}" in failures["test_step"]
     assert "broken at the base" in failures["test_repaired"]
     run.stdout.fnmatch_lines(["  pair 4 of at least 4", "::error file=lib/test_it.py,line=7,title=Slower*"])
@@ -120,30 +178,6 @@ def test_every_kind_of_verdict_on_uncommitted_work_in_a_subfolder(
     assert f"in turns against commit {base[:12]}" in (tmp_path / "page.html").read_text(encoding="utf-8")
     assert state(git) == before
     assert leftovers() == []
-
-
-def test_only_one_side_runs_at_a_time_in_balanced_order_and_fresh_processes(project, git, tmp_path):
-    source = f"""{HEADER}
-def test_it(mlx_benchmark, pytestconfig):
-    def call():
-        start = time.monotonic()
-        time.sleep(0.025)
-        with open({str(tmp_path / "calls")!r}, "a") as log:
-            print(SIDE, os.getpid(), start, time.monotonic(), file=log)
-        return mx.ones(4096) + 1
-    mlx_benchmark(call)
-"""
-    git.commit({"test_it.py": source + "SIDE = 'B'"})
-    git.write({"test_it.py": source + "SIDE = 'C'"})
-    pairs = len(project.bench(*AGAINST).results["test_it"]["against"]["ratios"])
-    calls = [line.split() for line in (tmp_path / "calls").read_text().splitlines()]
-    moments = [float(moment) for call in calls for moment in call[2:]]
-    assert moments == sorted(moments)
-    processes = list(dict.fromkeys((side, process) for side, process, *_ in calls))
-    assert "".join(side for side, _ in processes) == ("CBBC" * pairs)[: 2 * pairs] + "C"
-    for first, second in zip(processes[0:-1:2], processes[1::2], strict=True):
-        turns = [(side, process) for side, process, *_ in calls if (side, process) in (first, second)]
-        assert turns[-4:] == [first, second, second, first]
 
 
 def test_an_acceptance_holds_until_the_base_has_it_and_the_change_is_saved(project, git):
@@ -156,19 +190,11 @@ def test_an_acceptance_holds_until_the_base_has_it_and_the_change_is_saved(proje
     assert (run.ret, run.results["test_step"]["reason"]) == (0, "accepted: deeper")
     (saved,) = (git.folder / ".mlx-bench").glob("*.json")
     (result,) = json.loads(saved.read_text())["results"]
-    assert result["seconds"] >= 0.04
+    assert result["seconds"] >= 0.03
     assert len(result["acceptances"]) == 1
 
-    git.commit({"model.py": FAST})
-    git.write({"model.py": SLOW})
-    assert project.bench(*AGAINST).results["test_step"]["verdict"] == "slower"
-
-
-def test_a_setting_in_the_changes_conftest_does_not_reach_the_base(project, git):
-    model = MODEL.format(seconds="float(__import__('os').environ.get('PAUSE', 0.002))", size=1)
-    git.commit({"model.py": model, "test_it.py": STEP})
-    git.write({"conftest.py": "import os\nos.environ['PAUSE'] = '0.04'", "test_added.py": ""})
-    assert project.bench(*AGAINST, "test_added.py", "test_it.py").results["test_step"]["verdict"] == "slower"
+    merged = Base(git.folder, Repository(git.folder), git.commit(), None)
+    assert list(merged.new_acceptances(git.folder / ".mlx-bench")) == []
 
 
 def test_what_does_not_fit_twice_takes_turns_by_process(project, git, tmp_path):
@@ -196,21 +222,35 @@ def weights(pytestconfig):
     assert set((tmp_path / "others").read_text().split()[1:-1]) == {"0"}
 
 
-def test_two_environments_on_one_tree_with_the_built_in_suite(project, tmp_path):
+def test_two_environments_take_turns_in_balanced_order_and_fresh_processes(project, tmp_path):
     python = tmp_path / "python"
-    python.write_text(f'#!/bin/sh\nPAUSE=0.04 exec "{sys.executable}" "$@"\n')
+    python.write_text(f'#!/bin/sh\nSIDE=B exec "{sys.executable}" "$@"\n')
     python.chmod(0o755)
-    project.write("""
+    project.write(f"""
         def test_it(mlx_benchmark):
-            mlx_benchmark(lambda: (time.sleep(float(os.environ.get("PAUSE", 0.002))), mx.ones(4096) + 1))
+            def call():
+                start = time.monotonic()
+                time.sleep(0.025)
+                with open({str(tmp_path / "calls")!r}, "a") as log:
+                    print(os.environ.get("SIDE", "C"), os.getpid(), start, time.monotonic(), file=log)
+                return mx.ones(4096) + 1
+            mlx_benchmark(call)
     """)
-    flags = ("--mlx-suite=on", "-k", "test_it or dispatch", "--mlx-tolerance=50", "--mlx-against-time=10")
-    results = project.bench(f"--mlx-against-python={python}", *flags).results
-    assert results.pop("test_it")["verdict"] == "faster"
-    assert results
-    assert all(
-        one["against"]["python"] == str(python) and one["against"]["ratios"] for one in results.values()
-    )
+    suite = ("--mlx-suite=on", "--mlx-operators", "-k", "test_it or rms_norm", "--mlx-against-time=0")
+    results = project.bench(f"--mlx-against-python={python}", "--mlx-tolerance=10000", *suite).results
+    assert any(name.startswith("test_operator") for name in results)
+    for one in results.values():
+        assert (one["against"]["python"], len(one["against"]["ratios"])) == (str(python), 4)
+        assert one["work_verdict"] == "same"
+
+    calls = [line.split() for line in (tmp_path / "calls").read_text().splitlines()]
+    moments = [float(moment) for call in calls for moment in call[2:]]
+    assert moments == sorted(moments)
+    processes = list(dict.fromkeys((side, process) for side, process, *_ in calls))
+    assert "".join(side for side, _ in processes) == "CBBCCBBC" + "C"  # the last is the user's own
+    for first, second in zip(processes[0:-1:2], processes[1::2], strict=True):
+        turns = [(side, process) for side, process, *_ in calls if (side, process) in (first, second)]
+        assert turns[-4:] == [first, second, second, first]
 
 
 @pytest.mark.parametrize(
@@ -257,7 +297,7 @@ from pytest_mlx.paired.process import WorkerProcess
 
 def ask(self, command, ask=WorkerProcess.ask):
     if "base" in self.side.name:
-        self._patience_seconds = 3
+        self._patience_seconds = 2
     return ask(self, command)
 
 WorkerProcess.ask = ask

@@ -10,7 +10,6 @@ def test_it_steps_over_a_commit_that_does_not_run_and_names_the_first_slow_one(g
     git.commit({"model.py": "not Python at all"}, "Break it")
     git.commit({"model.py": FAST}, "Mend it")
     culprit = git.commit({"model.py": SLOW}, "Slow it")
-    git.commit({"README": ""}, "Describe it")
     git.write({"model.py": "uncommitted, and not Python either"})
 
     assert main(["bisect", "good", "main", "-k", "step"]) == 0

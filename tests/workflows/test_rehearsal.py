@@ -1,7 +1,7 @@
 """The shell steps of the users' workflow, run for real against a local git remote.
 
-Checkouts are shallow clones, of a merge commit for a pull request, and artifacts are folders. Only one test
-runs the Install step: in the others, the tests' environment stands in.
+Checkouts are shallow clones, of a merge commit for a pull request, and artifacts are folders. The tests'
+environment stands in for the Install step, which with_install.py runs.
 """
 
 import json
@@ -171,25 +171,6 @@ def test_saved_runs_then_a_slowdown_an_acceptance_and_a_pass(project, tmp_path):
     assert project.job("bench", "heavier", tmp_path / "accepted") == []
     (result,) = json.loads((tmp_path / "accepted/result-0.json").read_text())["results"]
     assert (result["outcome"], result["reason"]) == ("passed", "accepted: a deeper model")
-
-
-def test_a_pull_request_with_every_step_as_written(project, tmp_path):
-    probe = [
-        sys.executable,
-        "-m",
-        "pip",
-        "download",
-        "--no-deps",
-        "--retries=0",
-        f"--dest={tmp_path}",
-        "iniconfig",
-    ]
-    if subprocess.run(probe, capture_output=True).returncode:
-        pytest.skip("needs pip and a package index")
-    project.commit("heavier", SLOW)
-    assert project.job("bench", "heavier", tmp_path / "slow", install=True) == ["Test and benchmark"]
-    assert "collected 1 item" in project.log
-    assert "\n::error file=test_model.py,line=7,title=Slower" in project.log
 
 
 def test_saving_survives_a_refused_push_and_a_rerun(project, tmp_path):
