@@ -8,12 +8,13 @@ from mlx_lm.utils import maybe_set_recommended_wired_limit
 from vllm.logger import init_logger
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
-from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
+from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, DraftTokenIds, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from vllm_mlx.attention import MLXAttentionBackend
 from vllm_mlx.distributed import MLXCommunicator
 from vllm_mlx.hardware.info import GIB
+from vllm_mlx.runtime.drafting import NgramDrafter
 from vllm_mlx.runtime.layout import Layout
 from vllm_mlx.runtime.memory import Budget
 from vllm_mlx.runtime.model import ServedModel, prepare, run_one_token
@@ -21,7 +22,7 @@ from vllm_mlx.runtime.pool import BlockPool
 from vllm_mlx.runtime.runner import Runner
 from vllm_mlx.runtime.sampler import SamplerSettings
 from vllm_mlx.runtime.sharding import shard
-from vllm_mlx.serving import kv_cache
+from vllm_mlx.serving import kv_cache, speculation
 from vllm_mlx.serving.budget import plan_budget
 from vllm_mlx.serving.checkpoint import load_checkpoint, warn_of_an_ignored_window
 from vllm_mlx.serving.outputs import PendingOutput
@@ -36,6 +37,7 @@ class MLXWorker(WorkerBase):
 
     _communicator: MLXCommunicator | None
     _model: ServedModel
+    _drafter: NgramDrafter | None
     _layout: Layout
     _budget: Budget
     _blocks: int
@@ -58,6 +60,7 @@ class MLXWorker(WorkerBase):
             shard(module, self._communicator.group)
         self._model = prepare(module)
         warn_of_an_ignored_window(self.model_config, self._model)
+        self._drafter = speculation.make_drafter(self.vllm_config, self._model)
         self._layout = kv_cache.plan_layout(self.vllm_config, self._model)
         device = "GPU" if mx.default_device() == mx.gpu else "CPU"
         logger.info("MLX holds %.2f GiB of weights on the %s.", self._model.weight_bytes / GIB, device)
@@ -88,7 +91,15 @@ class MLXWorker(WorkerBase):
             report_logits=options.logprobs_mode.endswith("logits"),
             masked_tokens=tuple(options.masked_token_ids or ()),
         )
-        self._runner = Runner(self._model, pool, self._budget.workspace, settings, self._seed)
+        self._runner = Runner(
+            self._model,
+            pool,
+            self._budget.workspace,
+            settings,
+            self._seed,
+            self._drafter,
+            options.max_model_len,
+        )
         # Left alone, MLX keeps freed buffers of every size until it has all the memory of the machine.
         mx.set_cache_limit(self._budget.spare_buffers)
 
@@ -105,17 +116,13 @@ class MLXWorker(WorkerBase):
         if not scheduler_output.total_num_scheduled_tokens:
             return EMPTY_MODEL_RUNNER_OUTPUT
         self._scheduled = list(scheduler_output.num_scheduled_tokens)
-        self._runner.forward(scheduler_output.num_scheduled_tokens)
+        self._runner.forward(*speculation.split_counts(self.vllm_config, scheduler_output))
         if scheduler_output.has_structured_output_requests:
             self._runner.start_forward()
         return None
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> PendingOutput | ModelRunnerOutput:
-        masks = None
-        if grammar_output is not None:
-            masks = dict(
-                zip(grammar_output.structured_output_request_ids, grammar_output.grammar_bitmask, strict=True)
-            )
+        masks = speculation.masks_by_request(self.vllm_config, grammar_output)
         return PendingOutput(self._runner.sample(masks), self._scheduled)
 
     def _update_sequences(self, step: SchedulerOutput) -> None:
@@ -152,8 +159,11 @@ class MLXWorker(WorkerBase):
     def get_model(self) -> Any:
         return self._model.module
 
-    def take_draft_token_ids(self) -> None:
-        """Speculative decoding is refused at start."""
+    def take_draft_token_ids(self) -> DraftTokenIds:
+        """With asynchronous scheduling, a grammar asks for the drafts of the step that is under way."""
+        drafts = self._runner.drafts if self.scheduler_config.async_scheduling else self._runner.next_drafts()
+        # Copies: vLLM pads and cuts them in place.
+        return DraftTokenIds(list(drafts), [list(draft) for draft in drafts.values()])
 
     def reset_encoder_cache(self) -> None:
         """There is no encoder."""

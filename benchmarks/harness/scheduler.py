@@ -2,7 +2,7 @@
 
 It has chunked prefill, a prefix cache that can be hit in the step that fills it, preemption, and one step of
 lookahead. It frees blocks that leave a window, and keeps a recurrent state at the end of each chunk. It
-caches prompts only, and requests end by length only.
+reserves blocks for drafts if the runner has a drafter. It caches prompts only, and requests end by length only.
 """
 
 from collections import OrderedDict, deque
@@ -83,11 +83,13 @@ class Scheduler:
         self.blocks = Blocks(count)
         self.hit_tokens = 0
         self.preemptions = 0
+        self.drafted = self.accepted = 0
         self._step_tokens = step_tokens
         self._waiting = deque()
         self._running = {}
         self._unwritten = set()
         self._unread = None
+        self._slots = {}
 
     def generate(self, requests):
         self.submit(requests)
@@ -103,7 +105,7 @@ class Scheduler:
         counts = self._schedule()
         queued = None
         if counts:
-            self.runner.forward(counts)
+            self.runner.forward(counts, self._slots)
             output = self.runner.sample()
             queued = output, [self._running[row].request for row in output.rows]
         self._read()
@@ -119,18 +121,26 @@ class Scheduler:
     def _read(self):
         if self._unread:
             output, requests = self._unread
-            for request, token in zip(requests, output.tokens(), strict=True):
-                request.output.append(token)
+            for request, tokens in zip(requests, output.tokens(), strict=True):
+                request.output += tokens[: request.max_tokens - len(request.output)]
+            self.drafted += sum(map(len, output.drafts))
+            self.accepted += sum(len(tokens) - 1 for tokens in output.tokens())
         self._unread = None
 
     def _schedule(self):
         self._unwritten.clear()
+        self._slots.clear()
+        if self._unread and self._unread[0].drafts:
+            self.runner.next_drafts()  # waits until the sequences have their lengths
         for sequence, running in list(self._running.items()):
-            if sequence.output_length == running.request.max_tokens:
+            if sequence.output_length >= running.request.max_tokens:
                 self._retire(sequence)
         counts, budget, preemptions = {}, self._step_tokens, self.preemptions
         for sequence in list(self._running):
             count = self._chunk(sequence, budget)
+            drafter = self.runner.drafter
+            if drafter and sequence.num_computed_tokens + count == sequence.length:
+                self._slots[sequence.id] = drafter.tokens
             while count and sequence in self._running and not self._grow(sequence, count):
                 self._preempt(next(reversed(self._running)))
             if count and sequence in self._running:
@@ -203,8 +213,8 @@ class Scheduler:
 
     def _grow(self, sequence, count):
         running, size, start = self._running[sequence], self.layout.block_size, sequence.num_computed_tokens
-        missing = -(-(start + count) // size) - len(running.tables[0])
-        if missing:
+        missing = -(-(start + count + self._slots.get(sequence.id, 0)) // size) - len(running.tables[0])
+        if missing > 0:
             self._free_passed_blocks(running, start)
             wanted = [1 if group.recurrent else missing for group in self.layout.groups]
             if sum(wanted) > len(self.blocks.free):

@@ -105,7 +105,7 @@ def test_a_token_that_runs_twice_enters_a_recurrent_state_once():
     add("longer", [*tokens, 7], [3, 5], [2, 6], computed=16)
     runner.forward({"same": 16, "longer": 1})
     expected = [module(mx.array([row]))[0, -1] for row in ([*tokens, 7], tokens)]
-    assert mx.allclose(runner._logits, mx.stack(expected), atol=1e-2)
+    assert mx.allclose(runner._logits[:, 0], mx.stack(expected), atol=1e-2)
 
 
 @pytest.mark.parametrize("family", ["gemma3-window", "qwen3.5"])

@@ -101,5 +101,5 @@ class Penalties:
         logits = mx.where(logits > 0, logits / factor, logits * factor)
         return logits - self._frequency * self._counts - self._presence * in_output
 
-    def count(self, tokens: mx.array) -> None:
-        self._counts = self._counts.at[mx.arange(tokens.size), tokens].add(1)
+    def count(self, tokens: mx.array, times: int | mx.array) -> None:
+        self._counts = self._counts.at[mx.arange(tokens.size), tokens].add(times)

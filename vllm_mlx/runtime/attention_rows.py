@@ -35,20 +35,24 @@ class AttentionRows:
         self._streamed = streamed
         page = pool.layout.page_size
         self._origins = [self._first_seen(span.start) // page * page for span in spans]
-        columns = [span.start - origin for span, origin in zip(spans, self._origins, strict=True)]
-        self._first, self._last = min(columns), max(columns)
+        self.move_to([span.start for span in spans])
         self._width = round_up(self._last + room, page)
-        self._start: int | mx.array = spans[0].start
-        self._column: int | mx.array = columns[0]
-        if any(span.start != self._start for span in spans):
-            self._start = mx.array([span.start for span in spans])
-            self._column = mx.array(columns) if any(self._origins) else self._start
         self._arrays = self._read()
         self._changes: list[Change] = []
 
+    def move_to(self, starts: Seq[int]) -> None:
+        """Let the next pass begin at these positions. What a row holds from there on is never read."""
+        columns = [start - origin for start, origin in zip(starts, self._origins, strict=True)]
+        self._first, self._last = min(columns), max(columns)
+        self._start: int | mx.array = starts[0]
+        self._column: int | mx.array = columns[0]
+        if self._first != self._last or min(starts) != max(starts):
+            self._start = mx.array(list(starts))
+            self._column = mx.array(columns) if any(self._origins) else self._start
+
     def open(self, tokens: int) -> list[LayerCache]:
         first, end = self._first_seen(self._first), self._last + tokens
-        if not isinstance(self._column, int):
+        if not isinstance(self._column, int) or (tokens > 1 and not self._streamed):
             first, end = first - first % MASKED_COLUMNS, min(round_up(end, MASKED_COLUMNS), self._width)
         positions = Positions(self._start, self._column, tokens, slice(first, end), self._window)
         self._positions = positions

@@ -29,7 +29,7 @@ class Positions:
         return self.start + self.tokens
 
     def mask(self, window: int | None, as_array: bool) -> mx.array | str | None:
-        if isinstance(self.column, int):
+        if isinstance(self.column, int) and self.column + self.tokens == self.seen.stop:
             earlier = self.column - self.seen.start
             if window is not None and earlier + self.tokens <= window:
                 window = None

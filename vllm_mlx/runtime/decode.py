@@ -1,6 +1,7 @@
-"""The sequences that each get one new token in a step."""
+"""The sequences that get new tokens in a step."""
 
 import math
+from itertools import accumulate, pairwise
 
 import mlx.core as mx
 
@@ -31,7 +32,12 @@ class DecodeBatch:
     """
 
     def __init__(
-        self, model: ServedModel, pool: BlockPool, sequences: list[Sequence], workspace_bytes: int
+        self,
+        model: ServedModel,
+        pool: BlockPool,
+        sequences: list[Sequence],
+        workspace_bytes: int,
+        max_length: int,
     ) -> None:
         self._model = model
         self._pool = pool
@@ -40,7 +46,12 @@ class DecodeBatch:
         groups = decode_groups(sequences, pass_tokens if model.ragged else 0, model.fits(workspace_bytes))
         self.rows = [sequence for group in groups for sequence in group]
         self._spans = [[row.span(row.length - 1, row.length) for row in group] for group in groups]
-        rooms = [_width(spans[0].end, pool.layout.page_size) - spans[0].start for spans in self._spans]
+        self._parts = [slice(*ends) for ends in pairwise(accumulate(map(len, groups), initial=0))]
+        # Padding too must stay within the positions that the model has.
+        rooms = [
+            min(_width(spans[0].end, pool.layout.page_size), max_length) - spans[0].start
+            for spans in self._spans
+        ]
         dense = list(zip(self._spans, rooms, strict=True))
         self._dense: list[Rows] = []
         if (
@@ -50,30 +61,29 @@ class DecodeBatch:
             self._dense = [Rows(pool, spans, room) for spans, room in dense]
 
     @property
-    def can_go_on(self) -> bool:
-        return bool(self._dense) and all(rows.room for rows in self._dense)
+    def room(self) -> int:
+        """How many more tokens every row can take while it stays dense."""
+        return min((rows.room for rows in self._dense), default=0)
 
     def step(self, tokens: mx.array) -> mx.array:
-        """The logits that follow `tokens`, one of each for every row."""
-        forward, tokens = self._model.logits, tokens[:, None]
+        """The logits that follow each of `tokens`, which has a row for every sequence."""
+        forward = self._model.logits
         if len(self._dense) == 1:
-            return _only_token(self._dense[0].run(forward, tokens))
-        logits = []
-        first = 0
-        for index, spans in enumerate(self._spans):
-            part = tokens[first : first + len(spans)]
-            first += len(spans)
-            if self._dense:
-                logits.append(_only_token(self._dense[index].run(forward, part)))
-            else:
-                logits.append(stream(forward, self._pool, spans, part, _only_token))
+            return self._dense[0].run(forward, tokens)
+        logits = [
+            self._dense[index].run(forward, tokens[part])
+            if self._dense
+            else stream(forward, self._pool, self._spans[index], tokens[part], lambda logits: logits)
+            for index, part in enumerate(self._parts)
+        ]
         return mx.concatenate(logits)
+
+    def rewind(self, counts: list[int]) -> None:
+        """Forget so many of each dense row's last tokens."""
+        for rows, part in zip(self._dense, self._parts, strict=True):
+            rows.rewind(counts[part])
 
     def close(self) -> None:
         """Bring the pool up to date."""
         if self._dense:
             self._pool.write([change for rows in self._dense for change in rows.changes()])
-
-
-def _only_token(logits: mx.array) -> mx.array:
-    return logits.squeeze(1)

@@ -18,6 +18,11 @@ def join(parts: Seq[Logprobs]) -> Logprobs:
     return Logprobs(*(mx.concatenate(list(column)) for column in zip(*parts, strict=True)))
 
 
+def interleave(parts: Seq[Logprobs]) -> Logprobs:
+    """The first row of every part, then the second, and so on."""
+    return Logprobs(*(mx.stack(list(column), axis=1).flatten(0, 1) for column in zip(*parts, strict=True)))
+
+
 def report(
     logits: mx.array,
     chosen: mx.array,

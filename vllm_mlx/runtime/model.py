@@ -80,7 +80,8 @@ def prepare(module: Any) -> ServedModel:
         # One at a time: a cast or a shard then frees its source before the next is read.
         mx.eval(weight)
     mx.clear_cache()
-    return replace(model, ragged=_takes_ragged_rows(model))
+    sizes = (1, 5) if model.recurrent else (1,)
+    return replace(model, ragged=all(takes_ragged_rows(model, tokens) for tokens in sizes))
 
 
 def run_one_token(model: ServedModel) -> None:
@@ -88,13 +89,13 @@ def run_one_token(model: ServedModel) -> None:
     mx.eval(_blank_pass(model, rows=1, tokens=1, start=0))
 
 
-def _takes_ragged_rows(model: ServedModel) -> bool:
+def takes_ragged_rows(model: ServedModel, tokens: int) -> bool:
+    """Whether one pass can add so many tokens to rows at different positions."""
     # Two sizes: a model that lays the mask's rows over its heads gets by when the two counts are equal.
-    shapes = [(rows, tokens) for rows in (2, 3) for tokens in ((1, 5) if model.recurrent else (1,))]
     try:
         return all(
             tuple(_blank_pass(model, rows, tokens, mx.arange(rows)).shape[:2]) == (rows, tokens)
-            for rows, tokens in shapes
+            for rows in (2, 3)
         )
     except _MISFITS:
         return False

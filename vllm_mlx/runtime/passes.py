@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 import mlx.core as mx
+import numpy as np
 
 from vllm_mlx.runtime.attention_rows import AttentionRows
 from vllm_mlx.runtime.layers import StateShape
@@ -27,6 +28,9 @@ class LayerRows(Protocol):
     def close(self, caches: Seq[Any]) -> None:
         """Take the caches back after that pass."""
 
+    def move_to(self, starts: Seq[int]) -> None:
+        """Take each row back to a position that it has passed."""
+
     def changes(self, spans: Seq[Span]) -> list[Change]:
         """What the pool lacks, now that these spans are computed. The rows are then used up."""
 
@@ -38,8 +42,8 @@ class Rows:
         self._pool = pool
         self._spans = spans
         self._streamed = streamed
-        self.room = room
-        self._computed = 0
+        self._room = room
+        self._computed = np.zeros(len(spans), int)
         recurrent: list[int] = []
         by_window: defaultdict[int | None, list[int]] = defaultdict(list)
         for index, layer in enumerate(pool.layout.layers):
@@ -50,6 +54,10 @@ class Rows:
         if recurrent:
             self._kinds.append((recurrent, StateRows(pool, recurrent, spans)))
 
+    @property
+    def room(self) -> int:
+        return self._room - int(self._computed.max())
+
     def run(self, forward: Forward, tokens: mx.array) -> mx.array:
         count = tokens.shape[1]
         caches: list[Any] = [None] * len(self._pool.layout.layers)
@@ -59,16 +67,26 @@ class Rows:
         output = forward(tokens, caches)
         for layers, rows in self._kinds:
             rows.close([caches[index] for index in layers])
-        self.room -= count
         self._computed += count
         return output
 
+    def rewind(self, counts: Seq[int]) -> None:
+        """Forget so many of each row's last tokens."""
+        self._computed -= counts
+        for _, rows in self._kinds:
+            rows.move_to([span.end for span in self._computed_spans()])
+
     def changes(self) -> list[Change]:
-        """What the pool lacks. Dense rows have gone on past the spans that they began with."""
-        spans = self._spans
-        if not self._streamed:
-            spans = [replace(span, end=span.start + self._computed) for span in spans]
+        """What the pool lacks."""
+        spans = self._spans if self._streamed else self._computed_spans()
         return [change for _, rows in self._kinds for change in rows.changes(spans)]
+
+    def _computed_spans(self) -> list[Span]:
+        """Dense rows go on past the spans that they began with."""
+        counts = self._computed.tolist()
+        return [
+            replace(span, end=span.start + count) for span, count in zip(self._spans, counts, strict=True)
+        ]
 
 
 def stream(

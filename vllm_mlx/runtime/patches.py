@@ -15,6 +15,8 @@ from vllm_mlx.runtime.cache import LayerCache
 # vLLM sets up handlers only under its own name.
 logger = logging.getLogger(f"vllm.{__name__}")
 
+# Beyond a step with its draft, the scores of all heads would take too much memory.
+_FEW_TOKENS = 16
 _PRODUCT_METHODS: dict[type, str] = {
     QuantizedLinear: "__call__",
     QuantizedAllToShardedLinear: "__call__",
@@ -31,7 +33,7 @@ def apply(module: Any) -> None:
 
 
 def group_attention_heads(module: Any) -> None:
-    """Make masked one-token attention read each key once. With any cache but ours, nothing changes.
+    """Make masked decoding read each key once. With any cache but ours, nothing changes.
 
     Off Metal, MLX runs a product for each query head, and so reads a key once for every head that shares it.
     Treating those heads as the rows of one product gives the same result.
@@ -82,9 +84,11 @@ def _attention(
     if not (isinstance(mask, mx.array) and isinstance(cache, LayerCache)):
         return stock_attention(queries, keys, values, cache, scale, mask, sinks)
     rows, heads, tokens, size = queries.shape
-    same_for_all_heads = mask.dtype == mx.bool_ and mask.size == rows * keys.shape[2]
-    if tokens > 1 or sinks is not None or not same_for_all_heads:
+    same_for_all_heads = mask.dtype == mx.bool_ and mask.shape[1:] == (1, tokens, keys.shape[2])
+    if tokens > _FEW_TOKENS or sinks is not None or not same_for_all_heads:
         return stock_attention(queries, keys, values, cache, scale, mask, sinks)
     scores = (queries * scale).reshape(rows, keys.shape[1], -1, size) @ keys.swapaxes(2, 3)
+    if tokens > 1:
+        mask = mx.tile(mask, (heads // keys.shape[1], 1))
     weights = mx.softmax(mx.where(mask, scores, float("-inf")), axis=-1, precise=True)
-    return (weights @ values).reshape(rows, heads, 1, -1)
+    return (weights @ values).reshape(rows, heads, tokens, -1)

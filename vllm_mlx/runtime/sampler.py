@@ -4,14 +4,14 @@ import hashlib
 import math
 from collections.abc import Mapping
 from collections.abc import Sequence as Seq
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import mlx.core as mx
 import numpy as np
 
 from vllm_mlx.runtime import adjustments
 from vllm_mlx.runtime.adjustments import NEVER, Bitmask, Penalties, column, unless_empty
-from vllm_mlx.runtime.logprobs import Logprobs, report
+from vllm_mlx.runtime.logprobs import Logprobs, interleave, report
 from vllm_mlx.runtime.sequence import SamplingOptions, Sequence
 
 
@@ -44,18 +44,47 @@ class Sampler:
         self.reads_last_token = any(len(word) > 1 for o in options for word in o.bad_words)
 
     def __call__(self, logits: mx.array, masks: Mapping[int, Bitmask]) -> tuple[mx.array, Logprobs | None]:
+        return self._choose(logits, masks, self._rows)
+
+    def verify(
+        self, logits: mx.array, masks: Mapping[int, Bitmask], drafts: Seq[list[int]]
+    ) -> tuple[mx.array, Logprobs | None]:
+        """A token for each row and position, chosen as if the row's draft had been chosen up to there.
+
+        So a row's tokens are those that it would get one at a time, up to the first that is not the draft's.
+        Logprobs are ordered by row and then by position.
+        """
+        width = logits.shape[1]
+        expected = mx.array([draft + [-1] * (width - len(draft)) for draft in drafts])
+        on_course = mx.ones(len(drafts), mx.bool_)
+        choices, reports = [], []
+        for place in range(width):
+            rows = self._rows
+            if self._draw or self._has_bans:
+                ahead = zip(rows, drafts, strict=True)
+                rows = [replace(row, tokens=row.tokens + draft[:place]) for row, draft in ahead]
+            masks_here = {row: mask[place] for row, mask in masks.items()}
+            tokens, scores = self._choose(logits[:, place], masks_here, rows, on_course)
+            on_course = on_course & (tokens == expected[:, place])
+            choices.append(tokens)
+            reports += [scores] if scores else []
+        return mx.stack(choices, axis=1), interleave(reports) if reports else None
+
+    def _choose(
+        self, logits: mx.array, masks: Mapping[int, Bitmask], rows: Seq[Sequence], counted: int | mx.array = 1
+    ) -> tuple[mx.array, Logprobs | None]:
         if masks:
             logits = adjustments.apply_bitmasks(logits, masks)
         if masked := self._settings.masked_tokens:
             logits = unless_empty(logits.at[:, mx.array(masked)].minimum(NEVER), logits)
-        scores = self._adjust(logits)
+        scores = self._adjust(logits, rows)
         if self._draw:
             scores = self._draw.truncate(scores)
-            tokens = mx.argmax(scores + self._draw.noise(self._rows), axis=1)
+            tokens = mx.argmax(scores + self._draw.noise(rows), axis=1)
         else:
             tokens = mx.argmax(scores, axis=1)
         if self._penalties:
-            self._penalties.count(tokens)
+            self._penalties.count(tokens, counted)
         if self._reported is None:
             return tokens, None
         return tokens, report(
@@ -66,12 +95,12 @@ class Sampler:
             normalize=not self._settings.report_logits,
         )
 
-    def _adjust(self, logits: mx.array) -> mx.array:
+    def _adjust(self, logits: mx.array, rows: Seq[Sequence]) -> mx.array:
         for bias in self._biases:
             logits = unless_empty(logits + bias, logits)
         if self._penalties:
             logits = unless_empty(self._penalties.apply(logits.astype(mx.float32)), logits)
-        return adjustments.apply_bans(logits, self._rows) if self._has_bans else logits
+        return adjustments.apply_bans(logits, rows) if self._has_bans else logits
 
 
 class _Draw:

@@ -42,6 +42,9 @@ class StateRows:
     def close(self, caches: Seq[Any]) -> None:
         self._states = [cache.cache for cache in caches]
 
+    def move_to(self, starts: Seq[int]) -> None:
+        raise ValueError("A recurrent state cannot be rewound.")
+
     def changes(self, spans: Seq[Span]) -> list[Change]:
         last = [
             (row, self._entry(max(span.end, span.step.stop)) if span.advances_state else None)

@@ -17,12 +17,20 @@ class PendingOutput(AsyncModelRunnerOutput):
     def get_output(self) -> ModelRunnerOutput:
         step = self._step
         # Sampled rows come first, in the order of their logprobs. A partial prefill yields no token.
-        tokens = {row.id: [token] for row, token in zip(step.rows, step.tokens(), strict=True)}
+        tokens = {row.id: sampled for row, sampled in zip(step.rows, step.tokens(), strict=True)}
         tokens |= {request: [] for request in self._scheduled if request not in tokens}
+        # vLLM would count every place that it reserved as a drafted token.
+        drafted = [*map(len, step.drafts), *[0] * (len(tokens) - len(step.drafts))]
+        logprobs = None
+        if step.logprobs is not None:
+            firsts = list(range(0, len(tokens) * step.width, step.width))
+            logprobs = LogprobsLists(*map(np.array, step.logprobs), cu_num_generated_tokens=firsts)
         return ModelRunnerOutput(
             req_ids=list(tokens),
             sampled_token_ids=list(tokens.values()),
-            logprobs=None if step.logprobs is None else LogprobsLists(*map(np.array, step.logprobs)),
+            logprobs=logprobs,
+            num_drafted_tokens_per_req=drafted,
+            num_verified_tokens_per_req=drafted,
             prompt_logprobs_dict={
                 request: LogprobsTensors(*(torch.from_numpy(np.array(part)) for part in scores))
                 for request, scores in step.prompt_logprobs.items()

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from vllm import envs
-from vllm.config import ModelConfig, VllmConfig
+from vllm.config import ModelConfig, SpeculativeConfig, VllmConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 from vllm.utils.torch_utils import resolve_kv_cache_dtype_string
@@ -30,6 +30,8 @@ def refuse_unsupported_config(config: VllmConfig) -> None:
     if config.lora_config:
         raise ValueError("--enable-lora is not supported on MLX. Merge the adapter with mlx_lm.fuse.")
     options = _engine_options(config)
+    if config.speculative_config:
+        options |= _speculation_options(config.speculative_config)
     if config.model_config:
         _refuse_unsupported_model(config.model_config)
         options |= _model_options(config.model_config)
@@ -53,7 +55,6 @@ def _engine_options(config: VllmConfig) -> dict[str, object]:
     cache, parallel, offload = config.cache_config, config.parallel_config, config.offload_config
     executor = parallel.distributed_executor_backend
     return {
-        "--speculative-config": config.speculative_config,
         "--diffusion-config": config.diffusion_config,
         "--watermark-config": config.watermark_config,
         "--kv-transfer-config": config.kv_transfer_config,
@@ -81,6 +82,15 @@ def _engine_options(config: VllmConfig) -> dict[str, object]:
         f"--distributed-executor-backend {executor}": executor in ("ray", "external_launcher"),
         "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
         "VLLM_COMPUTE_NANS_IN_LOGITS": envs.VLLM_COMPUTE_NANS_IN_LOGITS,
+    }
+
+
+def _speculation_options(speculation: SpeculativeConfig) -> dict[str, object]:
+    method, rejection = speculation.method, speculation.rejection_sample_method
+    return {
+        f"--speculative-config with the method {method} (only ngram is)": method != "ngram",
+        f"--speculative-config with rejection_sample_method {rejection}": rejection != "standard",
+        "--speculative-config with enable_adaptive_verification": speculation.enable_adaptive_verification,
     }
 
 
