@@ -41,6 +41,8 @@ class Sampler:
         self._draw = _Draw(options, vocab_size) if any(o.temperature for o in options) else None
         counts = [len(o.logprob_tokens) or o.logprobs for o in options]
         self._reported = max((min(count, vocab_size) for count in counts if count is not None), default=None)
+        adjusts = self._biases or self._penalties or self._has_bans or settings.masked_tokens
+        self._is_plain = not (adjusts or self._draw) and self._reported is None
         self.reads_last_token = any(len(word) > 1 for o in options for word in o.bad_words)
 
     def __call__(self, logits: mx.array, masks: Mapping[int, Bitmask]) -> tuple[mx.array, Logprobs | None]:
@@ -54,6 +56,8 @@ class Sampler:
         So a row's tokens are those that it would get one at a time, up to the first that is not the draft's.
         Logprobs are ordered by row and then by position.
         """
+        if self._is_plain and not masks:
+            return mx.argmax(logits, axis=2), None
         width = logits.shape[1]
         expected = mx.array([draft + [-1] * (width - len(draft)) for draft in drafts])
         on_course = mx.ones(len(drafts), mx.bool_)
