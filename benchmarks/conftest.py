@@ -18,6 +18,7 @@ NEEDING_MLX_LM = (
     "test_sampler.py",
     "test_engine.py",
     "test_windows.py",
+    "test_speculation.py",
     "serving_mlx_lm.py",
 )
 

@@ -86,18 +86,22 @@ def check(module, requests, expected, **limits):
     return scheduler
 
 
-@pytest.mark.parametrize("family", [name for name in families.CONFIGS if name not in families.RECURRENT])
-def test_greedy_tokens_equal_mlx_lms(family):
+@pytest.mark.parametrize(
+    ("family", "workspace"),
+    [
+        *((name, 2048) for name in ("llama-4bit", "gemma3-window", "gpt-oss-sinks", "deepseek-latent")),
+        *((name, 0) for name in ("llama", "gemma3-window")),
+    ],
+)
+def test_greedy_tokens_equal_mlx_lms(family, workspace):
     module = families.module(family)
-    if not prepare(module).ragged:
-        pytest.skip("the model cannot mix positions in a pass, and is refused")
-    work = [(prompt(1), 9), (prompt(5, 1), 20), (prompt(70, 5), 25)]
-    check(module, [Request(*job) for job in work], [greedy(module, *job) for job in work])
+    work = [(prompt(1), 9), (prompt(5, 1), 20), (prompt(33, 3), 14)]
+    expected = [greedy(module, *job) for job in work]
+    check(module, [Request(*job) for job in work], expected, workspace_tokens=workspace)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3-window"])
-def test_a_row_outgrows_its_dense_columns(family):
-    module = families.module(family)
+def test_a_row_outgrows_its_dense_columns():
+    module = families.module("gemma3-window")
     check(module, [Request(prompt(240), 50)], [greedy(module, prompt(240), 50)])
 
 

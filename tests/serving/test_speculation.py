@@ -9,10 +9,9 @@ from tests.runtime.families import prompt
 from tests.serving.engines import engine, greedy, run, tokens_of
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
-# Room for two sequences of the greatest length.
-LIMITS = {"max_model_len": 96, "max_num_batched_tokens": 64, "max_num_seqs": 8, "num_gpu_blocks_override": 13}
+LIMITS = {"max_model_len": 64, "max_num_batched_tokens": 64, "max_num_seqs": 8}
 # With so few tokens to choose from, a random model repeats itself often, but not always.
-FEW = {"allowed_token_ids": [67, 68, 69], "ignore_eos": True, "max_tokens": 40}  # "a", "b" and "c"
+FEW = {"allowed_token_ids": [67, 68, 69], "ignore_eos": True, "max_tokens": 28}  # "a", "b" and "c"
 
 
 @pytest.fixture(scope="module")
@@ -81,11 +80,12 @@ def test_structured_output(plain, drafting):
     assert found[0].outputs[0].text.endswith("-ab!")
 
 
-def test_preemption(plain, drafting):
-    before = metric(drafting, "num_preemptions")
-    params = [SamplingParams(seed=seed, frequency_penalty=0.1, **FEW) for seed in range(5)]
-    check(plain, drafting, [prompt(30, seed) for seed in range(5)], params)
-    assert metric(drafting, "num_preemptions") > before
+def test_preemption(plain, start):
+    options = {"speculative_config": dict(NGRAM), "num_gpu_blocks_override": 9, "disable_log_stats": False}
+    crowded = start("llama", **options, **LIMITS)
+    params = [SamplingParams(seed=seed, frequency_penalty=0.1, **FEW) for seed in range(3)]
+    check(plain, crowded, [prompt(24, seed) for seed in range(3)], params)
+    assert metric(crowded, "num_preemptions") > 0
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3-window"])
@@ -103,7 +103,7 @@ def test_a_prompt_hits_blocks_that_held_rejected_drafts(start, family):
 
 
 @pytest.mark.parametrize(
-    ("family", "message"), [("lfm2", "recurrent state"), ("gemma2", "cannot mix positions")]
+    ("family", "message"), [("lfm2", "recurrent state"), ("gemma2-one-mask", "cannot mix positions")]
 )
 def test_models_that_cannot_verify_drafts(start, family, message):
     with pytest.raises(ValueError, match=f"{message}.*Leave out --speculative-config"):

@@ -1,6 +1,7 @@
 """The sequences that get new tokens in a step."""
 
 import math
+from collections.abc import Mapping
 from itertools import accumulate, pairwise
 
 import mlx.core as mx
@@ -45,14 +46,15 @@ class DecodeBatch:
         pass_tokens = max(model.weight_bytes, MIN_PASS_BYTES) // max(model.kv_bytes_per_token, 1)
         groups = decode_groups(sequences, pass_tokens if model.ragged else 0, model.fits(workspace_bytes))
         self.rows = [sequence for group in groups for sequence in group]
-        self._spans = [[row.span(row.length - 1, row.length) for row in group] for group in groups]
+        grouped = [[row.span(row.length - 1, row.length) for row in group] for group in groups]
         self._parts = [slice(*ends) for ends in pairwise(accumulate(map(len, groups), initial=0))]
         # Padding too must stay within the positions that the model has.
         rooms = [
             min(_width(spans[0].end, pool.layout.page_size), max_length) - spans[0].start
-            for spans in self._spans
+            for spans in grouped
         ]
-        dense = list(zip(self._spans, rooms, strict=True))
+        self._streamed_room = min(rooms)
+        dense = list(zip(grouped, rooms, strict=True))
         self._dense: list[Rows] = []
         if (
             sum(len(spans) * model.row_bytes(spans[0].start, room) for spans, room in dense)
@@ -62,25 +64,26 @@ class DecodeBatch:
 
     @property
     def room(self) -> int:
-        """How many more tokens every row can take while it stays dense."""
-        return min((rows.room for rows in self._dense), default=0)
+        """How many more tokens every row can take."""
+        return min((rows.room for rows in self._dense), default=self._streamed_room)
 
-    def step(self, tokens: mx.array) -> mx.array:
-        """The logits that follow each of `tokens`, which has a row for every sequence."""
+    def step(self, tokens: mx.array, drafts: Mapping[str, list[int]]) -> mx.array:
+        """The logits that follow each of `tokens`: a row's last token, its draft, and then padding."""
         forward = self._model.logits
         if len(self._dense) == 1:
             return self._dense[0].run(forward, tokens)
-        logits = [
-            self._dense[index].run(forward, tokens[part])
-            if self._dense
-            else stream(forward, self._pool, self._spans[index], tokens[part], lambda logits: logits)
-            for index, part in enumerate(self._parts)
-        ]
-        return mx.concatenate(logits)
+        if self._dense:
+            parts = zip(self._dense, self._parts, strict=True)
+            return mx.concatenate([rows.run(forward, tokens[part]) for rows, part in parts])
+        self._streamed_room = 0
+        spans = [row.span(row.length - 1, row.length + len(drafts.get(row.id, ()))) for row in self.rows]
+        return mx.concatenate(
+            [stream(forward, self._pool, spans[part], tokens[part], lambda out: out) for part in self._parts]
+        )
 
     def rewind(self, counts: list[int]) -> None:
-        """Forget so many of each dense row's last tokens."""
-        for rows, part in zip(self._dense, self._parts, strict=True):
+        """Forget so many of each row's last tokens. In the pool, the next step overwrites them."""
+        for rows, part in zip(self._dense, self._parts, strict=False):
             rows.rewind(counts[part])
 
     def close(self) -> None:

@@ -124,7 +124,7 @@ class Runner:
         if not (batch and batch.room and set(scheduled) == batch.members):
             batch = self._regroup(scheduled)
         self.drafts = self._draft(batch, draft_slots) if batch and draft_slots else {}
-        self._logits = batch.step(self._inputs(batch)) if batch else None
+        self._logits = batch.step(self._inputs(batch), self.drafts) if batch else None
         for sequence in scheduled:
             sequence.num_computed_tokens += sequence.num_scheduled_tokens
 
@@ -167,7 +167,7 @@ class Runner:
         return {row.id: self.drafter.draft(row) for row in self._decoding[0].rows}
 
     def _draft(self, batch: DecodeBatch, slots: Mapping[str, int]) -> dict[str, list[int]]:
-        drafter, room = cast(NgramDrafter, self.drafter), max(batch.room - 1, 0)
+        drafter, room = cast(NgramDrafter, self.drafter), batch.room - 1
 
         def draft() -> list[list[int]]:
             return worth_verifying(
