@@ -7,7 +7,7 @@ import pytest
 from benchmarks.harness.scheduler import Request, Scheduler
 from tests.runtime import families
 from tests.runtime.families import greedy, prompt
-from vllm_mlx.runtime.drafting import MAX_PAUSE_TOKENS, NgramDrafter, accept, worth_verifying
+from vllm_mlx.runtime.drafting import NgramDrafter, accept, worth_verifying
 from vllm_mlx.runtime.model import prepare
 from vllm_mlx.runtime.sequence import SamplingOptions, Sequence
 
@@ -25,7 +25,7 @@ class Informed:
         places = range(first, min(first + self.tokens, len(text)))
         return [(text[place] + (place % 7 == 0)) % families.VOCAB for place in places]
 
-    def observe(self, sequence, accepted):
+    def observe(self, sequence, drafted, accepted):
         """It never backs off."""
 
 
@@ -50,21 +50,21 @@ def test_what_is_drafted(tokens, expected):
     assert NgramDrafter(3, shortest=2, longest=3).draft(sequence_of(tokens)) == expected
 
 
-def test_wrong_drafts_become_rare_until_one_is_right():
-    drafter, sequence, coin = NgramDrafter(4, 1, 1), sequence_of([0, 1, 0]), random.Random(0)
+def test_drafts_become_rare_in_noise_and_return_when_it_repeats():
+    drafter, sequence = NgramDrafter(4, 1, 1), sequence_of([0])
+    noise = random.Random(0).choices(range(10), k=1000)
 
-    def count_drafts(steps, accepted):
+    def count_drafts(text):
         count = 0
-        for _ in range(steps):
-            drafted = bool(drafter.draft(sequence))
-            sequence.tokens.append(coin.randrange(2))
-            if drafted:
-                drafter.observe(sequence, accepted)
-            count += drafted
+        for place, token in enumerate(text):
+            if draft := drafter.draft(sequence):
+                drafter.observe(sequence, len(draft), len(accept(draft, text[place:] + [-1] * 5)) - 1)
+                count += 1
+            sequence.tokens.append(token)
         return count
 
-    assert count_drafts(8 * MAX_PAUSE_TOKENS, accepted=0) < 16
-    assert count_drafts(2 * MAX_PAUSE_TOKENS, accepted=1) >= MAX_PAUSE_TOKENS
+    assert count_drafts(noise) < 20
+    assert count_drafts(noise[:100]) > 70
 
 
 def test_a_few_drafts_do_not_widen_a_whole_batch():
@@ -108,7 +108,9 @@ def test_a_row_outgrows_its_dense_columns():
 def test_random_outputs_with_penalties_and_preemption():
     def requests():
         options = {"frequency_penalty": 1.0, "repetition_penalty": 1.2, "top_k": 20}
-        return [Request(prompt(30, seed), 40, SamplingOptions(0.8, seed=seed, **options)) for seed in range(4)]
+        return [
+            Request(prompt(30, seed), 40, SamplingOptions(0.8, seed=seed, **options)) for seed in range(4)
+        ]
 
     module = families.module("llama")
     expected = Scheduler(prepare(module), 2048).generate(requests())

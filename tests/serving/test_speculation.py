@@ -91,7 +91,9 @@ def test_preemption(plain, start):
 @pytest.mark.parametrize("family", ["llama", "gemma3-window"])
 def test_a_prompt_hits_blocks_that_held_rejected_drafts(start, family):
     llm = start(family, speculative_config=dict(NGRAM), disable_log_stats=False)
-    (output,) = tokens_of(run(llm, [prompt(20)], SamplingParams(seed=0, **FEW | {"max_tokens": 70})))
+    (output,) = tokens_of(
+        run(llm, [prompt(20)], greedy(70, allowed_token_ids=[67, 68], frequency_penalty=0.2))
+    )
     accepted, drafted = draft_counts(llm)
     assert 0 < accepted < drafted
     # The second leaves one token to compute, which vLLM pads with places for a draft.
@@ -103,7 +105,7 @@ def test_a_prompt_hits_blocks_that_held_rejected_drafts(start, family):
 
 
 @pytest.mark.parametrize(
-    ("family", "message"), [("lfm2", "recurrent state"), ("gemma2-one-mask", "cannot mix positions")]
+    ("family", "message"), [("lfm2", "recurrent state"), ("llama-dynamic-rope", "cannot mix positions")]
 )
 def test_models_that_cannot_verify_drafts(start, family, message):
     with pytest.raises(ValueError, match=f"{message}.*Leave out --speculative-config"):

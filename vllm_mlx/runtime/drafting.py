@@ -7,33 +7,34 @@ from weakref import WeakKeyDictionary
 
 from vllm_mlx.runtime.sequence import Sequence
 
-# After n drafts in a row of which nothing was accepted, a sequence gets none for 2**n tokens, up to this.
-MAX_PAUSE_TOKENS = 128
+# A pass with a draft can cost twice a plain one, so a draft has failed unless so many tokens were right.
+USEFUL_TOKENS = 2
 
 
 @dataclass
 class _History:
     text: str = ""  # a character for each token, so that str.rfind does the search
-    misses: int = 0
-    paused_until: int = 0
+    failures: int = 0  # in a row
 
 
 class NgramDrafter:
-    """Looks for the last `longest` down to `shortest` tokens, and drafts up to `tokens` that followed."""
+    """Looks for the last `longest` down to `shortest` tokens, and drafts up to `tokens` that followed.
+
+    Each failed draft makes the next need a match of one token more. Drafts so become rare in new text, and
+    are back a few tokens after it starts to repeat.
+    """
 
     def __init__(self, tokens: int, shortest: int, longest: int) -> None:
         self.tokens = tokens
-        self._sizes = range(shortest, longest + 1)
+        self._shortest, self._longest = shortest, longest
         self._histories: WeakKeyDictionary[Sequence, _History] = WeakKeyDictionary()
 
     def draft(self, sequence: Sequence) -> list[int]:
         """What may follow `sequence.tokens`, after the latest of the longest matches. It may be empty."""
         history = self._histories.setdefault(sequence, _History())
-        if len(sequence.tokens) < history.paused_until:
-            return []
         history.text += "".join(map(chr, sequence.tokens[len(history.text) :]))
-        text, first = history.text, None
-        for size in self._sizes:
+        text, first, needed = history.text, None, self._shortest + history.failures
+        for size in range(needed, max(needed, self._longest) + 1):
             found = text.rfind(text[-size:], 0, len(text) - 1)
             if found < 0:
                 break
@@ -43,12 +44,10 @@ class NgramDrafter:
         # A match that runs into the end is a loop, which is taken to go on.
         return (sequence.tokens[first : first + self.tokens] * self.tokens)[: self.tokens]
 
-    def observe(self, sequence: Sequence, accepted: int) -> None:
+    def observe(self, sequence: Sequence, drafted: int, accepted: int) -> None:
         """Note how many tokens of a draft were right."""
         history = self._histories[sequence]
-        history.misses = 0 if accepted else history.misses + 1
-        if history.misses:
-            history.paused_until = len(sequence.tokens) + min(2**history.misses, MAX_PAUSE_TOKENS)
+        history.failures = 0 if accepted >= min(drafted, USEFUL_TOKENS) else history.failures + 1
 
 
 def worth_verifying(drafts: Iterable[list[int]]) -> list[list[int]]:

@@ -236,4 +236,4 @@ class Runner:
         self._decoding[0].rewind([output.width - 1 - count for count in accepted])
         for row, draft, count in zip(output.rows, output.drafts, accepted, strict=True):
             if draft:
-                self.drafter.observe(row, count)
+                self.drafter.observe(row, len(draft), count)
