@@ -3,7 +3,7 @@
 import mlx.core as mx
 import pytest
 
-from benchmarks.harness.bench import bench_for, every_size
+from benchmarks.harness.bench import STEADY_STEPS, bench_for, every_size
 from benchmarks.harness.scheduler import Request
 
 pytestmark = every_size
@@ -36,6 +36,17 @@ def test_first_token(mlx_benchmark, size, prefix):
     hits = bench.scheduler.hit_tokens
     mlx_benchmark(lambda: bench.generate(prompts, [1], cached=prefix == "hit"))
     assert (bench.scheduler.hit_tokens > hits) == (prefix == "hit")
+
+
+def test_steady_arrivals(mlx_benchmark, size):
+    """Rows join and leave all the time, as they do in a server."""
+    bench = bench_for(size, 16)
+    prompts, counts = bench.mixed()
+    if size == "tiny":
+        prompts, counts = [prompt[:32] for prompt in prompts[:8]], [count // 4 for count in counts[:8]]
+    mlx_benchmark.configure(tokens=sum(counts))
+    outputs = mlx_benchmark(lambda: bench.generate(prompts, counts, every=STEADY_STEPS))
+    assert list(map(len, outputs)) == counts
 
 
 @pytest.mark.parametrize(("bits", "batch", "context"), DECODE_CASES)

@@ -107,7 +107,7 @@ class Scheduler:
         if counts:
             self.runner.forward(counts, self._slots)
             output = self.runner.sample()
-            queued = output, [self._running[row].request for row in output.rows]
+            queued = output, [self._running.get(row) for row in output.rows]
         self._read()
         self._unread = queued
         return bool(counts)
@@ -120,9 +120,10 @@ class Scheduler:
 
     def _read(self):
         if self._unread:
-            output, requests = self._unread
-            for request, tokens in zip(requests, output.tokens(), strict=True):
-                request.output += tokens[: request.max_tokens - len(request.output)]
+            output, rows = self._unread
+            for running, tokens in zip(rows, output.tokens(), strict=True):
+                if request := running and running.request:
+                    request.output += tokens[: request.max_tokens - len(request.output)]
             self.drafted += sum(map(len, output.drafts))
             self.accepted += sum(len(tokens) - 1 for tokens in output.tokens())
         self._unread = None

@@ -5,6 +5,7 @@ pytest --mlx-bench --mlx-suite=off benchmarks/peers/serving_mlx_lm.py
 
 import copy
 import random
+from functools import partial
 from itertools import islice
 
 import mlx.core as mx
@@ -12,7 +13,7 @@ import pytest
 from mlx_lm.generate import BatchGenerator, generate_step
 from mlx_lm.models.cache import make_prompt_cache, trim_prompt_cache
 
-from benchmarks.harness.bench import LARGE, bench_for
+from benchmarks.harness.bench import LARGE, STEADY_STEPS, bench_for
 from benchmarks.harness.engine import generate_afresh
 from benchmarks.harness.models import LLAMA_4M, random_tokens
 from vllm_mlx.runtime.layout import round_up
@@ -27,23 +28,32 @@ def large(test):
     return test
 
 
-def mlx_lm_outputs(module, prompts, counts):
+def mlx_lm_outputs(module, prompts, counts, every=0):
     if len(prompts) == 1:
         return [[token for token, _ in generate_step(mx.array(prompts[0]), module, max_tokens=counts[0])]]
     generator = BatchGenerator(module)
-    outputs = {uid: [] for uid in generator.insert(prompts, counts)}
-    while responses := generator.next_generated():
+    outputs = {}
+
+    def step():
+        responses = generator.next_generated()
         for response in responses:
             outputs[response.uid].append(response.token)
+        return responses
+
+    for prompt, count in zip(prompts, counts, strict=True):
+        outputs |= {uid: [] for uid in generator.insert([prompt], [count])}
+        for _ in range(every):
+            step()
+    while step():
+        pass
     generator.close()
     return list(outputs.values())
 
 
 def requests_for(bench, work):
     lengths = random.Random(0)
-    if work == "mixed":
-        prompts = [bench.tokens(lengths.randint(32, 512), row) for row in range(32)]
-        return prompts, [lengths.randint(16, 128) for _ in prompts]
+    if work in ("mixed", "steady"):
+        return bench.mixed()
     if work == "shared-prefix":
         prefix = bench.tokens(2048, seed=-1)
         return [prefix + bench.tokens(lengths.randint(16, 64), row) for row in range(32)], [32] * 32
@@ -63,13 +73,13 @@ def race(mlx_benchmark, note):
 @large
 @pytest.mark.parametrize(
     ("size", "context", "target"),
-    [("1b", 256, 1.0), ("1b", 4096, 0.95), *((size, 256, 1.0) for size in HYBRIDS)],
+    [("1b", 256, 1.2), ("1b", 4096, 1.1), *((size, 256, 1.0) for size in HYBRIDS)],
 )
 def test_decode_alone(race, size, context, target):
     """Both sides have the context cached, and run one pass more than the tokens that they count."""
     bench = bench_for(size, 16)
     context = round_up(context, bench.scheduler.layout.block_size)
-    module, prompt = bench.model.module, bench.tokens(context + 1)
+    module, prompt = bench.stock, bench.tokens(context + 1)
     cached = make_prompt_cache(module)
     module(mx.array([prompt[:-1]]), cache=cached)
     mx.eval([layer.state for layer in cached])
@@ -95,18 +105,24 @@ def test_decode_alone(race, size, context, target):
 @large
 @pytest.mark.parametrize(
     ("size", "work", "target"),
-    [("1b", "mixed", 1.2), ("1b", "shared-prefix", 3), *((size, "mixed", 1.2) for size in HYBRIDS)],
+    [
+        ("1b", "mixed", 2),
+        ("1b", "steady", 2),
+        ("1b", "shared-prefix", 3),
+        *((size, "mixed", 1.2) for size in HYBRIDS),
+    ],
 )
 def test_32_requests(race, size, work, target):
     """Both sides start with nothing cached."""
     bench = bench_for(size, 16)
     prompts, counts = requests_for(bench, work)
+    every = STEADY_STEPS if work == "steady" else 0
 
     def theirs():
-        return mlx_lm_outputs(bench.model.module, prompts, counts)
+        return mlx_lm_outputs(bench.stock, prompts, counts, every)
 
     def ours():
-        return bench.generate(prompts, counts)
+        return bench.generate(prompts, counts, every=every)
 
     assert list(map(len, theirs())) == list(map(len, ours())) == counts
     race(theirs, ours, sum(counts), target)
@@ -128,7 +144,7 @@ def test_peak_memory(note, work):
         mx.synchronize()
         return bench.model.weight_bytes + mx.get_peak_memory() - before
 
-    theirs = peak(lambda *work: mlx_lm_outputs(bench.model.module, *work))
+    theirs = peak(partial(mlx_lm_outputs, bench.stock))
     ours = peak(bench.generate)
     note(f"{ours / theirs:.3f} times mlx-lm ({ours / 1e9:.2f} and {theirs / 1e9:.2f} GB); target 1.1 at most")
 

@@ -93,3 +93,12 @@ def test_state_and_keys_of_different_types():
 def test_rows_split_by_length(monkeypatch):
     monkeypatch.setattr("vllm_mlx.runtime.decode.MIN_PASS_BYTES", 0)
     check(families.module("llama-4bit"), [(prompt(400), 6), *ragged()])
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3-window", "falcon-h1"])
+def test_rows_go_on_after_their_sequences_have_left(family, monkeypatch):
+    """As on a GPU. They spoil neither the blocks that they left to the prefix cache nor the other rows."""
+    monkeypatch.setattr("vllm_mlx.runtime.decode._idle_passes_worth_regrouping", lambda: 100)
+    module, scheduler = families.module(family), check(families.module(family), ragged())
+    check(module, [(tokens + prompt(2), 4) for tokens, _ in ragged()[2:4]], scheduler)
+    assert scheduler.hit_tokens > 0

@@ -81,6 +81,21 @@ def test_blocks_of_requests_that_stop_early_are_reused(start):
     ]
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma3-window", "lfm2"])
+def test_rows_that_go_on_after_their_requests_spoil_no_block(start, family, monkeypatch):
+    """As on a GPU. The pool is so small that the longest request takes over the blocks of the shortest."""
+    monkeypatch.setattr("vllm_mlx.runtime.decode._idle_passes_worth_regrouping", lambda: 100)
+    layout = Layout(prepare(families.module(family)).layers, 16)
+    blocks = 3 * layout.blocks_needed(40, 128) + 1
+    llm = start(family, block_size=16, max_model_len=80, num_gpu_blocks_override=blocks)
+    llm.collective_rpc(lambda worker: setattr(worker._runner, "_workspace_bytes", 2**24))
+    work = [(prompt(20), 2), (prompt(10), 56), (prompt(14), 38)]
+    outputs = tokens_of(check(llm, family, work))
+    turns = [(tokens + output, 3) for (tokens, _), output in zip(work[1:], outputs[1:], strict=True)]
+    assert check(llm, family, turns[:1])[0].num_cached_tokens == 64
+    check(llm, family, turns[1:])
+
+
 @pytest.mark.parametrize(
     ("stored", "flag", "expected"),
     [

@@ -9,7 +9,7 @@ import mlx.core as mx
 from vllm_mlx.runtime.batching import decode_groups
 from vllm_mlx.runtime.model import ServedModel
 from vllm_mlx.runtime.passes import Rows, stream
-from vllm_mlx.runtime.pool import BlockPool
+from vllm_mlx.runtime.pool import NULL_BLOCK, BlockPool
 from vllm_mlx.runtime.sequence import Sequence
 
 # Dense rows grow in mlx-lm's steps, which MLX's attention kernels are tuned for.
@@ -26,8 +26,15 @@ def _width(length: int, page_size: int) -> int:
     return width + page_size if width < SHORT_COLUMNS else width
 
 
+def _idle_passes_worth_regrouping() -> float:
+    """A CPU pays in full for each idle row. On a GPU, a pass takes little longer for one row more."""
+    if mx.default_device() == mx.cpu:
+        return 0
+    return 1 if mx.metal.is_available() else 4
+
+
 class DecodeBatch:
-    """Lasts as long as its members stay the same.
+    """Lasts until a sequence joins, or until the rows of those that left have cost as much as a new batch.
 
     Rows stay dense if they fit in the workspace. If not, it serves one step, streamed through the pool.
     """
@@ -42,7 +49,9 @@ class DecodeBatch:
     ) -> None:
         self._model = model
         self._pool = pool
-        self.members = frozenset(sequences)
+        self.members = set(sequences)
+        self._idle_share = 0.0  # of a pass, summed over the groups
+        self._idle_allowance = _idle_passes_worth_regrouping()
         pass_tokens = max(model.weight_bytes, MIN_PASS_BYTES) // max(model.kv_bytes_per_token, 1)
         groups = decode_groups(sequences, pass_tokens if model.ragged else 0, model.fits(workspace_bytes))
         self.rows = [sequence for group in groups for sequence in group]
@@ -50,10 +59,9 @@ class DecodeBatch:
         self._parts = [slice(*ends) for ends in pairwise(accumulate(map(len, groups), initial=0))]
         # Padding too must stay within the positions that the model has.
         rooms = [
-            min(_width(spans[0].end, pool.layout.page_size), max_length) - spans[0].start
-            for spans in grouped
+            min(_width(spans[0].end, pool.layout.page_size), max_length) - spans[0].start for spans in grouped
         ]
-        self._streamed_room = min(rooms)
+        self._streamed_room, self._most_room = min(rooms), max(rooms)
         dense = list(zip(grouped, rooms, strict=True))
         self._dense: list[Rows] = []
         if (
@@ -67,8 +75,24 @@ class DecodeBatch:
         """How many more tokens every row can take."""
         return min((rows.room for rows in self._dense), default=self._streamed_room)
 
+    @property
+    def can_go_on(self) -> bool:
+        return self.room > 0 and self._idle_share <= self._idle_allowance
+
+    def release(self, sequence: Sequence) -> None:
+        """Let a member that will never run again leave. Its row goes on decoding, for nobody.
+
+        What that adds lands past the sequence's last full block, where no prefix hits, or in no block at all.
+        """
+        self.members.remove(sequence)
+        place = self.rows.index(sequence)
+        self._idle_share += next(1 / (part.stop - part.start) for part in self._parts if place < part.stop)
+        for table in sequence.block_tables:
+            table += [NULL_BLOCK] * math.ceil(self._most_room / self._pool.layout.block_size)
+
     def step(self, tokens: mx.array, drafts: Mapping[str, list[int]]) -> mx.array:
         """The logits that follow each of `tokens`: a row's last token, its draft, and then padding."""
+        self._idle_allowance -= self._idle_share
         forward = self._model.logits
         if len(self._dense) == 1:
             return self._dense[0].run(forward, tokens)

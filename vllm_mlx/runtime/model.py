@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.cache import ArraysCache
 
-from vllm_mlx.runtime import patches
+from vllm_mlx.runtime import fusion, patches
 from vllm_mlx.runtime.batching import Fits
 from vllm_mlx.runtime.cache import LayerCache, Positions
 from vllm_mlx.runtime.layers import Layer, LayerShape, StateShape
@@ -30,7 +30,8 @@ class ServedModel:
 
     def logits(self, tokens: mx.array, caches: list[Any]) -> mx.array:
         """Scores of the token after each one. MLX is lazy: a pass that ignores them computes none."""
-        logits: mx.array = self.module(tokens, cache=list(nest(self.nesting, caches)))
+        with fusion.active():
+            logits: mx.array = self.module(tokens, cache=list(nest(self.nesting, caches)))
         return logits
 
     @cached_property
@@ -67,8 +68,8 @@ class ServedModel:
 
 def prepare(module: Any) -> ServedModel:
     """Check that the module can run on a block pool, then bring its weights into memory."""
-    weights = list(parameters(module).values())
-    model = ServedModel(module, *trace(module), weight_bytes=sum(weight.nbytes for weight in weights))
+    weight_bytes = sum(weight.nbytes for weight in parameters(module).values())
+    model = ServedModel(module, *trace(module), weight_bytes=weight_bytes)
     try:
         _blank_pass(model, rows=1, tokens=2, start=0)
     except _MISFITS as error:
@@ -76,8 +77,8 @@ def prepare(module: Any) -> ServedModel:
             f"{family(module)} models need more of a cache than ours offers: {error}"
         ) from error
     patches.apply(module)
-    for weight in weights:
-        # One at a time: a cast or a shard then frees its source before the next is read.
+    for weight in parameters(module).values():
+        # One at a time: a cast, a shard or a joint then frees its source before the next is read.
         mx.eval(weight)
     mx.clear_cache()
     sizes = (1, 5) if model.recurrent else (1,)

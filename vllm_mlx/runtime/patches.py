@@ -1,4 +1,4 @@
-"""Every change that the runtime makes to mlx-lm's models. None alters a result, and a Mac needs none."""
+"""Every change that the runtime makes to mlx-lm's models. None alters a result. A Mac gets only the first."""
 
 import functools
 import logging
@@ -10,6 +10,7 @@ from mlx.nn.layers.distributed import QuantizedAllToShardedLinear, QuantizedShar
 from mlx.nn.layers.quantized import QuantizedEmbedding, QuantizedLinear
 from mlx_lm.models.base import scaled_dot_product_attention as stock_attention
 
+from vllm_mlx.runtime import fusion
 from vllm_mlx.runtime.cache import LayerCache
 
 # vLLM sets up handlers only under its own name.
@@ -26,10 +27,13 @@ _PRODUCT_METHODS: dict[type, str] = {
 
 
 def apply(module: Any) -> None:
+    joints = fusion.fuse(module)
+    if joints:
+        logger.info("Joined %d sets of layers that take the same input: each is one product.", len(joints))
     if not mx.metal.is_available():
         group_attention_heads(module)
     if mx.cuda.is_available():
-        flatten_quantized_products(module)
+        flatten_quantized_products(module, *(joint.layer for joint in joints))
 
 
 def group_attention_heads(module: Any) -> None:
@@ -45,13 +49,13 @@ def group_attention_heads(module: Any) -> None:
             logger.info("Patched %s: masked attention reads each key once.", name)
 
 
-def flatten_quantized_products(module: Any) -> None:
+def flatten_quantized_products(*modules: Any) -> None:
     """Make quantized layers read their weights once for a whole batch.
 
     On CUDA, MLX takes an input of shape (rows, tokens, size) for one product a row, each with its own reading
     of the weights. The same numbers as (rows * tokens, size) are one product.
     """
-    layers = [layer for layer in module.modules() if type(layer) in _PRODUCT_METHODS]
+    layers = [layer for module in modules for layer in module.modules() if type(layer) in _PRODUCT_METHODS]
     for layer in layers:
         stock: type = type(layer)
         layer.__class__ = _flattening(stock)

@@ -25,7 +25,8 @@ from vllm_mlx.runtime.sequence import Sequence
 class StepOutput:
     """A step that the device may still be working on. `rows` are the sequences that got a token.
 
-    With `drafts`, `sampled` has a column for each position, and `logprobs` a row for each of its entries.
+    They may include some that have left. With `drafts`, `sampled` has a column for each position, and
+    `logprobs` a row for each of its entries.
     """
 
     rows: list[Sequence]
@@ -108,8 +109,7 @@ class Runner:
         sequence = self.sequences.pop(sequence_id, None)
         if sequence is not None:
             self._prefiller.take_scores(sequence)
-            if self._decoding and sequence in self._decoding[0].members:
-                self._close_batch()
+            self._release(sequence)
 
     def forward(self, counts: Mapping[str, int], draft_slots: Mapping[str, int] | None = None) -> None:
         """Queue the passes over so many more tokens of each sequence, given in the scheduler's order.
@@ -120,8 +120,13 @@ class Runner:
         scheduled = [self.sequences[key] for key in counts]
         for sequence in scheduled:
             sequence.num_scheduled_tokens = counts[sequence.id]
+        if self._decoding:
+            # A scheduler leaves out a sequence whose last token is in flight, and removes it a step later.
+            for sequence in self._decoding[0].members.difference(scheduled):
+                if sequence.output_length >= sequence.options.max_tokens:
+                    self._release(sequence)
         batch = self._decoding[0] if self._decoding else None
-        if not (batch and batch.room and set(scheduled) == batch.members):
+        if not (batch and batch.can_go_on and set(scheduled) == batch.members):
             batch = self._regroup(scheduled)
         self.drafts = self._draft(batch, draft_slots) if batch and draft_slots else {}
         self._logits = batch.step(self._inputs(batch), self.drafts) if batch else None
@@ -164,7 +169,7 @@ class Runner:
         self._settle()
         if not (self._decoding and self.drafter):
             return {}
-        return {row.id: self.drafter.draft(row) for row in self._decoding[0].rows}
+        return {row.id: self.drafter.draft(row) for row in self._decoding[0].members}
 
     def _draft(self, batch: DecodeBatch, slots: Mapping[str, int]) -> dict[str, list[int]]:
         drafter, room = cast(NgramDrafter, self.drafter), batch.room - 1
@@ -210,6 +215,12 @@ class Runner:
                 if owner := self._owners.get(block):
                     owner[0][owner[1]] = NULL_BLOCK
                 self._owners[block] = table, index
+
+    def _release(self, sequence: Sequence) -> None:
+        if self._decoding and sequence in (batch := self._decoding[0]).members:
+            batch.release(sequence)
+            if not batch.members:
+                self._close_batch()
 
     def _close_batch(self) -> None:
         self._settle(keep=1)

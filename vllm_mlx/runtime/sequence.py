@@ -1,5 +1,6 @@
 """What the runtime knows about a request."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -20,6 +21,7 @@ class SamplingOptions:
     allowed_tokens: tuple[int, ...] | None = None
     bad_words: tuple[tuple[int, ...], ...] = ()
     min_tokens: int = 0
+    max_tokens: int = sys.maxsize
     stop_tokens: tuple[int, ...] = ()  # held back until there are min_tokens
     logprobs: int | None = None  # how many of the likeliest tokens to report
     logprob_tokens: tuple[int, ...] = ()  # report these instead of the likeliest

@@ -17,6 +17,7 @@ class PendingOutput(AsyncModelRunnerOutput):
     def get_output(self) -> ModelRunnerOutput:
         step = self._step
         # Sampled rows come first, in the order of their logprobs. A partial prefill yields no token.
+        # vLLM looks up only the requests that it scheduled, so rows that have left do no harm.
         tokens = {row.id: sampled for row, sampled in zip(step.rows, step.tokens(), strict=True)}
         tokens |= {request: [] for request in self._scheduled if request not in tokens}
         # vLLM would count every place that it reserved as a drafted token.

@@ -32,6 +32,7 @@ def _to_options(params: SamplingParams, vocab_size: int) -> SamplingOptions:
         allowed_tokens=tuple(params.allowed_token_ids) if params.allowed_token_ids else None,
         bad_words=tuple(map(tuple, params.bad_words_token_ids or ())),
         min_tokens=params.min_tokens,
+        max_tokens=params.max_tokens,
         stop_tokens=tuple(params.all_stop_token_ids),
         logprobs=vocab_size if params.logprobs == -1 else params.logprobs,
         logprob_tokens=tuple(params.logprob_token_ids or ()),

@@ -1,0 +1,59 @@
+import mlx.core as mx
+import mlx.nn as nn
+import pytest
+
+from benchmarks.harness.models import LLAMA_TINY, build
+from vllm_mlx.runtime import fusion
+from vllm_mlx.runtime.model import prepare
+
+TOKENS = mx.arange(6).reshape(2, 3)
+
+
+def count_products(monkeypatch, run):
+    calls = []
+    for kind in (nn.Linear, nn.QuantizedLinear):
+        monkeypatch.setattr(kind, "__call__", lambda *a, stock=kind.__call__: calls.append(1) or stock(*a))
+    return run(), len(calls)
+
+
+@pytest.mark.parametrize(("bits", "bias"), [(None, False), (None, True), (4, True)])
+def test_a_layer_takes_four_products_for_the_same_logits(monkeypatch, bits, bias):
+    module = build(LLAMA_TINY | {"attention_bias": bias, "mlp_bias": bias}, bits=bits)
+    expected = module(TOKENS)
+    fusion.fuse(module)
+    with fusion.active():
+        found, products = count_products(monkeypatch, lambda: module(TOKENS))
+    assert products == 4 * LLAMA_TINY["num_hidden_layers"]
+    assert mx.allclose(found, expected, atol=1e-4)
+
+
+def test_other_callers_get_the_stock_layers(monkeypatch):
+    module = prepare(build(LLAMA_TINY)).module
+    assert count_products(monkeypatch, lambda: module(TOKENS))[1] == 7 * LLAMA_TINY["num_hidden_layers"]
+
+
+def test_layers_of_different_widths_stay_apart():
+    mlp = build(LLAMA_TINY).layers[0].mlp
+    mlp.gate_proj, mlp.up_proj = mlp.gate_proj.to_quantized(bits=4), mlp.up_proj.to_quantized(bits=8)
+    assert fusion.fuse(mlp) == []
+
+
+def test_siblings_may_get_different_inputs():
+    mlp = build(LLAMA_TINY).layers[0].mlp
+    first, second = mx.random.normal((2, 3, LLAMA_TINY["hidden_size"]))
+    expected = mlp.gate_proj(first) + mlp.up_proj(second) + mlp.up_proj(second)
+    assert len(fusion.fuse(mlp)) == 1
+    with fusion.active():
+        found = mlp.gate_proj(first) + mlp.up_proj(second) + mlp.up_proj(second)
+    assert mx.allclose(found, expected, atol=1e-5)
+
+
+def test_the_weights_are_held_once():
+    module = build(LLAMA_TINY | {"hidden_size": 256, "intermediate_size": 1024, "vocab_size": 8})
+    mx.synchronize()
+    before = mx.get_active_memory()
+    mx.reset_peak_memory()
+    model = prepare(module)
+    mx.synchronize()
+    assert mx.get_active_memory() - before < 0.01 * model.weight_bytes
+    assert mx.get_peak_memory() - before < 0.5 * model.weight_bytes

@@ -1,0 +1,87 @@
+"""One matrix product in place of several that take the same input, such as queries, keys and values.
+
+Each output is the same sum as before, and the layers keep their weights, as views of the joint ones.
+"""
+
+import copy
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import accumulate
+from typing import Any
+
+import mlx.core as mx
+from mlx.nn.layers.distributed import AllToShardedLinear, QuantizedAllToShardedLinear
+from mlx.nn.layers.linear import Linear
+from mlx.nn.layers.quantized import QuantizedLinear
+
+# The names that mlx-lm's models give to layers with one input.
+SIBLINGS = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),
+)
+# These types and no subclass: each of their arrays has a row for each output.
+_LINEAR = (Linear, QuantizedLinear, AllToShardedLinear, QuantizedAllToShardedLinear)
+_active: ContextVar[bool] = ContextVar("fusion", default=False)
+
+
+class Joint:
+    """Computes all its members' outputs when the first of them is called."""
+
+    def __init__(self, members: list[Any]) -> None:
+        self.layer = copy.copy(members[0])
+        self._cuts = list(accumulate(member["weight"].shape[0] for member in members[:-1]))
+        self._input: mx.array | None = None
+        self._outputs: dict[int, mx.array] = {}
+        for name in list(self.layer):
+            self.layer[name] = mx.concatenate([member[name] for member in members])
+            for member, view in zip(members, mx.split(self.layer[name], self._cuts), strict=True):
+                member[name] = view
+        for index, member in enumerate(members):
+            member.__class__ = _member_type(type(member))
+            member.fused_call = functools.partial(self._output, index)
+
+    def _output(self, index: int, x: mx.array) -> mx.array:
+        if x is not self._input or index not in self._outputs:
+            self._input, self._outputs = x, dict(enumerate(mx.split(self.layer(x), self._cuts, axis=-1)))
+        output = self._outputs.pop(index)
+        if not self._outputs:
+            self._input = None
+        return output
+
+
+def fuse(module: Any) -> list[Joint]:
+    """Join the siblings that are stored alike. Nothing is evaluated."""
+    joints = []
+    for parent in module.modules():
+        for names in SIBLINGS:
+            members = [parent.get(name) for name in names]
+            if all(type(member) in _LINEAR for member in members) and len(set(map(_format, members))) == 1:
+                joints.append(Joint(members))
+    return joints
+
+
+@contextmanager
+def active() -> Iterator[None]:
+    """Outside this context, every layer runs as mlx-lm wrote it."""
+    token = _active.set(True)
+    try:
+        yield
+    finally:
+        _active.reset(token)
+
+
+def _format(layer: Any) -> object:
+    arrays = tuple((name, array.dtype, array.shape[1:]) for name, array in layer.items())
+    return type(layer), arrays, *(vars(layer).get(name) for name in ("group_size", "bits", "mode"))
+
+
+@functools.cache
+def _member_type(stock: Any) -> type:
+    def call(layer: Any, x: mx.array) -> Any:
+        return layer.fused_call(x) if _active.get() else stock.__call__(layer, x)
+
+    return type(stock.__name__, (stock,), {"__call__": call})
