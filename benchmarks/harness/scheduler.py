@@ -2,7 +2,7 @@
 
 It has chunked prefill, a prefix cache that can be hit in the step that fills it, preemption, and one step of
 lookahead. It frees blocks that leave a window, and keeps a recurrent state at the end of each chunk. It
-reserves blocks for drafts if the runner has a drafter. It caches prompts only, and requests end by length only.
+reserves blocks for drafts if the runner has a drafter. It caches prompts only, and requests end by length.
 """
 
 from collections import OrderedDict, deque
