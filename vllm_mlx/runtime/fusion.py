@@ -41,7 +41,8 @@ class Joint:
             for member, view in zip(members, mx.split(self.layer[name], self._cuts), strict=True):
                 member[name] = view
         for index, member in enumerate(members):
-            member.__class__ = _member_type(type(member))
+            stock: type = type(member)
+            member.__class__ = _member_type(stock)
             member.fused_call = functools.partial(self._output, index)
 
     def _output(self, index: int, x: mx.array) -> mx.array:
