@@ -8,6 +8,7 @@ is appended to the results file as it ends. With --runs=0, the file is only summ
 import argparse
 import contextlib
 import json
+import math
 import multiprocessing
 import os
 import random
@@ -22,6 +23,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from runs import bench, run_pytest
+
+from pytest_mlx.analysis.pairs import MIN_PAIRS, paired_interval
+from pytest_mlx.analysis.verdicts import classify
 
 WORKLOADS = Path(__file__).with_name("paired_workloads.py").read_text()
 # The slowdown, and the tolerance in percent.
@@ -186,6 +190,25 @@ def summarise(file: Path) -> None:
         )
 
 
+def resample(file: Path, trials: int = 10_000, most_pairs: int = 30) -> None:
+    """Feed the stopping rule with draws from the measured pairs of unchanged code, taken as independent."""
+    pools, rng = defaultdict(list), random.Random(0)
+    for run in map(json.loads, file.read_text().splitlines()):
+        for row in run["rows"]:
+            if run["tool"] == "ours" and row["case"] == "unchanged":
+                pools["neighbour" if run["neighbour"] else "idle"] += map(math.log, row["ratios"])
+    for condition, pool in pools.items():
+        counts = Counter[str]()
+        for _ in range(trials):
+            drawn = rng.choices(pool, k=most_pairs)
+            looks = (classify(paired_interval(drawn[:n]), 0.05) for n in range(MIN_PAIRS, most_pairs + 1))
+            counts[next((one for one in looks if one != "inconclusive"), "inconclusive")] += 1
+        print(
+            f"{condition}, {len(pool)} unchanged pairs: median {statistics.median(pool):+.1%}, "
+            f"standard deviation {statistics.stdev(pool):.1%}; resampled, {dict(counts)}"
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path, help="a file of JSON lines, which is added to")
@@ -218,6 +241,8 @@ def main() -> None:
             with arguments.results.open("a") as file:
                 print(json.dumps(run), file=file)
     summarise(arguments.results)
+    if not arguments.runs:
+        resample(arguments.results)
 
 
 if __name__ == "__main__":

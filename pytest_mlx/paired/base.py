@@ -34,6 +34,11 @@ class Base:
     def modified(self) -> list[str]:
         return self.repository.modified(self.commit) if self.repository and self.commit else []
 
+    def is_the_change(self) -> bool:
+        return bool(
+            self.repository and self.commit and not self.python and self.repository.is_at(self.commit)
+        )
+
     def new_acceptances(self, history: Path) -> Iterator[Acceptance]:
         """Yield those that came with the change. Once one is merged, it excuses nothing more."""
         for file in filter(Path.is_file, sorted(history.resolve().glob(f"{FOLDER}/[!.]*"))):

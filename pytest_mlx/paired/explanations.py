@@ -8,6 +8,10 @@ NOTHING_TO_COMPARE = (
     "--mlx-against has nothing to compare: no selected test uses mlx_benchmark, and the built-in "
     "suite is the same code on both sides unless --mlx-against-python is given"
 )
+SAME_CODE = (
+    "no tracked file differs from the base, so both sides ran the same code: "
+    "to judge the last commit, use --mlx-against=HEAD~1"
+)
 
 
 def progress(pair: int, undecided: int | None) -> str:

@@ -151,6 +151,8 @@ class PairedJudge:
             modified = self._base.modified()
             if not base.python and (files := changed_requirements(base, change, modified)):
                 self._session.recorder.warn(explanations.same_packages(files))
+            if self._base.is_the_change():
+                self._session.recorder.warn(explanations.SAME_CODE)
             start = Launcher(invocation, (base, change), modified, scratch, limits.seconds)
             self._experiment = Experiment(base, change, start, limits)
             self._say(f"mlx: measuring the change and {base.name} in turns")

@@ -81,6 +81,11 @@ class Repository:
         command = ("diff-index",) if len(commits) == 1 else ("diff-tree", "-r")
         return self.git(*command, "--name-only", "-z", "--diff-filter=M", *commits, "--").split("\0")[:-1]
 
+    def is_at(self, commit: str) -> bool:
+        """Return whether the working tree has no tracked file that differs from the commit's."""
+        same = self.describe(commit, "%T") == self.describe("HEAD", "%T")
+        return same and not self.git("status", "--porcelain", "--untracked-files=no")
+
     def files(self, commit: str, folder: Path) -> set[Path]:
         """Return the files that a commit has in one folder of the working tree."""
         names = self.git("--literal-pathspecs", "ls-tree", "-z", "--name-only", commit, f"{folder}/")

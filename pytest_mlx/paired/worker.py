@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import json
 import os
 import signal
@@ -99,6 +100,7 @@ class Worker:
         shared = benchmarking(session.config)
         turns = TurnTaker(shared, self._exchange, self._scratch / "memory.json")
         items = {item.nodeid: item for item in session.items if is_benchmark(item)}
+        gc.freeze()  # or each benchmark, and the exit, would scan every imported module for garbage
         command = self._exchange(Collected(tuple(items), turns.memory(), shared.recorder.run.versions))
         while isinstance(command, RunTest):
             item, turns.wanted, self._reports = items[command.test], command.wanted, []
