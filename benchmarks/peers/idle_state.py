@@ -15,6 +15,14 @@ from vllm_mlx.measure.workload import Workload
 CALLS = 20
 
 
+class Layer(nn.Linear):
+    """Without random weights, of which 50,000 take long to make."""
+
+    def __init__(self):
+        nn.Module.__init__(self)
+        self.weight, self.bias = mx.array([[1.0, 2.0], [3.0, 4.0]]), mx.array([1.0, 2.0])
+
+
 def reads(model, x):
     return model.layers[0](x)
 
@@ -40,7 +48,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--rounds", type=int, default=300)
 rounds = parser.parse_args().rounds
 for arrays in (2, 50_000):
-    model, x = nn.Sequential(*(nn.Linear(2, 2) for _ in range(arrays // 2))), mx.ones(2)
+    model, x = nn.Sequential(*(Layer() for _ in range(arrays // 2))), mx.ones(2)
     for fn in (reads, writes, evaluates):
         workload = Workload(fn, (model, x))
         workload.first_call()

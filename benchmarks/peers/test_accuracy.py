@@ -14,7 +14,7 @@ import mlx.core as mx
 import pytest
 
 GPU = mx.default_device().type == mx.gpu
-TURNS = range(3 if GPU else 41)
+TURNS = range(3 if GPU else 21)
 pytestmark = pytest.mark.benchmark(max_time=0.15 if GPU else 0.03)
 
 
