@@ -25,7 +25,7 @@ LOWEST := "pytest==8.1.1" "pytest-benchmark==5.2.0" "mlx==0.31.0"
 test-lowest: | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(VENV)/lowest
 	$(BIN)/uv pip install --quiet --system-certs --python $(VENV)/lowest --editable ".[$(BACKEND),dev]" $(LOWEST)
-	$(VENV)/lowest/bin/pytest --ignore=tests/runtime --ignore=tests/serving \
+	$(VENV)/lowest/bin/pytest --ignore=tests/runtime --ignore=tests/serving --ignore=tests/vision \
 		--ignore=tests/workflows/test_lint.py --ignore=tests/report/test_page.py $(ARGS)
 
 test-readme: $(VENV)/.dev-$(BACKEND)
@@ -51,5 +51,5 @@ $(VENV)/.base-$(BACKEND): pyproject.toml | $(BIN)/uv
 	@touch $@
 
 $(VENV)/.dev-$(BACKEND): pyproject.toml | $(BIN)/uv
-	$(INSTALL) --editable ".[$(BACKEND),vllm,dev]" $(PINS)
+	$(INSTALL) --editable ".[$(BACKEND),vllm,vision,dev]" $(PINS)
 	@touch $@

@@ -167,6 +167,7 @@ class MLXPlatform(Platform):
         from vllm.config import CompilationMode, CUDAGraphMode
 
         from vllm_mlx.runtime.layout import BLOCK_SIZE
+        from vllm_mlx.serving import pooling
         from vllm_mlx.serving.refusals import refuse_unsupported_config
 
         compilation, parallel = vllm_config.compilation_config, vllm_config.parallel_config
@@ -174,7 +175,9 @@ class MLXPlatform(Platform):
         compilation.cudagraph_mode = CUDAGraphMode.NONE
         compilation.cudagraph_capture_sizes = []
         if parallel.worker_cls == "auto":
-            parallel.worker_cls = "vllm_mlx.worker.MLXWorker"
+            model = vllm_config.model_config
+            embeds = model and model.runner_type == "pooling"
+            parallel.worker_cls = pooling.worker_class(model) if embeds else "vllm_mlx.worker.MLXWorker"
         if parallel.enable_dbo:
             logger.warning("Dual-batch overlap is not supported on MLX, and is switched off.")
             parallel.enable_dbo = False

@@ -62,6 +62,9 @@ class MLXWorker(WorkerBase):
         warn_of_an_ignored_window(self.model_config, self._model)
         self._drafter = speculation.make_drafter(self.vllm_config, self._model)
         self._layout = kv_cache.plan_layout(self.vllm_config, self._model)
+        self._log_weights()
+
+    def _log_weights(self) -> None:
         device = "GPU" if mx.default_device() == mx.gpu else "CPU"
         logger.info("MLX holds %.2f GiB of weights on the %s.", self._model.weight_bytes / GIB, device)
 

@@ -21,7 +21,6 @@ BY_SHARE = {"kv_cache_memory_bytes": None}
         ({"kv_cache_dtype": "fp8", "cpu_offload_gb": 1}, "--cpu-offload-gb, --kv-cache-dtype fp8"),
         ({"speculative_config": {"method": "ngram_gpu", "num_speculative_tokens": 2}}, "only ngram"),
         ({"pipeline_parallel_size": 2}, "--pipeline-parallel-size"),
-        ({"runner": "pooling"}, "--runner pooling"),
         ({"attention_backend": "TRITON_ATTN"}, "--attention-backend"),
         ({"load_format": "dummy"}, "--load-format dummy"),
         ({"quantization": "fp8"}, "fp8 quantization is not supported"),

@@ -1,13 +1,14 @@
 """Loading a checkpoint as an mlx-lm module."""
 
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 from mlx.nn.layers.quantized import quantize
 from mlx.utils import tree_flatten
-from mlx_lm.utils import load_model
+from mlx_lm.utils import _get_classes, load_model
 
 QUANTIZATION_GROUP = 64
 
@@ -23,6 +24,7 @@ def load_weights(
     bits: int | None = None,
     config: dict[str, Any] | None = None,
     trust_remote_code: bool = False,
+    classes: Callable[..., tuple[type, type]] = _get_classes,
 ) -> Any:
     """The checkpoint as a lazy module, so that it can be sharded before anything is read.
 
@@ -30,7 +32,7 @@ def load_weights(
     width and any other is quantized to it.
     """
     try:
-        module, config = _load(folder, config, trust_remote_code)
+        module, config = _load(folder, config, trust_remote_code=trust_remote_code, get_model_classes=classes)
     except (ValueError, TypeError, KeyError, FileNotFoundError) as error:
         raise UnsupportedModelError(f"mlx-lm cannot load {folder}: {error}") from error
     _cast(module, dtype)
@@ -44,9 +46,9 @@ def load_weights(
     return module
 
 
-def _load(folder: Path, config: dict[str, Any] | None, trust_remote_code: bool) -> Any:
+def _load(folder: Path, config: dict[str, Any] | None, **options: Any) -> Any:
     if config is None:
-        return load_model(folder, lazy=True, trust_remote_code=trust_remote_code)
+        return load_model(folder, lazy=True, **options)
     # mlx-lm only adds to the config.json that it finds, so show it the checkpoint with an empty one.
     with tempfile.TemporaryDirectory() as name:
         view = Path(name)
@@ -54,7 +56,7 @@ def _load(folder: Path, config: dict[str, Any] | None, trust_remote_code: bool) 
         for path in folder.resolve().iterdir():
             if path.name != "config.json":
                 (view / path.name).symlink_to(path)
-        return load_model(view, lazy=True, model_config=config, trust_remote_code=trust_remote_code)
+        return load_model(view, lazy=True, model_config=config, **options)
 
 
 def _cast(module: Any, dtype: mx.Dtype) -> None:

@@ -28,10 +28,13 @@ class ServedModel:
     weight_bytes: int
     ragged: bool = False  # whether one pass can hold rows at different positions
 
-    def logits(self, tokens: mx.array, caches: list[Any]) -> mx.array:
-        """Scores of the token after each one. MLX is lazy: a pass that ignores them computes none."""
+    def logits(self, tokens: mx.array, caches: list[Any], **inputs: Any) -> mx.array:
+        """Scores of the token after each one, or a backbone's hidden states.
+
+        MLX is lazy: a pass that ignores them computes none.
+        """
         with fusion.active():
-            logits: mx.array = self.module(tokens, cache=list(nest(self.nesting, caches)))
+            logits: mx.array = self.module(tokens, cache=list(nest(self.nesting, caches)), **inputs)
         return logits
 
     @cached_property

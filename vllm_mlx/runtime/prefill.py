@@ -25,16 +25,27 @@ def _padding_worth_a_pass() -> int:
     return 32 if mx.metal.is_available() else 512
 
 
+def prefill_limits(model: ServedModel, workspace_bytes: int) -> PrefillLimits:
+    # Padding would enter a recurrent state.
+    padding = 0 if model.recurrent else _padding_worth_a_pass()
+    cut = model.recurrent and model.ragged
+    return PrefillLimits(PASS_TOKENS, padding, model.fits(workspace_bytes), cut)
+
+
+def padded_tokens(rows: list[Piece]) -> mx.array:
+    tokens = np.zeros((len(rows), rows[0].size), np.int32)
+    for line, row in zip(tokens, rows, strict=True):
+        line[: row.size] = row.sequence.tokens[row.start : row.end]
+    return mx.array(tokens)
+
+
 class Prefiller:
     def __init__(
         self, model: ServedModel, pool: BlockPool, workspace_bytes: int, report_logits: bool
     ) -> None:
         self._model = model
         self._pool = pool
-        # Padding would enter a recurrent state.
-        padding = 0 if model.recurrent else _padding_worth_a_pass()
-        cut = model.recurrent and model.ragged
-        self._limits = PrefillLimits(PASS_TOKENS, padding, model.fits(workspace_bytes), cut)
+        self._limits = prefill_limits(model, workspace_bytes)
         self._report_logits = report_logits
         self._scores: dict[Sequence, list[Logprobs]] = {}
 
@@ -50,14 +61,12 @@ class Prefiller:
                 # A newcomer hits the block that this last token completes, and needs its keys now.
                 pieces.append(Piece(sequence, end, end + 1, advances_state=False))
         for rows in prefill_passes(pieces, block_size, self._limits):
-            tokens = np.zeros((len(rows), rows[0].size), np.int32)
-            for line, row in zip(tokens, rows, strict=True):
-                line[: row.size] = row.sequence.tokens[row.start : row.end]
+            tokens = padded_tokens(rows)
             spans = [row.sequence.span(row.start, row.end, row.advances_state) for row in rows]
             if rows[0].scored:
-                self._run_scored(rows[0], spans, mx.array(tokens))
+                self._run_scored(rows[0], spans, tokens)
             else:
-                stream(self._model.logits, self._pool, spans, mx.array(tokens))
+                stream(self._model.logits, self._pool, spans, tokens)
 
     def _run_scored(self, piece: Piece, spans: list[Span], tokens: mx.array) -> None:
         following = mx.array(piece.sequence.tokens[piece.start + 1 : piece.end + 1])

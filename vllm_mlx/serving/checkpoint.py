@@ -1,5 +1,7 @@
 """The model that vLLM's options name, as an mlx-lm module."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +9,7 @@ from huggingface_hub import snapshot_download
 from vllm.config import ModelConfig, VllmConfig
 from vllm.logger import init_logger
 
+from vllm_mlx.runtime.backbones import backbone_classes
 from vllm_mlx.runtime.layers import LayerShape
 from vllm_mlx.runtime.loading import family, load_weights
 from vllm_mlx.runtime.model import ServedModel
@@ -30,13 +33,19 @@ def load_checkpoint(config: VllmConfig) -> Any:
                 allow_patterns=["*config.json", "model*.safetensors", "*.py"],
             )
         )
-    return load_weights(
+    return _loader(model)(
         folder,
         to_mlx_dtype(model.dtype),
         bits=BITS.get(model.quantization),
         config=mlx_config(model),
         trust_remote_code=model.trust_remote_code,
     )
+
+
+def _loader(model: ModelConfig) -> Callable[..., Any]:
+    if model.runner_type == "pooling":
+        return partial(load_weights, classes=backbone_classes)
+    return load_weights
 
 
 def warn_of_an_ignored_window(options: ModelConfig, model: ServedModel) -> None:

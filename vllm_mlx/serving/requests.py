@@ -18,7 +18,9 @@ def to_sequence(request: NewRequestData, vocab_size: int) -> Sequence:
     )
 
 
-def _to_options(params: SamplingParams, vocab_size: int) -> SamplingOptions:
+def _to_options(params: SamplingParams | None, vocab_size: int) -> SamplingOptions:
+    if params is None:  # a request for an embedding
+        return SamplingOptions()
     return SamplingOptions(
         temperature=0.0 if params.sampling_type == SamplingType.GREEDY else params.temperature,
         top_k=max(params.top_k, 0),

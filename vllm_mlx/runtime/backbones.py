@@ -1,0 +1,60 @@
+"""Models that return their last hidden states instead of logits."""
+
+from importlib import import_module
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.utils import _get_classes
+
+from vllm_mlx.runtime.vlm_import import keeping_auto_processor
+
+# By transformers' class name. Each is tested against it: other classes may pool or attend in their own way.
+DECODERS = {
+    f"{family}{head}"
+    for family in ("Llama", "Mistral", "Qwen2", "Qwen3")
+    for head in ("Model", "ForCausalLM")
+}
+ENCODERS = {"BertModel": "bert", "RobertaModel": "xlm_roberta", "XLMRobertaModel": "xlm_roberta"}
+
+
+def backbone_classes(config: dict[str, Any]) -> tuple[type, type]:
+    """The classes of a config's model and of that model's arguments, for `load_weights`."""
+    name = config["architectures"][0]
+    if name in ENCODERS:
+        with keeping_auto_processor():
+            package = import_module(f"mlx_vlm.models.{ENCODERS[name]}")
+        return _as_encoder(package.Model), package.ModelConfig
+    model, arguments = _get_classes(config)
+    return _without_head(model), arguments
+
+
+def _without_head(stock: Any) -> type:
+    class Decoder(stock):  # type: ignore[misc]
+        __module__ = stock.__module__
+
+        def __init__(self, arguments: Any) -> None:
+            super().__init__(arguments)
+            self.pop("lm_head", None)
+
+        def __call__(self, tokens: mx.array, cache: list[Any]) -> Any:
+            return self.model(tokens, cache=cache)
+
+        def sanitize(self, weights: dict[str, mx.array]) -> Any:
+            # Embedding checkpoints mostly hold the inner model alone, whose names lack the prefix.
+            inner = {name: value for name, value in weights.items() if not name.startswith("lm_head.")}
+            return super().sanitize({f"model.{name.removeprefix('model.')}": inner[name] for name in inner})
+
+    return Decoder
+
+
+def _as_encoder(stock: Any) -> type:
+    class Encoder(stock):  # type: ignore[misc]
+        __module__ = stock.__module__
+
+        def __call__(self, tokens: mx.array, cache: list[Any], mask: mx.array | None = None) -> Any:
+            return super().__call__(tokens, mask).last_hidden_state
+
+        def make_cache(self) -> list[Any]:
+            return []
+
+    return Encoder

@@ -1,0 +1,85 @@
+"""The workers for embedding models."""
+
+from types import SimpleNamespace
+
+import mlx.core as mx
+import numpy as np
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers.pooler.seqwise import pooler_for_embed
+from vllm.pooling_params import PoolingParams
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
+from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
+
+from vllm_mlx.runtime.embedding import Embedder
+from vllm_mlx.runtime.memory import estimate_activations
+from vllm_mlx.runtime.model import prepare
+from vllm_mlx.runtime.pool import BlockPool
+from vllm_mlx.serving.checkpoint import load_checkpoint
+from vllm_mlx.worker import MLXWorker
+
+
+class DecoderWorker(MLXWorker):
+    _runner: Embedder  # type: ignore[assignment]
+
+    def init_device(self) -> None:
+        super().init_device()
+        self._params: dict[str, PoolingParams] = {}
+        self._pooling = self.model_config.pooler_config.seq_pooling_type
+        with set_current_vllm_config(self.vllm_config):
+            # vLLM's own last steps: sentence-transformers' dense layers, `dimensions` and normalizing.
+            self._head = pooler_for_embed(self.model_config.pooler_config).head
+
+    def _start_runner(self) -> None:
+        pool = BlockPool(self._layout, self._blocks)
+        self._runner = Embedder(self._model, pool, self._budget.workspace, self._pooling)
+        mx.set_cache_limit(self._budget.spare_buffers)
+
+    def get_supported_tasks(self) -> tuple[str, ...]:
+        return ("embed",)
+
+    def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput:
+        for request_id in scheduler_output.finished_req_ids:
+            self._params.pop(request_id, None)
+        self._params |= {new.req_id: new.pooling_params for new in scheduler_output.scheduled_new_reqs}
+        if hasattr(self, "_runner"):
+            self._update_sequences(scheduler_output)
+        counts = scheduler_output.num_scheduled_tokens
+        if not counts:
+            return EMPTY_MODEL_RUNNER_OUTPUT
+        vectors = self._finish(self._runner.embed(counts))
+        return ModelRunnerOutput(req_ids=list(counts), pooler_output=[vectors.get(key) for key in counts])
+
+    def _finish(self, pooled: dict[str, mx.array]) -> dict[str, torch.Tensor]:
+        if not pooled:
+            return {}
+        stacked = torch.from_numpy(np.array(mx.stack(list(pooled.values()))))
+        with torch.no_grad():
+            vectors = self._head(
+                stacked, SimpleNamespace(pooling_params=[self._params[key] for key in pooled])
+            )
+        return dict(zip(pooled, vectors, strict=True))
+
+
+class EncoderWorker(DecoderWorker):
+    """An encoder keeps nothing between steps, so there is no pool."""
+
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        self._model = prepare(load_checkpoint(self.vllm_config))
+        self._log_weights()
+
+    def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
+        return {}
+
+    def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
+        self._seed = self.model_config.seed
+        self._start_runner()
+
+    def _start_runner(self) -> None:
+        self._runner = Embedder(self._model, None, 0, self._pooling)
+        size, scheduler = self.model_config.get_hidden_size(), self.scheduler_config
+        hidden_bytes = size * self.model_config.dtype.itemsize
+        mx.set_cache_limit(
+            estimate_activations(hidden_bytes, size, scheduler.max_num_batched_tokens, scheduler.max_num_seqs)
+        )
