@@ -26,6 +26,8 @@ NEEDING_MLX_LM = (
 def pytest_pycollect_makemodule(module_path, parent):
     if module_path.name in NEEDING_MLX_LM:
         return module_needing("mlx_lm").from_parent(parent, path=module_path)
+    if module_path.name == "serving_mlx_vlm.py":
+        return module_needing("mlx_lm", "mlx_vlm").from_parent(parent, path=module_path)
     return None
 
 

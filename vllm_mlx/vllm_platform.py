@@ -167,7 +167,7 @@ class MLXPlatform(Platform):
         from vllm.config import CompilationMode, CUDAGraphMode
 
         from vllm_mlx.runtime.layout import BLOCK_SIZE
-        from vllm_mlx.serving import pooling
+        from vllm_mlx.serving import images, pooling
         from vllm_mlx.serving.refusals import refuse_unsupported_config
 
         compilation, parallel = vllm_config.compilation_config, vllm_config.parallel_config
@@ -185,8 +185,7 @@ class MLXPlatform(Platform):
             vllm_config.cache_config.block_size = BLOCK_SIZE
         refuse_unsupported_config(vllm_config)
         if vllm_config.model_config:
-            # Left as multimodal, vLLM would let an image's placeholder through to the embedding.
-            vllm_config.model_config.multimodal_config = None
+            images.configure(vllm_config)
         # A forked child hangs once its parent has run an MLX operation.
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         if parallel.nnodes == 1:

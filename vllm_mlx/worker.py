@@ -131,6 +131,9 @@ class MLXWorker(WorkerBase):
     def _update_sequences(self, step: SchedulerOutput) -> None:
         for request_id in (*step.finished_req_ids, *(step.preempted_req_ids or ())):
             self._runner.remove(request_id)
+        # An image is encoded by the first pass that needs it, which is when the scheduler counts it in.
+        for identifier in step.free_encoder_mm_hashes:
+            self._model.encoded_images.pop(identifier, None)
         for request in step.scheduled_new_reqs:
             self._runner.add(to_sequence(request, self._model.vocab_size))
         running = step.scheduled_cached_reqs
@@ -169,7 +172,7 @@ class MLXWorker(WorkerBase):
         return DraftTokenIds(list(drafts), [list(draft) for draft in drafts.values()])
 
     def reset_encoder_cache(self) -> None:
-        """There is no encoder."""
+        self._model.encoded_images.clear()
 
     def shutdown(self) -> None:
         # An engine in the caller's process outlives this call, and would keep the pool and the weights.

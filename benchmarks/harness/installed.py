@@ -7,12 +7,12 @@ from importlib.util import find_spec
 import pytest
 
 
-def module_needing(package):
-    """A collector for `pytest_pycollect_makemodule` that imports a test file only if `package` is there."""
+def module_needing(*packages):
+    """A collector for `pytest_pycollect_makemodule` that imports a test file only if these are there."""
 
     class Module(pytest.Module):
         def collect(self):
-            if find_spec(package) is None:
+            if package := next((name for name in packages if find_spec(name) is None), None):
                 reason = f"{package} is not installed: see docs/vllm.md"
                 if os.environ.get("CI") == "true" and sys.platform == "linux":
                     raise self.CollectError(f"{reason}. CI on Linux must run these tests.")

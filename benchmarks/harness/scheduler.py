@@ -20,6 +20,7 @@ class Request:
     max_tokens: int
     options: SamplingOptions = field(default_factory=SamplingOptions)
     output: list[int] = field(default_factory=list)
+    images: tuple = ()
 
 
 class Blocks:
@@ -191,7 +192,8 @@ class Scheduler:
         tokens = request.prompt + request.output
         contents = [0]
         for end in range(size, len(request.prompt) + 1, size):
-            contents.append(hash((contents[-1], *request.prompt[end - size : end])))
+            images = (image.identifier for image in request.images if image.places[0] < end)
+            contents.append(hash((contents[-1], *request.prompt[end - size : end], *images)))
         del contents[0]
         scored = request.options.prompt_logprobs is not None
         tables = self._find([] if scored else contents[: (len(tokens) - 1) // size])
@@ -208,6 +210,7 @@ class Scheduler:
         sequence = Sequence(
             str(id(request)), tokens, len(request.prompt), list(map(list, tables)), computed, request.options
         )
+        sequence.images = request.images
         self._running[sequence] = Running(request, contents, tables)
         self.runner.add(sequence)
         return sequence

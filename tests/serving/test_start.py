@@ -36,9 +36,9 @@ def test_a_prefix_hit_cannot_end_inside_the_larger_block_of_a_recurrent_model(st
         start("lfm2", prefix_match_unit=16)
 
 
-def test_a_model_that_takes_images_needs_an_option(start):
-    with pytest.raises(ValueError, match="--language-model-only"):
-        start("qwen3.5", language_model_only=False)
+def test_a_family_without_an_image_adapter_needs_an_option(start):
+    with pytest.raises(ValueError, match=r"is a llama4 model .* add --language-model-only"):
+        start("llama4-chunks", language_model_only=False)
 
 
 def test_too_small_a_share_of_memory(start):

@@ -47,7 +47,6 @@ class DecodeBatch:
         workspace_bytes: int,
         max_length: int,
     ) -> None:
-        self._model = model
         self._pool = pool
         self.members = set(sequences)
         self._idle_share = 0.0  # of a pass, summed over the groups
@@ -56,6 +55,7 @@ class DecodeBatch:
         groups = decode_groups(sequences, pass_tokens if model.ragged else 0, model.fits(workspace_bytes))
         self.rows = [sequence for group in groups for sequence in group]
         grouped = [[row.span(row.length - 1, row.length) for row in group] for group in groups]
+        self._forwards = [model.forward(spans) for spans in grouped]
         self._parts = [slice(*ends) for ends in pairwise(accumulate(map(len, groups), initial=0))]
         # Padding too must stay within the positions that the model has.
         rooms = [
@@ -93,16 +93,16 @@ class DecodeBatch:
     def step(self, tokens: mx.array, drafts: Mapping[str, list[int]]) -> mx.array:
         """The logits that follow each of `tokens`: a row's last token, its draft, and then padding."""
         self._idle_allowance -= self._idle_share
-        forward = self._model.logits
         if len(self._dense) == 1:
-            return self._dense[0].run(forward, tokens)
+            return self._dense[0].run(self._forwards[0], tokens)
+        groups = zip(self._forwards, self._parts, strict=True)
         if self._dense:
-            parts = zip(self._dense, self._parts, strict=True)
-            return mx.concatenate([rows.run(forward, tokens[part]) for rows, part in parts])
+            dense = zip(self._dense, groups, strict=True)
+            return mx.concatenate([rows.run(forward, tokens[part]) for rows, (forward, part) in dense])
         self._streamed_room = 0
         spans = [row.span(row.length - 1, row.length + len(drafts.get(row.id, ()))) for row in self.rows]
         return mx.concatenate(
-            [stream(forward, self._pool, spans[part], tokens[part], lambda out: out) for part in self._parts]
+            [stream(run, self._pool, spans[part], tokens[part], lambda out: out) for run, part in groups]
         )
 
     def rewind(self, counts: list[int]) -> None:

@@ -1,7 +1,8 @@
 """Loading a checkpoint as an mlx-lm module."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -31,11 +32,22 @@ def load_weights(
     A `config` takes the place of the folder's config.json. With `bits`, a quantized checkpoint must have that
     width and any other is quantized to it.
     """
-    try:
+    with explaining("mlx-lm", folder):
         module, config = _load(folder, config, trust_remote_code=trust_remote_code, get_model_classes=classes)
+    cast_weights(module, dtype)
+    quantize_to(bits, module, config, folder)
+    return module
+
+
+@contextmanager
+def explaining(library: str, folder: Path) -> Iterator[None]:
+    try:
+        yield
     except (ValueError, TypeError, KeyError, FileNotFoundError) as error:
-        raise UnsupportedModelError(f"mlx-lm cannot load {folder}: {error}") from error
-    _cast(module, dtype)
+        raise UnsupportedModelError(f"{library} cannot load {folder}: {error}") from error
+
+
+def quantize_to(bits: int | None, module: Any, config: dict[str, Any], folder: Path) -> None:
     stored_bits = (config.get("quantization") or {}).get("bits")
     if bits is not None and stored_bits is None:
         _quantize(module, bits)
@@ -43,23 +55,29 @@ def load_weights(
         raise UnsupportedModelError(
             f"{folder} holds {stored_bits}-bit weights, but --quantization asks for {bits}. Leave it out."
         )
-    return module
 
 
 def _load(folder: Path, config: dict[str, Any] | None, **options: Any) -> Any:
     if config is None:
         return load_model(folder, lazy=True, **options)
     # mlx-lm only adds to the config.json that it finds, so show it the checkpoint with an empty one.
-    with tempfile.TemporaryDirectory() as name:
-        view = Path(name)
-        (view / "config.json").write_text("{}")
-        for path in folder.resolve().iterdir():
-            if path.name != "config.json":
-                (view / path.name).symlink_to(path)
+    with with_config(folder, "{}") as view:
         return load_model(view, lazy=True, model_config=config, **options)
 
 
-def _cast(module: Any, dtype: mx.Dtype) -> None:
+@contextmanager
+def with_config(folder: Path, text: str) -> Iterator[Path]:
+    """A view of the checkpoint with another config.json."""
+    with tempfile.TemporaryDirectory() as name:
+        view = Path(name)
+        (view / "config.json").write_text(text)
+        for path in folder.resolve().iterdir():
+            if path.name != "config.json":
+                (view / path.name).symlink_to(path)
+        yield view
+
+
+def cast_weights(module: Any, dtype: mx.Dtype) -> None:
     # Some models name parameters, such as router biases, that must keep their precision.
     may_cast = getattr(module, "cast_predicate", lambda _: True)
     module.load_weights(

@@ -27,6 +27,7 @@ class Needs:
     weights: int
     activations: int
     longest_sequence: int  # the keys and values of one sequence of the greatest length allowed
+    images: int = 0  # the part of the activations that is for encoding images and keeping their features
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,10 @@ def _shortage(utilization: float, memory: DeviceMemory, needs: Needs, room: int)
         f"Serving needs {_gib(needed)}: {_gib(needs.weights)} of weights, {_gib(needs.activations)} for "
         f"activations and {_gib(needs.longest_sequence)} of cache for the longest sequence."
     )
+    if needs.images:
+        facts += (
+            f" Images take {_gib(needs.images)} of the activations: --mm-processor-kwargs sets their size."
+        )
     if needed <= min(memory.usable, memory.total):
         limit = f"--gpu-memory-utilization {utilization:g} allows {_gib(utilization * memory.total)}"
         remedy = f"Raise it to {-(-100 * needed // memory.total) / 100:g} or more"

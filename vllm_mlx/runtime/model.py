@@ -1,8 +1,9 @@
 """A model that is ready to serve. Every pass goes through here."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Sequence as Seq
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
 import mlx.core as mx
@@ -13,6 +14,8 @@ from vllm_mlx.runtime.batching import Fits
 from vllm_mlx.runtime.cache import LayerCache, Positions
 from vllm_mlx.runtime.layers import Layer, LayerShape, StateShape
 from vllm_mlx.runtime.loading import UnsupportedModelError, family, parameters
+from vllm_mlx.runtime.passes import Forward
+from vllm_mlx.runtime.sequence import Span
 from vllm_mlx.runtime.tracing import Nesting, nest, trace
 
 # What a model raises when it takes no mask for each row, or does Python arithmetic on its position.
@@ -27,6 +30,7 @@ class ServedModel:
     vocab_size: int
     weight_bytes: int
     ragged: bool = False  # whether one pass can hold rows at different positions
+    encoded_images: dict[str, mx.array] = field(default_factory=dict, compare=False)  # by identifier
 
     def logits(self, tokens: mx.array, caches: list[Any], **inputs: Any) -> mx.array:
         """Scores of the token after each one, or a backbone's hidden states.
@@ -36,6 +40,12 @@ class ServedModel:
         with fusion.active():
             logits: mx.array = self.module(tokens, cache=list(nest(self.nesting, caches)), **inputs)
         return logits
+
+    def forward(self, spans: Seq[Span]) -> Forward:
+        """`logits` for rows that begin with these spans, whose prompts may hold images."""
+        if not any(span.images for span in spans):
+            return self.logits
+        return partial(self.logits, **self.module.inputs_for(spans, self.encoded_images))
 
     @cached_property
     def state_bytes(self) -> int:

@@ -7,6 +7,7 @@ import numpy as np
 
 from vllm_mlx.runtime import logprobs
 from vllm_mlx.runtime.batching import Piece, PrefillLimits, prefill_passes
+from vllm_mlx.runtime.images import cut_outside
 from vllm_mlx.runtime.logprobs import Logprobs
 from vllm_mlx.runtime.model import ServedModel
 from vllm_mlx.runtime.passes import stream
@@ -55,7 +56,7 @@ class Prefiller:
         pieces: list[Piece] = []
         for sequence in sequences:
             end = min(sequence.step.stop, sequence.length - 1)
-            pieces += _pieces(sequence, end)
+            pieces += _pieces(sequence, end, getattr(self._model.module, "whole_images", False))
             blocks = (table[end // block_size] for table in sequence.block_tables)
             if end < sequence.step.stop and not prefix_hits.isdisjoint(blocks):
                 # A newcomer hits the block that this last token completes, and needs its keys now.
@@ -66,7 +67,7 @@ class Prefiller:
             if rows[0].scored:
                 self._run_scored(rows[0], spans, tokens)
             else:
-                stream(self._model.logits, self._pool, spans, tokens)
+                stream(self._model.forward(spans), self._pool, spans, tokens)
 
     def _run_scored(self, piece: Piece, spans: list[Span], tokens: mx.array) -> None:
         following = mx.array(piece.sequence.tokens[piece.start + 1 : piece.end + 1])
@@ -75,7 +76,7 @@ class Prefiller:
         def score(logits: mx.array) -> Logprobs:
             return logprobs.report(logits[0], following, count, normalize=not self._report_logits)
 
-        scores = stream(self._model.logits, self._pool, spans, tokens, score)
+        scores = stream(self._model.forward(spans), self._pool, spans, tokens, score)
         self._scores.setdefault(piece.sequence, []).append(scores)
 
     def take_scores(self, sequence: Sequence) -> Logprobs | None:
@@ -84,7 +85,7 @@ class Prefiller:
         return logprobs.join(parts) if parts else None
 
 
-def _pieces(sequence: Sequence, end: int) -> Iterator[Piece]:
+def _pieces(sequence: Sequence, end: int, whole_images: bool) -> Iterator[Piece]:
     scored = range(0)
     # A sequence that comes back after a preemption has reported its prompt already.
     if sequence.options.prompt_logprobs is not None and not sequence.output_length:
@@ -95,5 +96,7 @@ def _pieces(sequence: Sequence, end: int) -> Iterator[Piece]:
             stop = min(start + SCORED_PASS_TOKENS, scored.stop, end)
         else:
             stop = min(start + PASS_TOKENS, scored.start if start < scored.start else end, end)
+        if whole_images:
+            stop = cut_outside(sequence.images, start, stop)
         yield Piece(sequence, start, stop, start in scored)
         start = stop

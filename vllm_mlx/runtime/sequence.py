@@ -4,6 +4,8 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from vllm_mlx.runtime.images import Image
+
 
 @dataclass(frozen=True)
 class SamplingOptions:
@@ -42,6 +44,7 @@ class Span:
     end: int
     step: range
     advances_state: bool = True  # false for a token that will run again
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(eq=False)
@@ -56,6 +59,7 @@ class Sequence:
     options: SamplingOptions = field(default_factory=SamplingOptions)
     num_scheduled_tokens: int = 0  # in the step that is being queued
     in_flight: int = 0  # tokens sampled on the device and not yet in `tokens`
+    images: tuple[Image, ...] = ()
 
     @property
     def length(self) -> int:
@@ -70,4 +74,4 @@ class Sequence:
         return range(self.num_computed_tokens, self.num_computed_tokens + self.num_scheduled_tokens)
 
     def span(self, start: int, end: int, advances_state: bool = True) -> Span:
-        return Span(self.block_tables, start, end, self.step, advances_state)
+        return Span(self.block_tables, start, end, self.step, advances_state, self.images)

@@ -11,6 +11,7 @@ from vllm_mlx.runtime import memory
 from vllm_mlx.runtime.layout import Layout
 from vllm_mlx.runtime.memory import Budget, DeviceMemory, Needs
 from vllm_mlx.runtime.model import ServedModel
+from vllm_mlx.serving.images import encoder_bytes
 
 # The memory is the user's desktop too. Unless asked for a share, stop at the larger of these.
 DEFAULT_USUAL_SEQUENCES, USUAL_TOKENS = 32, 4096
@@ -38,9 +39,11 @@ def _own_budget(config: VllmConfig, model: ServedModel, layout: Layout, device: 
 
     # With --max-model-len auto, vLLM shortens the longest sequence to what the pool holds.
     longest = 1 if options.original_max_model_len == -1 else options.max_model_len
+    images = encoder_bytes(config, model)
     needs = Needs(
         weights=model.weight_bytes,
-        activations=memory.estimate_activations(
+        activations=images
+        + memory.estimate_activations(
             options.get_hidden_size() * options.dtype.itemsize,
             model.vocab_size,
             scheduler.max_num_batched_tokens,
@@ -48,6 +51,7 @@ def _own_budget(config: VllmConfig, model: ServedModel, layout: Layout, device: 
         ),
         # One more block: the null block holds no tokens.
         longest_sequence=sequence_bytes(longest) + block_bytes,
+        images=images,
     )
     if blocks := cache.num_gpu_blocks_override:
         return memory.around_pool(blocks * block_bytes, device, needs, "--num-gpu-blocks-override")

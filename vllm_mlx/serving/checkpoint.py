@@ -13,6 +13,7 @@ from vllm_mlx.runtime.backbones import backbone_classes
 from vllm_mlx.runtime.layers import LayerShape
 from vllm_mlx.runtime.loading import family, load_weights
 from vllm_mlx.runtime.model import ServedModel
+from vllm_mlx.runtime.vision.families import load_vision_model
 from vllm_mlx.serving.dtypes import to_mlx_dtype
 from vllm_mlx.serving.model_config import mlx_config
 from vllm_mlx.serving.quantization import BITS
@@ -45,7 +46,7 @@ def load_checkpoint(config: VllmConfig) -> Any:
 def _loader(model: ModelConfig) -> Callable[..., Any]:
     if model.runner_type == "pooling":
         return partial(load_weights, classes=backbone_classes)
-    return load_weights
+    return load_vision_model if model.supports_multimodal_inputs else load_weights
 
 
 def warn_of_an_ignored_window(options: ModelConfig, model: ServedModel) -> None:

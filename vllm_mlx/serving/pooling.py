@@ -34,6 +34,7 @@ def unsupported_options(config: VllmConfig) -> dict[str, object]:
     caches_prefixes = config.cache_config.enable_prefix_caching
     return {
         "--tensor-parallel-size with an embedding model": config.parallel_config.tensor_parallel_size > 1,
+        "--speculative-config with an embedding model": config.speculative_config,
         f"--enable-prefix-caching with {pooling} pooling": caches_prefixes and pooling != "LAST",
         "--enable-prefix-caching with an encoder": caches_prefixes and is_encoder,
         "--enable-chunked-prefill with an encoder": is_encoder and scheduler.enable_chunked_prefill,

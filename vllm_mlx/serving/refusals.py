@@ -10,17 +10,19 @@ from vllm.sampling_params import SamplingParams
 from vllm.utils.torch_utils import resolve_kv_cache_dtype_string
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-from vllm_mlx.serving import pooling
+from vllm_mlx.serving import images, pooling
 
 _REQUEST_FIELDS = ("thinking_token_budget", "prompt_logprob_token_ids", "trace_decode_token_ids")
 
 
 def refuse_unsupported_request(inputs: Mapping[str, Any], params: object) -> None:
     """Runs in the server, where an error is a 400. In the worker it would end the engine."""
-    if inputs["type"] != "token":
-        raise VLLMValidationError(f"Only text and token prompts are supported on MLX, not {inputs['type']}.")
+    if inputs["type"] not in ("token", "multimodal"):
+        raise VLLMValidationError(f"Only text, tokens and images are supported on MLX, not {inputs['type']}.")
     if not isinstance(params, SamplingParams):
         return
+    if inputs["type"] == "multimodal":
+        images.check_request(inputs, params)
     used = [name for name in _REQUEST_FIELDS if getattr(params, name) is not None]
     if params.watermarking:
         used.append("watermarking")
@@ -37,6 +39,9 @@ def refuse_unsupported_config(config: VllmConfig) -> None:
     if config.model_config:
         _refuse_unsupported_model(config.model_config)
         options |= _model_options(config.model_config)
+        if config.model_config.supports_multimodal_inputs:
+            images.check_model(config)
+            options |= images.unsupported_options(config)
         if config.model_config.runner_type == "pooling":
             pooling.check_model(config)
             options |= pooling.unsupported_options(config)
@@ -49,8 +54,6 @@ def _refuse_unsupported_model(model: ModelConfig) -> None:
         problem = "is an encoder-decoder model. Only decoders are supported on MLX"
     elif model.runner_type not in ("generate", "pooling"):
         problem = f"would run with --runner {model.runner_type}, which is not supported on MLX"
-    elif model.supports_multimodal_inputs:
-        problem = "takes images or audio, which are not supported on MLX. For text, add --language-model-only"
     else:
         return
     raise ValueError(f"{model.model} {problem}.")

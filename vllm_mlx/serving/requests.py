@@ -4,6 +4,7 @@ from vllm.sampling_params import SamplingParams, SamplingType
 from vllm.v1.core.sched.output import NewRequestData
 
 from vllm_mlx.runtime.sequence import SamplingOptions, Sequence
+from vllm_mlx.serving.images import to_image
 
 
 def to_sequence(request: NewRequestData, vocab_size: int) -> Sequence:
@@ -15,6 +16,7 @@ def to_sequence(request: NewRequestData, vocab_size: int) -> Sequence:
         block_tables=[list(blocks) for blocks in request.block_ids],
         num_computed_tokens=request.num_computed_tokens,
         options=_to_options(request.sampling_params, vocab_size),
+        images=tuple(map(to_image, request.mm_features)),
     )
 
 

@@ -1,0 +1,211 @@
+"""Images through real vLLM: its processors, its scheduler and its server."""
+
+import base64
+import io
+
+import openai
+import pytest
+import torch
+from vllm.exceptions import VLLMValidationError
+
+from tests.serving.engines import engine, greedy, tokens_of
+from tests.serving.servers import serve
+from tests.vision.checkpoints import IMAGE_TOKEN, MAIN_FAMILIES, picture
+
+COUNT = 10
+ONE = ("Look: ", 0, " What is it?")
+TWO = (1, " beside ", 2, " Compare them.")
+IMAGES = {"language_model_only": False}
+
+# vLLM imports it.
+pytestmark = pytest.mark.filterwarnings("ignore:`Gemma3ProcessorKwargs` is deprecated:FutureWarning")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def server(tiny, tmp_path_factory):
+    """It starts while the other tests run."""
+    log, limit = tmp_path_factory.mktemp("log") / "server.log", '--limit-mm-per-prompt={"image": 2}'
+    with serve(str(tiny("qwen3_vl").folder), log, limit, VLLM_MAX_IMAGE_PIXELS="10000") as starting:
+        yield starting
+
+
+class Served:
+    """An engine whose steps are shorter than an image, and whose pool holds little more than one prompt."""
+
+    def __init__(self, checkpoint, llm):
+        self.checkpoint, self.llm, self.encodings = checkpoint, llm, 0
+        (self.model,) = llm.collective_rpc(lambda worker: worker._model)
+        encode = self.model.module.encode
+
+        def counted(inputs):
+            self.encodings += 1
+            return encode(inputs)
+
+        self.model.module.encode = counted
+
+    def generate(self, prompts, params):
+        return self.llm.generate([self.checkpoint.for_vllm(one) for one in prompts], params, use_tqdm=False)
+
+    def check(self, prompts, count=COUNT):
+        results = self.generate(prompts, greedy(count))
+        assert tokens_of(results) == [self.checkpoint.mlx_vlm(one, count) for one in prompts]
+        return results
+
+    def forget(self):
+        self.llm.reset_prefix_cache()
+        self.llm.llm_engine.reset_encoder_cache()
+        self.encodings = 0
+
+    def preemptions(self):
+        return sum(one.value for one in self.llm.get_metrics() if one.name == "vllm:num_preemptions")
+
+
+@pytest.fixture(scope="module", params=MAIN_FAMILIES)
+def served(request, tiny):
+    checkpoint = tiny(request.param)
+    options = {"max_num_batched_tokens": 23, "max_num_seqs": 8, "block_size": 16, "max_model_len": 224}
+    options |= {"num_gpu_blocks_override": 20, "disable_log_stats": False}
+    with engine(str(checkpoint.folder), **IMAGES, **options) as llm:
+        yield Served(checkpoint, llm)
+
+
+def test_images_and_text_in_one_batch(served):
+    served.check([ONE, ("Only text, and longer than a block.",), TWO, ("Hi",), ("See ", 3, ".")])
+
+
+def test_an_image_is_encoded_once(served):
+    """The prompts differ from their first token on, so no prefix is hit."""
+    served.forget()
+    served.check([("A", 0, "?"), ("B", 0, "?")])
+    served.check([("C", 0, 0, "?")])
+    assert served.encodings == 1
+
+
+def test_a_prefix_hit_tells_images_of_one_size_apart(served):
+    served.forget()
+    prompts = [("The same beginning: ", seed, " and the very same question?") for seed in (0, 2, 0)]
+    first, other, again = (served.check([one])[0] for one in prompts)
+    assert first.prompt_token_ids == other.prompt_token_ids
+    assert tokens_of([first]) != tokens_of([other])
+    assert other.num_cached_tokens <= first.prompt_token_ids.index(IMAGE_TOKEN)
+    assert IMAGE_TOKEN not in again.prompt_token_ids[again.num_cached_tokens :]
+
+
+def test_preemption_and_a_full_encoder_cache(served):
+    served.forget()
+    before = served.preemptions()
+    served.check([(f"{seed}: ", seed, "?") for seed in range(1, 12, 2)], count=48)
+    assert served.preemptions() > before
+    assert 0 < len(served.model.encoded_images) < 6
+
+
+def test_prompt_logprobs_equal_those_of_transformers(served, monkeypatch):
+    monkeypatch.setattr("vllm_mlx.runtime.prefill.SCORED_PASS_TOKENS", 7)
+    (result,) = served.generate([ONE], greedy(1, prompt_logprobs=0))
+    inputs = served.checkpoint.process(ONE)
+    logits = served.checkpoint.torch_model(**inputs).logits[0, :-1]
+    expected = logits.log_softmax(-1).gather(1, inputs["input_ids"][0, 1:, None])[:, 0]
+    found = [entry.logprob for position in result.prompt_logprobs[1:] for entry in position.values()]
+    torch.testing.assert_close(torch.tensor(found), expected, atol=5e-3, rtol=0)
+
+
+def test_scores_cannot_start_inside_an_image(served):
+    inside = served.checkpoint.for_runtime(ONE)[0].index(IMAGE_TOKEN) + 1
+    with pytest.raises(VLLMValidationError, match="inside an image"):
+        served.generate([ONE], greedy(1, prompt_logprobs=0, prompt_logprob_start=inside))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"limit_mm_per_prompt": {"video": 1}}, "video in --limit-mm-per-prompt"),
+        ({"limit_mm_per_prompt": {"image": 0}}, "only video is left"),
+        ({"enable_mm_embeds": True, "tensor_parallel_size": 2}, "--enable-mm-embeds, --tensor-parallel-size"),
+        ({"runner": "pooling"}, "embeddings of images"),
+    ],
+)
+def test_refused_options(tiny, options, message):
+    with pytest.raises(ValueError, match=message), engine(str(tiny("qwen3_vl").folder), **IMAGES, **options):
+        pass
+
+
+def test_speculation_is_exact_with_images(tiny):
+    ngram = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
+    checkpoint = tiny("qwen3_vl")
+    with engine(str(checkpoint.folder), **IMAGES, speculative_config=ngram) as llm:
+        Served(checkpoint, llm).check([ONE, TWO], count=48)
+        assert llm.collective_rpc(lambda worker: worker._drafter is not None) == [True]
+
+
+def test_without_the_extra_only_the_text_half_is_served(tiny, monkeypatch):
+    monkeypatch.setattr("vllm_mlx.runtime.vlm_import.find_spec", lambda name: None)
+    checkpoint, prompt = tiny("qwen3_5"), ("Only text.",)
+    with pytest.raises(ValueError, match="its 'vision' extra"), engine(str(checkpoint.folder), **IMAGES):
+        pass
+    with engine(str(checkpoint.folder)) as llm:
+        assert llm.apply_model(lambda module: type(module).__module__) == ["mlx_lm.models.qwen3_5"]
+        results = llm.generate(checkpoint.for_vllm(prompt), greedy(COUNT), use_tqdm=False)
+    assert tokens_of(results) == [checkpoint.mlx_vlm(prompt, COUNT)]
+
+
+def test_the_encoder_is_in_the_memory_budget(tiny):
+    huge = {"mm_processor_kwargs": {"max_pixels": 2**26}, "max_model_len": 2**20}
+    huge |= {
+        "hf_overrides": {"text_config": {"max_position_embeddings": 2**20}},
+        "kv_cache_memory_bytes": None,
+    }
+    with (
+        pytest.raises(MemoryError, match=r"Images take .* --mm-processor-kwargs"),
+        engine(str(tiny("qwen3_vl").folder), **IMAGES, **huge),
+    ):
+        pass
+
+
+def as_data(kind, media_type, content):
+    url = f"data:{media_type};base64,{base64.b64encode(content).decode()}"
+    return {"type": f"{kind}_url", f"{kind}_url": {"url": url}}
+
+
+def png(image):
+    file = io.BytesIO()
+    image.save(file, "PNG")
+    return file.getvalue()
+
+
+def chat(client, *parts):
+    messages = [{"role": "user", "content": [*parts, {"type": "text", "text": "What is it?"}]}]
+    extra = {"ignore_eos": True, "return_token_ids": True}
+    return client.chat.completions.create(
+        model="tiny", messages=messages, temperature=0, max_completion_tokens=COUNT, extra_body=extra
+    )
+
+
+def test_the_server_refuses_bad_media_and_goes_on(tiny, server):
+    good = png(picture(0))
+    image = as_data("image", "image/png", good)
+    bad = {
+        "not an image": [as_data("image", "image/png", b"not an image")],
+        "cut short": [as_data("image", "image/png", good[: len(good) // 2])],
+        "too large": [as_data("image", "image/png", png(picture(0).resize((101, 100))))],
+        "too thin": [as_data("image", "image/png", png(picture(0).resize((1000, 1))))],
+        "too many": [image] * 3,
+        "video": [as_data("video", "video/jpeg", good)],
+        "audio": [as_data("audio", "audio/wav", b"RIFF")],
+    }
+    server.wait_until_ready()
+    with server.client() as client:
+        for name, parts in bad.items():
+            with pytest.raises(openai.APIStatusError) as refusal:
+                chat(client, *parts)
+            print(name, refusal.value.message)
+            assert refusal.value.status_code == 400, name
+        answer = chat(client, image)
+    prompt = ("user: ", 0, "\nWhat is it?\nassistant:")
+    assert answer.prompt_token_ids == tiny("qwen3_vl").for_runtime(prompt)[0]
+    assert answer.choices[0].token_ids == tiny("qwen3_vl").mlx_vlm(prompt, COUNT)
+
+
+@pytest.mark.parametrize("served", ["qwen3_vl"], indirect=True)
+def test_a_prompt_cannot_end_in_an_image(served):
+    with pytest.raises(VLLMValidationError, match="token after its last image"):
+        served.llm.generate({"prompt": "See <|image_pad|>", "multi_modal_data": {"image": picture(0)}})
