@@ -175,6 +175,16 @@ class Checkpoint:
         output = self.torch_model.generate(**inputs, do_sample=False, max_new_tokens=count, eos_token_id=[])
         return output[0, inputs["input_ids"].shape[1] :].tolist()
 
+    def transformers_logprobs(self, prompt, answer):
+        """For each token of the prompt but its first, and then of the answer."""
+        inputs = self.process(prompt)
+        further = {"input_ids": answer, "attention_mask": [1] * len(answer)}
+        further |= dict.fromkeys(("token_type_ids", "mm_token_type_ids"), [0] * len(answer))
+        for name in further.keys() & inputs.keys():
+            inputs[name] = torch.cat([inputs[name], torch.tensor([further[name]])], dim=1)
+        logits = self.torch_model(**inputs).logits[0, :-1]
+        return logits.log_softmax(-1).gather(1, inputs["input_ids"][0, 1:, None])[:, 0]
+
 
 def _store_as_published(family, path):
     """transformers saves a model that it has not loaded in a layout that mlx-vlm does not read."""

@@ -99,14 +99,15 @@ def test_preemption_and_a_full_encoder_cache(served):
     assert 0 < len(served.model.encoded_images) < 6
 
 
-def test_prompt_logprobs_equal_those_of_transformers(served, monkeypatch):
+def test_logprobs_equal_those_of_transformers(served, monkeypatch):
+    """They show an error too small to change a token, in the prompt and in decoding rows of two lengths."""
     monkeypatch.setattr("vllm_mlx.runtime.prefill.SCORED_PASS_TOKENS", 7)
-    (result,) = served.generate([ONE], greedy(1, prompt_logprobs=0))
-    inputs = served.checkpoint.process(ONE)
-    logits = served.checkpoint.torch_model(**inputs).logits[0, :-1]
-    expected = logits.log_softmax(-1).gather(1, inputs["input_ids"][0, 1:, None])[:, 0]
-    found = [entry.logprob for position in result.prompt_logprobs[1:] for entry in position.values()]
-    torch.testing.assert_close(torch.tensor(found), expected, atol=5e-3, rtol=0)
+    result, _ = served.generate([ONE, ("Hi",)], [greedy(COUNT, prompt_logprobs=0, logprobs=0), greedy(30)])
+    (answer,) = result.outputs
+    positions = [*result.prompt_logprobs[1:], *answer.logprobs]
+    found = torch.tensor([entry.logprob for position in positions for entry in position.values()])
+    expected = served.checkpoint.transformers_logprobs(ONE, list(answer.token_ids))
+    torch.testing.assert_close(found, expected, atol=5e-3, rtol=0)
 
 
 def test_scores_cannot_start_inside_an_image(served):
@@ -197,7 +198,6 @@ def test_the_server_refuses_bad_media_and_goes_on(tiny, server):
         for name, parts in bad.items():
             with pytest.raises(openai.APIStatusError) as refusal:
                 chat(client, *parts)
-            print(name, refusal.value.message)
             assert refusal.value.status_code == 400, name
         answer = chat(client, image)
     prompt = ("user: ", 0, "\nWhat is it?\nassistant:")
