@@ -15,7 +15,7 @@ from pytest_mlx import count_work
 
 def report(name, count):
     operations = count().operations
-    seconds = sorted(timeit.repeat(count, "gc.enable()", number=1, repeat=5))[2]
+    seconds = sorted(timeit.repeat(count, "gc.enable()", number=1, repeat=3))[1]
     print(f"{name}: {operations:,} operations in {seconds:.2f} s, {seconds / operations * 1e6:.0f} us each")
 
 

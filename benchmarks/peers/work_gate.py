@@ -1,37 +1,34 @@
 """Is the count the same in every process, and is 10% more work always "more"?
 
-python -m benchmarks.peers.work_gate [RUNS [AT_ONCE]]
+python -m benchmarks.peers.work_gate [PROCESSES]
 
-One run is saved. Each later run has five unchanged benchmarks, and five that do 11 steps in place of 10.
+Each process counts five workloads as mlx_benchmark does, with random inputs, at 10 steps and at 11.
 """
 
-import hashlib
-import json
-import sys
-import tempfile
-import uuid
-from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-
-from benchmarks.peers.runs import run_pytest
-
-TESTS = """
+import multiprocessing
 import os
+import sys
+from collections import Counter
 
 import mlx.core as mx
-import pytest
 from mlx import nn, optimizers
 
+from pytest_mlx.analysis.work import WorkChange, weights_for
+from pytest_mlx.results.records import Run
+from vllm_mlx.hardware import detect_hardware
+from vllm_mlx.measure.counting.count import count_workload
+from vllm_mlx.measure.workload import Workload
 
-def encoder():
-    layer = nn.TransformerEncoderLayer(32, 2, activation=nn.gelu)
-    return lambda x: layer(x, None), (1, 16, 32)
+TOLERANCE = 0.05
+
+
+def compiled():
+    layer = nn.Linear(32, 32)
+    return lambda x: nn.silu(layer(x)), (16, 32)
 
 
 def convolution():
-    layer = nn.Conv2d(4, 4, 3, padding=1)
-    return lambda x: nn.relu(layer(x)), (1, 16, 16, 4)
+    return nn.Conv2d(4, 4, 3, padding=1), (1, 16, 16, 4)
 
 
 def quantized():
@@ -43,50 +40,44 @@ def polling():
 
 
 def training():
-    layer, optimizer = nn.Linear(32, 32), optimizers.SGD(0.01)
+    layer, optimizer = nn.Linear(32, 32, bias=False), optimizers.SGD(0.01)
 
     def step(x):
-        optimizer.update(layer, nn.value_and_grad(layer, lambda: layer(x).square().mean())()[1])
+        optimizer.update(layer, nn.value_and_grad(layer, lambda: layer(x).sum())()[1])
         return x
 
     return step, (8, 32)
 
 
-@pytest.mark.parametrize("build", [encoder, convolution, quantized, polling, training])
-@pytest.mark.parametrize("kind", ["unchanged", "changed"])
-def test_it(mlx_benchmark, kind, build):
+def count(build, steps):
     step, shape = build()
-    steps = int(os.environ["STEPS"]) if kind == "changed" else 10
 
     def run(x):
         for _ in range(steps):
             x = step(x)
         return x
 
-    mlx_benchmark(run, mx.random.normal(shape))
-"""
+    workload = Workload(run, [mx.random.normal(shape)])
+    workload.first_call()
+    return count_workload(workload)
 
 
-def run(folder, steps, *arguments):
-    file = folder / f"{uuid.uuid4()}.json"
-    quick = ["--mlx-bench", "--mlx-suite=off", "--benchmark-max-time=0.002"]
-    run_pytest(folder, *quick, f"--mlx-json={file}", *arguments, STEPS=str(steps))
-    return json.loads(file.read_text())["results"]
+def count_all(_):
+    builds = (compiled, convolution, quantized, polling, training)
+    return {(build.__name__, steps): count(build, steps) for build in builds for steps in (10, 11)}
 
 
-def main(runs=100, at_once=1):
-    with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(at_once) as pool:
-        folder = Path(name)
-        (folder / "test_it.py").write_text(TESTS)
-        saved = {one["id"]: one["work"] for one in run(folder, 10, "--mlx-save")}
-        print("digest of the saved counts:", hashlib.sha256(repr(saved).encode()).hexdigest()[:12])
-        outcomes = Counter()
-        for results in pool.map(lambda _: run(folder, 11), range(runs)):
-            for one in results:
-                count = "the saved count" if one["work"] == saved[one["id"]] else "another count"
-                outcomes[one["id"].partition("::")[2], count, one["work_verdict"], one["outcome"]] += 1
-    for outcome, times in sorted(outcomes.items(), key=str):
-        print(f"{times} of {runs}:", *outcome)
+def main(processes=100):
+    weights = weights_for(mx.default_device().type.name, Run(detect_hardware()))
+    saved, outcomes = count_all(None), Counter()
+    with multiprocessing.get_context("spawn").Pool(2, maxtasksperchild=1) as pool:
+        for counts in pool.imap(count_all, range(processes)):
+            for (name, steps), work in counts.items():
+                change = WorkChange(work, saved[name, 10], weights, TOLERANCE)
+                outcomes[name, steps, work == saved[name, steps], change.verdict, change.estimate] += 1
+    for (name, steps, equal, verdict, estimate), times in outcomes.items():
+        print(f"{times} of {processes}: {name}, {steps} steps: equal {equal}, {verdict}, {estimate:+.1%}")
+    print(f"load average {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores")
 
 
 if __name__ == "__main__":
