@@ -78,3 +78,6 @@ def test_decode(mlx_benchmark, note, size, bits, batch, context):
     assert all(len(request.output) > DECODE_STEPS for request in requests)
     weights, cache = model.weight_bytes / batch, (step_bytes - model.weight_bytes) / batch
     note(f"a token reads {weights / 1e6:.4g} MB of weights and {cache / 1e6:.4g} MB of keys and values")
+    if (work := mlx_benchmark.result.work).complete:
+        operations, traffic = work.operations / DECODE_STEPS, work.bytes / DECODE_STEPS / step_bytes
+        note(f"as counted, a step has {operations:.0f} operations and moves {traffic:.2f} times the least")

@@ -20,7 +20,7 @@ def report(name, count):
 
 
 def main():
-    for layers in (16, 64, 256):
+    for layers in (16, 64, 128):
         model = llama.Model(llama.ModelArgs.from_dict(LLAMA_1B | {"num_hidden_layers": layers}))
         model.set_dtype(mx.bfloat16)
         for tokens in (1, 512) if layers == 16 else (1,):

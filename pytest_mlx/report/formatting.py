@@ -8,6 +8,7 @@ from pytest_mlx.results.records import Result
 
 _BINDING_SHARE = 0.1
 _DENSE_FLOPS_PER_BYTE = 10  # from here on, FLOP/s say more than GB/s
+_LEAST_ESTIMATE = 0.001  # a smaller rate would be shown with one digit or none
 
 
 def significant(value: float) -> str:
@@ -54,7 +55,7 @@ def rates(result: Result) -> list[Rate]:
     bandwidth = Rate(moved / result.seconds / 1e9, "GB/s", estimated=True)
     compute = Rate(flops / result.seconds / 1e9, "GFLOP/s", estimated=True)
     ordered = (compute, bandwidth) if flops >= _DENSE_FLOPS_PER_BYTE * moved else (bandwidth, compute)
-    return declared_rates(result) + [one for one in ordered if one.value]
+    return declared_rates(result) + [one for one in ordered if one.value >= _LEAST_ESTIMATE]
 
 
 def declared_rates(result: Result) -> list[Rate]:
