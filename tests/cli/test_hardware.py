@@ -1,6 +1,7 @@
 import json
 import socket
 from dataclasses import asdict
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -61,3 +62,9 @@ def test_a_bad_file_exits_2(tmp_path, capsys):
     (tmp_path / "new.json").write_text('{"format": 9}')
     assert main(["hardware", "--from", str(tmp_path / "new.json")]) == 2
     assert "new.json: has format 9" in capsys.readouterr().err
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"pytest-mlx {version('pytest-mlx')}\n"
