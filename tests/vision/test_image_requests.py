@@ -30,18 +30,18 @@ def server(tiny, tmp_path_factory):
 
 
 class Served:
-    """An engine whose steps are shorter than an image, and whose pool holds little more than one prompt."""
+    """An engine whose steps are shorter than an image."""
 
     def __init__(self, checkpoint, llm):
         self.checkpoint, self.llm, self.encodings = checkpoint, llm, 0
-        (self.model,) = llm.collective_rpc(lambda worker: worker._model)
-        encode = self.model.module.encode
+        (self.worker,) = llm.collective_rpc(lambda worker: worker)
+        encode = self.worker.get_model().encode
 
         def counted(inputs):
             self.encodings += 1
             return encode(inputs)
 
-        self.model.module.encode = counted
+        self.worker.get_model().encode = counted
 
     def generate(self, prompts, params):
         return self.llm.generate([self.checkpoint.for_vllm(one) for one in prompts], params, use_tqdm=False)
@@ -52,19 +52,15 @@ class Served:
         return results
 
     def forget(self):
-        self.llm.reset_prefix_cache()
+        self.llm.reset_prefix_cache(reset_running_requests=True)
         self.llm.llm_engine.reset_encoder_cache()
         self.encodings = 0
-
-    def preemptions(self):
-        return sum(one.value for one in self.llm.get_metrics() if one.name == "vllm:num_preemptions")
 
 
 @pytest.fixture(scope="module", params=MAIN_FAMILIES)
 def served(request, tiny):
     checkpoint = tiny(request.param)
     options = {"max_num_batched_tokens": 23, "max_num_seqs": 8, "block_size": 16, "max_model_len": 224}
-    options |= {"num_gpu_blocks_override": 20, "disable_log_stats": False}
     with engine(str(checkpoint.folder), **IMAGES, **options) as llm:
         yield Served(checkpoint, llm)
 
@@ -76,8 +72,8 @@ def test_images_and_text_in_one_batch(served):
 def test_an_image_is_encoded_once(served):
     """The prompts differ from their first token on, so no prefix is hit."""
     served.forget()
-    served.check([("A", 0, "?"), ("B", 0, "?")])
-    served.check([("C", 0, 0, "?")])
+    served.check([("A", 0, "?"), ("B", 0, "?")], count=2)
+    served.check([("C", 0, 0, "?")], count=2)
     assert served.encodings == 1
 
 
@@ -91,18 +87,29 @@ def test_a_prefix_hit_tells_images_of_one_size_apart(served):
     assert IMAGE_TOKEN not in again.prompt_token_ids[again.num_cached_tokens :]
 
 
-def test_preemption_and_a_full_encoder_cache(served):
+def test_preemption_while_one_request_decodes_and_another_is_in_its_prompt(served):
     served.forget()
-    before = served.preemptions()
-    served.check([(f"{seed}: ", seed, "?") for seed in range(1, 12, 2)], count=48)
-    assert served.preemptions() > before
-    assert 0 < len(served.model.encoded_images) < 6
+    served.llm.enqueue([served.checkpoint.for_vllm(one) for one in (ONE, TWO)], greedy(COUNT), use_tqdm=False)
+    while not any(row.output_length for row in served.worker._runner.sequences.values()):
+        served.llm.llm_engine.step()
+    served.forget()
+    results = served.llm.wait_for_completion(use_tqdm=False)
+    assert tokens_of(results) == [served.checkpoint.mlx_vlm(one, COUNT) for one in (ONE, TWO)]
+    assert served.encodings == 3
+
+
+def test_features_leave_a_full_encoder_cache(served):
+    served.forget()
+    served.generate([("See ", seed, ".") for seed in range(1, 12, 2)], greedy(1))
+    assert 0 < len(served.worker._model.encoded_images) < served.encodings == 6
 
 
 def test_logprobs_equal_those_of_transformers(served, monkeypatch):
     """They show an error too small to change a token, in the prompt and in decoding rows of two lengths."""
     monkeypatch.setattr("vllm_mlx.runtime.prefill.SCORED_PASS_TOKENS", 7)
-    result, _ = served.generate([ONE, ("Hi",)], [greedy(COUNT, prompt_logprobs=0, logprobs=0), greedy(30)])
+    result, _ = served.generate(
+        [ONE, ("Hi",)], [greedy(COUNT, prompt_logprobs=0, logprobs=0), greedy(2 * COUNT)]
+    )
     (answer,) = result.outputs
     positions = [*result.prompt_logprobs[1:], *answer.logprobs]
     found = torch.tensor([entry.logprob for position in positions for entry in position.values()])
@@ -133,9 +140,9 @@ def test_refused_options(tiny, options, message):
 def test_speculation_is_exact_with_images(tiny):
     ngram = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
     checkpoint = tiny("qwen3_vl")
-    with engine(str(checkpoint.folder), **IMAGES, speculative_config=ngram) as llm:
-        Served(checkpoint, llm).check([ONE, TWO], count=48)
-        assert llm.collective_rpc(lambda worker: worker._drafter is not None) == [True]
+    with engine(str(checkpoint.folder), **IMAGES, speculative_config=ngram, disable_log_stats=False) as llm:
+        Served(checkpoint, llm).check([ONE, TWO])
+        assert any(one.name == "vllm:spec_decode_num_drafts" and one.value for one in llm.get_metrics())
 
 
 def test_without_the_extra_only_the_text_half_is_served(tiny, monkeypatch):

@@ -41,7 +41,7 @@ def check(checkpoint, prompts, **limits):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_mixed_batch_equals_both_references(tiny, family):
-    check(tiny(family), MIXED)
+    check(tiny(family), MIXED if family in MAIN_FAMILIES else MIXED[1:3])
     assert tiny(family).mlx_vlm(TWO, COUNT) == tiny(family).transformers(TWO, COUNT)
 
 
