@@ -64,7 +64,7 @@ def measure(session: Benchmarking, benchmark: Benchmark) -> Result:
         speedup=compared.speedup if compared else None,
         speedup_low=compared.low if compared else None,
         speedup_high=compared.high if compared else None,
-        work=benchmark.work,
+        work=verdict.work.work if verdict and verdict.work else benchmark.work,  # the one that was judged
         tolerance=options.tolerance,
         **(_verdict_fields(verdict, run) if verdict else {}),
         failure=None if session.is_side else failure,

@@ -207,7 +207,9 @@ class MLXBenchmark:
 
     def _first_call(self, workload: Workload) -> tuple[FirstCall, dict[str, str]]:
         workload.prepare_first()
-        identity = identify(self._case.parameters, self._options, workload.arguments)
+        identity = identify(
+            self._case.parameters, self._options, workload.arguments, self._session.in_working_tree
+        )
         return workload.run_first(), identity
 
     def _time(

@@ -37,6 +37,8 @@ class Benchmarking:
         self.judge: Judge = self._history_judge or _no_verdict
         # A side of a paired run leaves rooflines and gates to the user's own run.
         self.is_side = config.pluginmanager.has_plugin(WORKER_PLUGIN)
+        # The base is checked out elsewhere, which must not change an id or a workload that holds a path.
+        self.in_working_tree: Callable[[str], str] = str
         if self.options.device != "auto":
             config.add_cleanup(functools.partial(mx.set_default_device, mx.default_device()))
             mx.set_default_device(self.target.device)

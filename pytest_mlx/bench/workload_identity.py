@@ -6,7 +6,7 @@ import functools
 import hashlib
 import re
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import PurePath
 
 import mlx.core as mx
@@ -23,14 +23,17 @@ _SETTLED = (str, int, float, tuple, enum.Enum, mx.Dtype, types.FunctionType)
 
 
 def identify(
-    parameters: Mapping[str, object], options: BenchmarkOptions, arguments: Mapping[str, object]
+    parameters: Mapping[str, object],
+    options: BenchmarkOptions,
+    arguments: Mapping[str, object],
+    rewrite: Callable[[str], str] = str,
 ) -> dict[str, str]:
     """Parameters count by value, since an id such as `dtype0` moves to other work when a case is inserted."""
     facts = {name: str(value) for name in _DECLARED if (value := getattr(options, name))}
     facts |= {f"parameter {name}": _describe(value) for name, value in parameters.items()}
     facts |= {f"argument {name}": shapes for name, value in arguments.items() if (shapes := _shapes(value))}
     facts |= {f"workload {name}": _describe(value) for name, value in options.workload.items()}
-    return {name: _shortened(text) for name, text in facts.items()}
+    return {name: _shortened(rewrite(text)) for name, text in facts.items()}
 
 
 def _shapes(value: object, depth: int = _MAX_DEPTH) -> str:

@@ -58,8 +58,9 @@ def run(arguments: argparse.Namespace) -> int:
     good, bad = map(repository.commit, (arguments.good.strip(), arguments.bad.strip()))
     commits = repository.commits_between(good, bad)
     paths = [word for word in arguments.pytest if not word.startswith("-")]
+    # -k and its text are one word, lest the text be taken for a path.
     invocation = Invocation(
-        repository.root, rootdir, Path.cwd(), (*arguments.pytest, "-k", arguments.k), paths, os.environ
+        repository.root, rootdir, Path.cwd(), (*arguments.pytest, f"-k {arguments.k}"), paths, os.environ
     )
     try:
         with scratch_folder() as scratch:

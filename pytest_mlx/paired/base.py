@@ -48,8 +48,8 @@ class Base:
 
     def _lacks(self, acceptance: Acceptance, file: Path) -> bool:
         repository, commit = self.repository, self.commit or "HEAD"
-        if repository is None:
-            return True
+        if repository is None:  # the base is an environment, and as old as its interpreter
+            return parse_time(acceptance.time).timestamp() >= Path(str(self.python)).lstat().st_mtime
         if file.is_relative_to(repository.root) and not repository.ignores(file):
             return file not in repository.files(commit, file.parent)
         # No commit will ever hold it.

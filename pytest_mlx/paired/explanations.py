@@ -1,5 +1,7 @@
 """What a paired run says as it goes, and when it cannot compare a benchmark."""
 
+from pathlib import Path
+
 from pytest_mlx.analysis.pairs import MIN_PAIRS
 from pytest_mlx.paired.evidence import Absent, Evidence, OtherWorkload, Unreached
 from pytest_mlx.report.verdict_text import accept_command
@@ -48,6 +50,13 @@ def unreached(gap: Unreached, benchmark: str) -> str:
         "Each side runs only the tests with benchmarks, and the base has only the files that git tracks. "
         "If it needs other packages or its own build, see --mlx-against-python.\n"
         f"To pass without a comparison: {accept_command(benchmark)}"
+    )
+
+
+def stale(file: Path) -> str:
+    return (
+        f"{file} differs from the working tree's. The comparison used the working tree, "
+        "but the tests themselves ran this copy: install the project again, or editable"
     )
 
 

@@ -17,6 +17,7 @@ from pytest_mlx.paired import explanations
 from pytest_mlx.paired.base import changed_requirements, find_base
 from pytest_mlx.paired.evidence import Evidence, Unreached
 from pytest_mlx.paired.experiment import Experiment, Limits
+from pytest_mlx.paired.launch import OwnImports
 from pytest_mlx.paired.process import Launcher, SideError, scratch_folder
 from pytest_mlx.paired.repository import GitError
 from pytest_mlx.paired.sides import Invocation, Side
@@ -60,6 +61,11 @@ class PairedJudge:
         accepted = self._accepted(benchmark.id)
         if isinstance(evidence.gap, Unreached) and not accepted:
             pytest.fail(explanations.unreached(evidence.gap, benchmark.id), pytrace=False)
+
+        if stale := self._imports.stale():
+            if self._options.save:
+                pytest.fail(f"not saved: {explanations.stale(stale)}", pytrace=False)
+            self._session.recorder.warn(explanations.stale(stale))
 
         compared = not (evidence.gap or accepted)
         history: Verdict | None = None
@@ -138,6 +144,7 @@ class PairedJudge:
             device=self._session.target.name,
             files=tuple(dict.fromkeys(item.path for item in items if not _is_built_in(item))),
             suite=any(map(_is_built_in, items)),
+            has_cache=hasattr(self._config, "cache"),
             folder_first=getattr(sys.modules["__main__"].__spec__, "parent", None) == "pytest",
         )
         limits = Limits(
@@ -153,6 +160,7 @@ class PairedJudge:
                 self._session.recorder.warn(explanations.same_packages(files))
             if self._base.is_the_change():
                 self._session.recorder.warn(explanations.SAME_CODE)
+            self._imports = OwnImports(**invocation.imports(change, base, ()))
             start = Launcher(invocation, (base, change), modified, scratch, limits.seconds)
             self._experiment = Experiment(base, change, start, limits)
             self._say(f"mlx: measuring the change and {base.name} in turns")

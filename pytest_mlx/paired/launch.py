@@ -56,6 +56,7 @@ class OwnImports:
         self._origins: dict[str, list[str]] = {}  # where Python had found each package that was redirected
         self._checked: set[str] = set()
         self._refusal: str | None = None
+        self._stale: Path | None = None
 
     def install(self) -> None:
         sys.path[:] = map(self._own_entry, sys.path)
@@ -94,15 +95,30 @@ class OwnImports:
 
     def problem(self) -> str | None:
         """Return why the code that has been imported so far is not this side's own, if it is not."""
+        for name, file in self._newly_loaded():
+            if self._own(file) or self._is_another_version(name, file):
+                self._refusal = (
+                    f"it imported {name} from {file}, which is not its own code. "
+                    f"Install the project from this checkout; or {_ADVICE}"
+                )
+        return self._refusal
+
+    def stale(self) -> Path | None:
+        """In a process without this finder, return an installed file that it runs in place of a newer one."""
+        for _, file in self._newly_loaded():
+            own = self._own(file)
+            if own and own.suffix == ".py" and own.is_file() and own.read_bytes() != file.read_bytes():
+                self._stale = file
+        return self._stale
+
+    def _newly_loaded(self) -> Iterator[tuple[str, Path]]:
         for name, module in list(sys.modules.items()):
             if name in self._checked or name.partition(".")[0] in (*self._shared, "__main__"):
                 continue
             self._checked.add(name)
             # Plain attribute access would load a lazy module.
-            file = inspect.getattr_static(module, "__file__", None)
-            if isinstance(file, str) and (self._own(Path(file)) or self._is_the_other_sides(Path(file))):
-                self._refusal = f"it imported {name} from {file}, which is not its own code; {_ADVICE}"
-        return self._refusal
+            if isinstance(file := inspect.getattr_static(module, "__file__", None), str):
+                yield name, Path(file)
 
     def _own(self, path: Path) -> Path | None:
         """Return this side's version of a path in the working tree or in an installed copy of the project."""
@@ -148,17 +164,20 @@ class OwnImports:
         self._refusal = f"it needs the compiled module {found.name}, which was not built for it; {_ADVICE}"
         raise ImportError(self._refusal, name=found.name)
 
-    def _is_the_other_sides(self, file: Path) -> bool:
-        """Recognise a copy that no installer recorded by its contents."""
+    def _is_another_version(self, module: str, file: Path) -> bool:
+        """Recognise a modified file's namesake elsewhere: an unrecorded copy, or a third checkout."""
         for ending, name in self._modified:
-            if (
-                file.parts[-len(ending) :] == ending
-                and file.is_file()
-                and not file.is_relative_to(self._tree)
-            ):
-                own, other = ((tree / name).read_bytes() for tree in (self._tree, self._other_tree))
-                if own != other == file.read_bytes():
-                    return True
+            if file.parts[-len(ending) :] != ending or not file.is_file():
+                continue
+            if Path(os.path.realpath(file)).is_relative_to(self._tree):
+                continue
+            own, other = ((tree / name).read_bytes() for tree in (self._tree, self._other_tree))
+            same_name = module == ".".join(ending).removesuffix(".py").removesuffix(".__init__")
+            # A script may share its name with a library's module by chance. A package does not.
+            library = module in sys.stdlib_module_names or _INSTALL_FOLDERS & set(file.parts)
+            suspect = file.read_bytes() == other or (same_name and (len(ending) > 1 or not library))
+            if suspect and file.read_bytes() != own:
+                return True
         return False
 
     def _as_imported(self, file: Path) -> tuple[str, ...]:

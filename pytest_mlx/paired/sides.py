@@ -6,6 +6,7 @@ import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pytest_mlx.paired.messages import PROTOCOL
 
@@ -33,6 +34,7 @@ class Invocation:
     device: str | None = None  # the run's, so that neither side can choose another
     files: tuple[Path, ...] | None = None  # to collect, whatever -k and -m say; None to obey the arguments
     suite: bool = False
+    has_cache: bool = False  # pytest's, in which the sides must not write
     folder_first: bool = False  # on sys.path, as under `python -m pytest`
 
     def place(self, path: Path, side: Side) -> Path:
@@ -44,13 +46,10 @@ class Invocation:
     def job(self, side: Side, other: Side, modified: Sequence[str], scratch: Path) -> dict[str, object]:
         """Return what launch.py and the worker need to know."""
         files = [file for one in self.files or () if (file := self.place(one, side)).exists()]
-        folders = (folder for path in (self.rootdir / "_", *(self.files or ())) for folder in path.parents)
-        projects = dict.fromkeys(
-            one for one in map(Path.resolve, folders) if one.is_relative_to(self.working_tree)
-        )
         arguments = [
             f"--rootdir={self.place(self.rootdir, side)}",
-            f"--override-ini=cache_dir={scratch / 'cache'}",
+            *[f"--override-ini=cache_dir={scratch / 'cache'}"] * self.has_cache,
+            "--assert=plain",  # pytest's import hook would go ahead of ours
             "--capture=no",  # so that a crash leaves its output behind
             *map(str, files[:1]),  # by which pytest finds its settings, if the user's paths are all new
             *(self._argument(word, side) for word in self.arguments),
@@ -62,14 +61,22 @@ class Invocation:
             "device": self.device,
             "scratch": str(scratch),
             "folder_first": self.folder_first,
-            "imports": {
-                "tree": str(side.tree),
-                "working_tree": str(self.working_tree),
-                "projects": list(map(str, projects)),
-                "other_tree": str(other.tree),
-                "modified": list(modified),
-                "own_environment": side.python is not None,
-            },
+            "imports": self.imports(side, other, modified),
+        }
+
+    def imports(self, side: Side, other: Side, modified: Sequence[str]) -> dict[str, Any]:
+        """Return the arguments of a side's OwnImports."""
+        folders = (folder for path in (self.rootdir / "_", *(self.files or ())) for folder in path.parents)
+        projects = dict.fromkeys(
+            one for one in map(Path.resolve, folders) if one.is_relative_to(self.working_tree)
+        )
+        return {
+            "tree": str(side.tree),
+            "working_tree": str(self.working_tree),
+            "projects": list(map(str, projects)),
+            "other_tree": str(other.tree),
+            "modified": list(modified),
+            "own_environment": side.python is not None,
         }
 
     def _argument(self, word: str, side: Side) -> str:
@@ -79,6 +86,9 @@ class Invocation:
         path = self.folder / name
         if not name or not os.path.exists(path):  # noqa: PTH110 - Path.exists raises on a long -k expression
             return word
+        holds_tests = any(one.is_relative_to(path) for one in (self.rootdir, *(self.files or ())))
+        if Path(name).is_absolute() and path.is_dir() and not (holds_tests or word in self.test_paths):
+            return word  # a folder of data, of which git may track only a part
         own = self.place(path, side)
         if own.exists() and (self.place(self.folder, side) / name).resolve() == own.resolve():
             return word

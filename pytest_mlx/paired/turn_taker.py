@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import mlx.core as mx
@@ -29,6 +29,7 @@ class TurnTaker:
 
     def __call__(self, benchmark: Benchmark, time: Callable[[], Timing]) -> tuple[Timing, None]:
         workload = benchmark.workload
+        benchmark = replace(benchmark, id=self._session.in_working_tree(benchmark.id))
         if self.wanted is not None and benchmark.id not in self.wanted:
             return Timing((max(workload.time_round(1), 1e-9),), 1, 0.0, self._memory_use(benchmark)), None
         clear_caches()

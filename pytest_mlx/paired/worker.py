@@ -26,6 +26,8 @@ from vllm_mlx.hardware import HardwareInfo
 _SWITCHED_OFF: dict[str, object] = {
     **dict.fromkeys(("xmlpath", "benchmark_json", "benchmark_save", "benchmark_autosave", "numprocesses")),
     **dict.fromkeys(("mlx_save", "mlx_operators", "usepdb", "trace", "lf", "stepwise", "maxfail"), False),
+    **dict.fromkeys(("report_log", "htmlpath", "json_report")),
+    "log_file": os.devnull,
     "benchmark_compare": [],
     "benchmark_compare_fail": None,
     "benchmark_histogram": [],
@@ -98,8 +100,10 @@ class Worker:
         if session.testsfailed:
             raise session.Interrupted("the tests cannot be collected")
         shared = benchmarking(session.config)
+        trees = self._job["imports"]
+        shared.in_working_tree = lambda text: text.replace(trees["tree"], trees["working_tree"])
         turns = TurnTaker(shared, self._exchange, self._scratch / "memory.json")
-        items = {item.nodeid: item for item in session.items if is_benchmark(item)}
+        items = {shared.in_working_tree(item.nodeid): item for item in session.items if is_benchmark(item)}
         gc.freeze()  # or each benchmark, and the exit, would scan every imported module for garbage
         command = self._exchange(Collected(tuple(items), turns.memory(), shared.recorder.run.versions))
         while isinstance(command, RunTest):

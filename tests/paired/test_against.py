@@ -12,6 +12,7 @@ import pytest
 
 from pytest_mlx.paired.base import Base
 from pytest_mlx.paired.repository import Repository
+from pytest_mlx.paired.sides import Invocation, Side
 from tests.projects import HEADER, QUICK
 
 # No noise comes near the tolerance, and the slowdown is far beyond it.
@@ -76,7 +77,8 @@ def test_enabled(mlx_benchmark):
 def test_setting(mlx_benchmark):
     mlx_benchmark(lambda: (time.sleep(float(os.environ.get("PAUSE", 0.002))), mx.ones(4096) + 1))
 
-def test_flags(mlx_benchmark):
+@pytest.mark.parametrize("path", [__file__])
+def test_flags(mlx_benchmark, path):
     mlx_benchmark.configure(workload={"tf32": os.environ["MLX_ENABLE_TF32"], "seeded": random.random()})
     mlx_benchmark(steady, mx.ones(4096))
 
@@ -105,6 +107,23 @@ def steady(x):
     return x + 1
 """
 )
+
+
+def test_path_arguments_lead_to_the_sides_own_files_except_for_data(tmp_path):
+    working, base = tmp_path / "work", Side("the base", tmp_path / "base")
+    for file in ("work/models/README", "base/models/README", "work/weights", "work/a.ini", "base/a.ini"):
+        (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / file).touch()
+    expected = {
+        f"--rootdir={working}": f"--rootdir={base.tree}",
+        f"{working}/a.ini": f"{base.tree}/a.ini",
+        "--own=a.ini": "--own=a.ini",
+        "--untracked=weights": f"--untracked={working}/weights",
+        f"--models={working}/models": f"--models={working}/models",
+        "-k weights": "-k weights",
+    }
+    job = Invocation(working, working, working, tuple(expected), (), {}).job(base, base, (), tmp_path)
+    assert job["arguments"][-len(expected) :] == list(expected.values())
 
 
 def state(git):
@@ -145,7 +164,7 @@ def test_every_kind_of_verdict_on_uncommitted_work_in_a_subfolder(
         "enabled": ("new", "passed"),
         "test_added.py::test_step": ("new", "passed"),
         "setting": ("slower", "failed"),  # the change's conftest.py does not reach the base
-        "flags": ("same", "passed"),  # but its options for measuring do
+        f"flags[{git.folder}/lib/test_it.py]": ("same", "passed"),  # but its options for measuring do
         "promoted": ("slower", "failed"),
         "harmless": ("same", "passed"),
         "named::awaited": ("slower", "failed"),
@@ -186,7 +205,8 @@ def test_an_acceptance_holds_until_the_base_has_it_and_the_change_is_saved(proje
     subprocess.run(
         [sys.executable, "-m", "pytest_mlx", "accept", "test_it.py", "--reason=deeper"], check=True
     )
-    run = project.bench(*AGAINST, "--mlx-save", "--mlx-fail-on=new")
+    strict = ("-p", "no:cacheprovider", "--strict-config")
+    run = project.bench(*AGAINST, "--mlx-save", "--mlx-fail-on=new", *strict)
     assert (run.ret, run.results["test_step"]["reason"]) == (0, "accepted: deeper")
     (saved,) = (git.folder / ".mlx-bench").glob("*.json")
     (result,) = json.loads(saved.read_text())["results"]

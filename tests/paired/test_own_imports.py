@@ -113,6 +113,31 @@ def test_a_copy_that_no_installer_recorded_is_refused(tmp_path):
     assert f"imported model.layers from {layout.site}" in problem
 
 
+def test_a_third_checkout_is_refused(tmp_path):
+    layout = Layout(tmp_path)
+    third = shutil.copytree(layout.package, tmp_path / "third/model")
+    (third / "layers.py").write_text("WHOSE = 'third'")
+    (layout.site / "model.pth").write_text(str(third.parent))
+    for side in ("base", "change"):
+        assert f"imported model.layers from {third}" in layout.run(side)[1]
+
+
+def test_a_script_may_share_its_name_with_a_library(tmp_path):
+    layout = Layout(tmp_path)
+    for tree in (layout.working, layout.base):
+        (tree / "random.py").write_text(f"# {tree}")
+    layout.modified = ["random.py"]
+    assert layout.run("base", "import random; found = random.__name__") == ("random", None)
+
+
+@pytest.mark.parametrize(("how", "stale"), [("wheel", True), ("path", False)])
+def test_the_users_own_process_notices_a_stale_install(tmp_path, how, stale):
+    layout = Layout(tmp_path)
+    layout.install(how)
+    code = "sys.meta_path.remove(imports); import model.layers; found = bool(imports.stale())"
+    assert layout.run("change", code)[0] is stale
+
+
 def test_reaching_into_the_working_tree_is_refused(tmp_path):
     layout = Layout(tmp_path)
     load = f"""

@@ -21,6 +21,7 @@ def test_a_checkout_is_whole_and_changes_nothing_in_the_repository(git, tmp_path
     before = contents(git.folder)
 
     repository = Repository.around(git.folder / "src")
+    assert not repository.is_at("HEAD")
     repository.check_out(base, tmp_path / "base")
     assert "src/a.py" in repository.modified(base)
     sources = {
@@ -69,3 +70,8 @@ def test_without_git_or_a_repository(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(GitError, match="git is not installed"):
         Repository.around(tmp_path)
+
+
+def test_a_clean_tree_is_at_its_own_commit_only(git):
+    first, second = git.commit({"a.py": "old"}), git.commit({"a.py": "new"})
+    assert [Repository(git.folder).is_at(one) for one in (first, second)] == [False, True]
