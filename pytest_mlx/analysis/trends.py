@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from pytest_mlx.analysis.steps import find_steps, noise_of
 from pytest_mlx.machine.identity import machine_key
-from pytest_mlx.results.records import Past, Run
+from pytest_mlx.results.records import Past, Run, same_workload
 from vllm_mlx.hardware import HardwareInfo
 
 
@@ -46,14 +46,14 @@ def build_trends(oldest_first: Iterable[Run]) -> list[Trend]:
 
 def _levels(points: Sequence[Past]) -> tuple[Level, ...]:
     starts: list[int] = []
-    offset = 0
-    for _, group in itertools.groupby(points, key=lambda point: point.result.workload):
-        results = [point.result for point in group]
+    workloads = itertools.pairwise(point.result.workload for point in points)
+    restarts = [index for index, pair in enumerate(workloads, 1) if not same_workload(*pair)]
+    for offset, stop in itertools.pairwise([0, *restarts, len(points)]):
+        results = [point.result for point in points[offset:stop]]
         confirmed = results[-1].verdict in ("slower", "faster") or (
             results[-1].verdict == "new" and bool(results[-1].acceptances)
         )
         starts += [offset + step for step in (0, *find_steps([one.seconds for one in results], confirmed))]
-        offset += len(results)
     levels = []
     for start, stop in itertools.pairwise([*starts, len(points)]):
         seconds = [point.result.seconds for point in points[start:stop]]

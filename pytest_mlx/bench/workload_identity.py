@@ -8,11 +8,14 @@ import re
 import types
 from collections.abc import Callable, Mapping
 from pathlib import PurePath
+from typing import Any
 
 import mlx.core as mx
+from mlx import nn
 
 from pytest_mlx.bench.benchmark_options import BenchmarkOptions
 from pytest_mlx.bench.function_identity import bound_values, lambda_source
+from pytest_mlx.results.records import IN_FULL
 
 _MAX_LENGTH = 120
 _MAX_DEPTH = 6
@@ -30,9 +33,12 @@ def identify(
 ) -> dict[str, str]:
     """Parameters count by value, since an id such as `dtype0` moves to other work when a case is inserted."""
     facts = {name: str(value) for name in _DECLARED if (value := getattr(options, name))}
-    facts |= {f"parameter {name}": _describe(value) for name, value in parameters.items()}
     facts |= {f"argument {name}": shapes for name, value in arguments.items() if (shapes := _shapes(value))}
-    facts |= {f"workload {name}": _describe(value) for name, value in options.workload.items()}
+    for kind, values in (("parameter", parameters), ("workload", options.workload)):
+        for name, value in values.items():
+            facts[f"{kind} {name}"] = brief = _describe(value)
+            if (full := _describe(value, in_full=True)) != brief:
+                facts[f"{kind} {name}{IN_FULL}"] = full
     return {name: _shortened(rewrite(text)) for name, text in facts.items()}
 
 
@@ -44,15 +50,25 @@ def _shapes(value: object, depth: int = _MAX_DEPTH) -> str:
     return " ".join(filter(None, (_shapes(part, depth - 1) for part in parts))) if depth else ""
 
 
-def _describe(value: object, depth: int = _MAX_DEPTH) -> str:
+def _describe(value: Any, depth: int = _MAX_DEPTH, in_full: bool = False) -> str:
+    """The brief text is in stored histories, and must not change. The full one tells more values apart."""
+
     def inner(part: object) -> str:
-        return _describe(part, depth - 1) if depth else "..."
+        return _describe(part, depth - 1, in_full) if depth else "..."
+
+    def attributes() -> str:
+        kinds = _SETTLED if in_full else (str, int, tuple)
+        found = getattr(value, "__dict__", {}).items()
+        return inner(
+            {name: one for name, one in found if not name.startswith("_") and isinstance(one, kinds)}
+        )
 
     if isinstance(value, str | bytes | int | float | enum.Enum | None):
         return repr(value)
     if isinstance(value, PurePath):
         return value.name  # the folder differs between checkouts
-    if isinstance(value, types.FunctionType) and "<" in value.__qualname__:
+    # By its code, not its type: mx.compile wraps a function in an object that passes attributes on.
+    if in_full and hasattr(value, "__code__") and "<" in value.__qualname__:
         # Every lambda has one name, and so has every function that one factory makes.
         name = lambda_source(value.__code__) if value.__code__.co_name == "<lambda>" else value.__qualname__
         bound = [one for one in bound_values(value) if isinstance(one, _SETTLED)]
@@ -67,6 +83,8 @@ def _describe(value: object, depth: int = _MAX_DEPTH) -> str:
         return inner((value.func, value.args, value.keywords))
     if dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    if in_full and isinstance(value, nn.Module):  # a dict of its arrays, with its settings beside it
+        return _ADDRESS.sub("", repr(value)) + attributes() + inner(dict(value))
     if isinstance(value, Mapping):
         return "{" + ", ".join(sorted(f"{inner(key)}: {inner(one)}" for key, one in value.items())) + "}"
     if isinstance(value, set | frozenset):
@@ -74,12 +92,7 @@ def _describe(value: object, depth: int = _MAX_DEPTH) -> str:
     if isinstance(value, list | tuple):
         return "[" + ", ".join(map(inner, value)) + "]"
     text, addresses = _ADDRESS.subn("", repr(value))
-    if addresses:  # a default repr says nothing of the object
-        public = {
-            name: one for name, one in getattr(value, "__dict__", {}).items() if not name.startswith("_")
-        }
-        return text + inner({name: one for name, one in public.items() if isinstance(one, _SETTLED)})
-    return text
+    return text + attributes() if addresses else text  # a default repr says nothing of the object
 
 
 def _shortened(text: str) -> str:

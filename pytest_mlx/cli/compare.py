@@ -21,7 +21,7 @@ from pytest_mlx.report import verdict_text, work_text
 from pytest_mlx.report.formatting import one_line, percent
 from pytest_mlx.results.history import History, StoredRun, read_newest_first, read_stored
 from pytest_mlx.results.listing import in_order, list_runs, read_acceptances
-from pytest_mlx.results.records import Result, Run, parse_time
+from pytest_mlx.results.records import Past, Result, Run, parse_time, same_workload
 from pytest_mlx.results.sources import load_run
 
 TWO_FILES_TOLERANCE = 0.2  # two files say nothing of how runs vary
@@ -157,12 +157,13 @@ def _baseline(history: History, result: Result, of_folder: bool, force: bool) ->
     pasts = (
         past
         for past in stored
-        if None in (past.result.device, result.device) or past.result.workload == result.workload
+        if None in (past.result.device, result.device) or same_workload(past.result.workload, result.workload)
         # A run that has honoured an acceptance starts anew, whether or not its file is at hand.
         if set(result.acceptances) <= set(past.result.acceptances)
     )
     if not of_folder:
-        return Baseline(tuple(pasts))
+        # An anchor comes from the history behind the file, which was not asked about.
+        return Baseline(tuple(Past(replace(past.result, anchor=None), past.run) for past in pasts))
     return find_baseline(pasts, [one for one in history.acceptances if one.covers(result.id)])
 
 

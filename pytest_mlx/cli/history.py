@@ -11,6 +11,7 @@ from pytest_mlx.cli.folders import default_history
 from pytest_mlx.machine.description import machine_label
 from pytest_mlx.report.formatting import duration, one_line, rate, signed_percent
 from pytest_mlx.report.verdict_text import describe_step
+from pytest_mlx.results.records import same_workload
 from pytest_mlx.results.sources import load_for_trends
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -61,7 +62,7 @@ def _print_trend(trend: Trend) -> None:
         cause = describe_step(last, first)
         change = (
             "restart"
-            if last.result.workload != first.result.workload
+            if not same_workload(last.result.workload, first.result.workload)
             else f"step {signed_percent(level.seconds / before.seconds - 1)}"
         )
         date = (first.run.time or "")[:10]

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pytest_mlx.analysis.differences import Difference, condition_differences, version_differences
 from pytest_mlx.analysis.verdicts import Interval, TimeChange
 from pytest_mlx.report.formatting import duration, percent, signed_percent, significant, size
-from pytest_mlx.results.records import Against, Change, Past, typeable
+from pytest_mlx.results.records import Against, Change, Past, same_workload, typeable
 
 
 def to_change(change: TimeChange) -> Change:
@@ -123,7 +123,7 @@ def describe_step(before: Past, first: Past) -> str:
         causes.insert(0, f"commit {new.commit[:12]}" + " (unchanged)" * bool(old.commit and not new.dirty))
     if old.method != new.method:
         causes.append("pytest-mlx's measuring method changed")
-    if first.result.workload != before.result.workload:
+    if not same_workload(first.result.workload, before.result.workload):
         causes.append("the workload changed")
     elif first.result.verdict == "new" and first.result.reason:
         causes.append(first.result.reason)

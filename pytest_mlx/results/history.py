@@ -8,7 +8,7 @@ from typing import Any
 
 from pytest_mlx.machine.identity import hardware_key, machine_key
 from pytest_mlx.results.listing import Entry, Warn, list_runs, read_acceptances, regular_file
-from pytest_mlx.results.records import Acceptance, Past, Result, Run
+from pytest_mlx.results.records import Acceptance, Past, Result, Run, same_workload
 from pytest_mlx.results.result_file import decode_header, decode_result, read_document
 from vllm_mlx.json_file import BadFileError
 
@@ -89,7 +89,8 @@ class History:
 
 
 def _comparable(result: Result, device: str | None, workload: Mapping[str, str]) -> bool:
-    return None in (result.device, device) or (result.device, result.workload) == (device, workload)
+    alike = result.device == device and same_workload(result.workload, workload)
+    return alike or None in (result.device, device)
 
 
 def open_history(folder: Path, run: Run, warn: Warn) -> History:

@@ -1,5 +1,6 @@
 """What a run records. These classes are the result file's format: add fields, never change one."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import NamedTuple
@@ -12,6 +13,7 @@ FORMAT = 1
 # 1: control workloads between rounds, large inputs moved about, and peaks that counted MLX running ahead.
 METHOD = 2
 EVERYTHING = "*"  # among an acceptance's ids
+IN_FULL = " in full"  # ends the name of a fact about a workload that method 1 did not record
 IMPOSSIBLE_SHARE = 1.05  # an efficiency above this is a measuring error
 
 
@@ -165,6 +167,14 @@ class Acceptance:
 
     def covers(self, result_id: str) -> bool:
         return any(selects(one, result_id) for one in self.ids)
+
+
+def same_workload(one: Mapping[str, str], other: Mapping[str, str]) -> bool:
+    """A fact "in full" counts only if both have it, so that older runs still serve as a baseline."""
+    return one == other or all(
+        one.get(name) == other.get(name) or (name.endswith(IN_FULL) and (name in one) != (name in other))
+        for name in {*one, *other}
+    )
 
 
 def selects(given: str, result_id: str) -> bool:

@@ -8,6 +8,7 @@ from mlx import nn
 
 from pytest_mlx.bench.benchmark_options import BenchmarkOptions
 from pytest_mlx.bench.workload_identity import identify
+from pytest_mlx.results.records import same_workload
 
 
 @dataclasses.dataclass
@@ -47,13 +48,17 @@ def identity(parameter=None, argument=None):
         (lambda a: lambda b: a + b, lambda a: lambda b: a - b),
         [lambda a, n=n: a * n for n in (1, 2)],
         (times(1), times(2)),
+        (mx.compile(lambda a: a + a), mx.compile(lambda a: a * a)),
+        (nn.Dropout(0.1), nn.Dropout(0.5)),
+        (nn.ReLU(), nn.GELU()),
+        (nn.Linear(2, 2), nn.Linear(2, 3)),
         (eval("lambda a: a + 1"), eval("lambda a: a + 2")),
         (functools.partial(max, 1), functools.partial(max, 2)),
         ("x" * 500 + "a", "x" * 500 + "b"),
     ],
 )
 def test_other_parameters_are_another_workload(one, other):
-    assert identity(one) != identity(other)
+    assert not same_workload(identity(one), identity(other))
 
 
 @pytest.mark.parametrize(
@@ -63,6 +68,7 @@ def test_other_parameters_are_another_workload(one, other):
         (lambda: 1, lambda: 1),
         (lambda a: a + 1, lambda a: a + 1),
         (times(2), times(2)),
+        (nn.TransformerEncoderLayer(4, 2), nn.TransformerEncoderLayer(4, 2)),
         ({"a": 1, "b": 2}, {"b": 2, "a": 1}),
         (mx.ones(2), mx.zeros(2)),
         (Path("/runner/one/data.npy"), Path("/runner/two/data.npy")),
@@ -70,6 +76,20 @@ def test_other_parameters_are_another_workload(one, other):
 )
 def test_what_differs_between_processes_does_not_count(one, other):
     assert identity(one) == identity(other)
+
+
+@pytest.mark.parametrize(
+    ("value", "stored"),
+    [
+        (lambda a: a, "<lambda>"),
+        (times(2), "times.<locals>.scale"),
+        (Plain(0.5), f"<{__name__}.Plain object at >{{}}"),
+        (nn.RMSNorm(4), "{'weight': float32[4]}"),
+    ],
+)
+def test_a_run_of_the_first_method_is_still_the_same_workload(value, stored):
+    assert same_workload(identity(value), {"parameter case": stored})
+    assert not same_workload(identity(value), {"parameter case": "1"})
 
 
 def test_input_shapes_count_but_a_models_do_not():

@@ -7,7 +7,7 @@ import pytest
 from pytest_mlx.cli import main
 from pytest_mlx.results.acceptance import read_acceptance
 from pytest_mlx.results.listing import file_name
-from pytest_mlx.results.records import selects
+from pytest_mlx.results.records import Anchor, selects
 from pytest_mlx.results.result_file import dump_run
 from tests.analysis.series import GUEST, ID, MAC, result, run
 
@@ -55,6 +55,23 @@ def save(tmp_path):
 def test_compare(command, save, new, flags, status, text):
     found, output = command("compare", save(run(1, result())), save(run(2, new)), *flags)
     assert (found, text in output) == (status, True), output
+
+
+def test_two_files_are_compared_with_each_other_and_not_with_an_anchor(command, save):
+    same = result(2, samples=(2,), anchor=Anchor(1, peak_memory_bytes=10**7))
+    status, output = command("compare", *(save(run(index, same, method=2)) for index in (1, 2)))
+    assert (status, "2.00 s -> 2.00 s" in output) == (0, True), output
+
+
+def test_a_workload_that_is_now_recorded_in_full_keeps_its_history(command, save):
+    brief = {"parameter f": "<lambda>"}
+    for index in range(3):
+        save(run(index, result(workload=brief)))
+    new = save(run(3, result(2, workload=brief | {"parameter f in full": "lambda a: a"}), method=2))
+    assert command("compare", ".mlx-bench", new)[0] == 1
+    assert "restart" not in command("history")[1]
+    save(run(4, result(workload=brief | {"parameter f in full": "lambda a: -a"}), method=2))
+    assert "restart" in command("history")[1]
 
 
 def test_compare_with_a_history_sees_smaller_changes(command, save):

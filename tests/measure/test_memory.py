@@ -2,11 +2,14 @@ import itertools
 import os
 import sys
 import threading
+import time
 
 import mlx.core as mx
 import pytest
 
 from vllm_mlx.measure.memory import measure_memory, peak_of
+from vllm_mlx.measure.stopping import StoppingRule
+from vllm_mlx.measure.timing import time_workload
 from vllm_mlx.measure.workload import Workload
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a process order its threads")
@@ -53,6 +56,31 @@ def test_a_peak_that_doubles_on_some_calls_is_given_at_its_highest():
     x, turns = mx.ones(2**18), itertools.count()
     workload = started(lambda: [x + x, x * x] if next(turns) % 4 == 0 else x + x)
     assert measure_memory(workload).peak_bytes == 2 * x.nbytes
+
+
+@pytest.mark.parametrize("pause", [0, 0.07])
+def test_a_slow_machine_sees_the_same_rare_peak(pause):
+    x, turns = mx.ones(2**18), itertools.count(1)
+
+    def sometimes():
+        time.sleep(pause)
+        return [x + x, x * x] if next(turns) % 8 == 0 else x + x
+
+    assert measure_memory(started(sometimes)).peak_bytes == 2 * x.nbytes
+
+
+def test_the_peak_of_code_that_leaks_does_not_depend_on_how_long_it_was_timed(monkeypatch):
+    def append():
+        module = sys.modules[__name__]  # out of sight, so it is a leak and not state
+        module.kept = mx.concatenate([module.kept, mx.ones(2**14)])
+        return module.kept.sum()
+
+    found = []
+    for rounds in (3, 12):
+        monkeypatch.setattr(sys.modules[__name__], "kept", mx.ones(2**14), raising=False)
+        found.append(time_workload(started(append), StoppingRule(max_seconds=0, min_rounds=rounds)).memory)
+    assert found[0].leak_bytes
+    assert found[0].peak_bytes == pytest.approx(found[1].peak_bytes, abs=1024)
 
 
 @linux

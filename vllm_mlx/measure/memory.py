@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -13,9 +12,9 @@ from vllm_mlx.measure.lockstep import lockstep
 from vllm_mlx.measure.workload import Workload
 
 T = TypeVar("T")
-_MIN_CALLS = 4
-_MAX_CALLS = 20
-_SECONDS = 0.25
+# Some code needs more on one call in several. A time limit would let the load decide whether that shows.
+_CALLS = 8
+_CALLS_IF_GROWING = 4  # each may take a lot
 _LEAK_CALLS = 5
 _ROUNDING_BYTES = 64 * 1024  # the allocator rounds each buffer up to a page
 
@@ -48,11 +47,7 @@ def clear_caches() -> None:
 def measure_memory(workload: Workload) -> MemoryUse:
     """Call clear_caches() first, at any time since the last workload."""
     peaks, in_use = list[int](), list[int]()
-    deadline = time.perf_counter() + _SECONDS
-    # Some code needs more on one call in several. Code that grows would peak higher the longer it ran.
-    while len(peaks) < _MIN_CALLS or (
-        len(peaks) < _MAX_CALLS and time.perf_counter() < deadline and not _growth_per_call(in_use)
-    ):
+    while len(peaks) < _CALLS_IF_GROWING or (len(peaks) < _CALLS and not _growth_per_call(in_use)):
         workload.prepare()
         peaks.append(peak_of(workload, lambda: workload.run(1))[0])
         in_use.append(mx.get_active_memory())

@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vllm_mlx.json_file import MIB
 from vllm_mlx.measure.device import default_device_name
@@ -80,8 +80,10 @@ def time_workload(workload: Workload, rule: StoppingRule, memory: MemoryUse | No
         if rule.done(samples, time.perf_counter() - start):
             break
         samples.append(rounded(max(workload.time_round(plan.calls), 1e-9)))
-    # A bounded cache looks like a leak until it is full.
-    memory = measure_memory(workload) if plan.memory.leak_bytes else plan.memory
+    memory = plan.memory
+    if memory.leak_bytes:  # a bounded cache looks like a leak until it is full
+        # The first peak stands: by now it would depend on how many calls there was time for.
+        memory = replace(measure_memory(workload), peak_bytes=memory.peak_bytes)
     return Timing(tuple(samples), plan.calls, plan.warmup_seconds, memory)
 
 
