@@ -8,6 +8,7 @@ from collections.abc import Container, Iterable
 
 import pytest
 
+from pytest_mlx.compat.items import skip_at_test
 from pytest_mlx.machine.current import chip_table, machine, stopping_on_usage_error
 from pytest_mlx.options import get_options
 from pytest_mlx.selection.outcomes import SHORTFALL, hardware_reason
@@ -93,4 +94,4 @@ class Gate:
     # After skip and skipif, whose reasons come first, and before any fixture.
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         if reason := item.stash.get(SHORTFALL, ""):
-            raise pytest.skip.Exception(hardware_reason(item.config, reason), _use_item_location=True)
+            skip_at_test(hardware_reason(item.config, reason))

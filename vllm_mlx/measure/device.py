@@ -11,7 +11,7 @@ from vllm_mlx.hardware import HardwareInfo, available_memory_bytes
 from vllm_mlx.hardware.info import GIB
 from vllm_mlx.json_file import MIB
 
-# Two inputs, three outputs in flight and the control workloads then stay under a quarter of the memory.
+# Two inputs and three outputs in flight then stay under a quarter of the memory.
 _MEMORY_PER_ARRAY = 26
 _LARGEST_ARRAY_BYTES = {"gpu": 4 * GIB, "cpu": 256 * MIB}
 _SMALLEST_ARRAY_BYTES = 64 * MIB
