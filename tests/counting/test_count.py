@@ -1,5 +1,10 @@
 """What a count sees, and what it leaves alone."""
 
+import argparse
+import array
+import collections
+import ctypes
+import dataclasses
 import io
 import itertools
 import pickle
@@ -8,6 +13,7 @@ import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import ClassVar
 
 import mlx.core as mx
 import numpy as np
@@ -149,7 +155,22 @@ def per_thread(local):
     return local.calls
 
 
+def by_attribute(holder):
+    holder.value += 1
+    return holder.value
+
+
+def by_item(holder):
+    holder[0] += 1
+    return holder[0]
+
+
 SIZES = {
+    "namespace": lambda: partial(by_attribute, argparse.Namespace(value=0)),
+    "dataclass": lambda: partial(by_attribute, dataclasses.make_dataclass("Made", ["value"])(0)),
+    "user dict": lambda: partial(by_item, collections.UserDict({0: 0})),
+    "chain map": lambda: partial(by_item, collections.ChainMap({0: 0})),
+    "C array": lambda: partial(by_item, array.array("i", [0])),
     "mlx": lambda: mx.random.seed(2**40) or (lambda: mx.random.randint(1, 999).item()),
     "python": lambda: partial(random.Random(0).randint, 1, 999),
     "numpy": lambda: np.random.seed(0) or (lambda: np.random.randint(1, 999)),
@@ -167,6 +188,13 @@ def test_a_second_call_gets_the_sizes_of_the_first_and_uses_none_up(name):
     size = SIZES[name]()
     work = count_work(lambda: nn.silu(mx.zeros(int(size()) + 1)).sum())
     assert (work.by_operation["Sum"].flops, size()) == (first + 1, second)
+
+
+def test_a_large_numpy_array_is_written_once_and_may_be_read(a):
+    large = np.zeros(2**18)
+    assert "large NumPy array" in missing(lambda: nn.silu(a + by_item(large).item()))
+    assert large[0] == 1
+    assert count_work(lambda: nn.silu(mx.array(large[:8], mx.float32))).complete
 
 
 def test_a_queue_or_a_file_is_read_once(a):
@@ -208,6 +236,35 @@ def test_globals_and_class_attributes_end_as_after_one_call(a, monkeypatch):
     monkeypatch.setitem(globals(), "POSITION", 0)
     monkeypatch.setattr(Counters, "steps", 0)
     assert (count_work(step).bytes, POSITION, Counters.steps) == (2 * 8 * 4, 1, 1)
+
+
+class Trainer:
+    steps = 0
+    kept: ClassVar[list[mx.array]] = []
+
+    def step(self, x):
+        self._update(x)
+        return mx.contiguous(x[: self.position])
+
+    def _update(self, x):
+        type(self).steps += 1
+        self.kept.append(x @ x)
+
+    @property
+    def position(self):
+        global POSITION
+        POSITION += 1
+        return POSITION
+
+
+@pytest.mark.parametrize("passed", [False, True])
+def test_what_a_method_changes_through_other_members_is_counted_and_changed_once(a, monkeypatch, passed):
+    monkeypatch.setitem(globals(), "POSITION", 0)
+    monkeypatch.setattr(Trainer, "steps", 0)
+    monkeypatch.setattr(Trainer, "kept", [])
+    work = count_work(lambda one: one.step(a), Trainer()) if passed else count_work(Trainer().step, a)
+    assert (work.flops, work.complete) == (MATMUL, True)
+    assert (POSITION, Trainer.steps, len(Trainer.kept)) == (1, 1, 1)
 
 
 def test_a_coroutine_is_counted(a):
@@ -271,9 +328,9 @@ def test_what_cannot_be_seen_is_named(a):
     assert "inside a gradient" in missing(mx.grad(loss), a)
     assert "iterator" in missing(lambda: nn.silu(next(batches)))
     assert next(batches)[0, 0] == 2
-    calls = np.zeros(2**20)  # too large to be put back
-    assert "another graph" in missing(lambda: [nn.silu(a) for _ in range(int(in_place(calls)))])
-    assert "another graph" in missing(lambda: nn.silu(a[: int(in_place(calls))]))
+    calls = ctypes.c_int()  # which cannot be put back
+    assert "another graph" in missing(lambda: [nn.silu(a) for _ in range(by_attribute(calls))])
+    assert "another graph" in missing(lambda: nn.silu(a[: by_attribute(calls)]))
     assert "mx.eval" in missing(lambda wait: wait(a @ a), partial(mx.eval))
 
 

@@ -187,6 +187,9 @@ def steps_with_state():
         def step(self):
             add_to_a_global()
 
+        def outer(self):
+            self.step()
+
         __call__ = step
 
     stepper = Stepper()
@@ -202,6 +205,7 @@ def steps_with_state():
         "module": (lambda: library.step(), lambda: TOTAL),
         "method": (lambda: stepper.step(), lambda: TOTAL),
         "bound method": (stepper.step, lambda: TOTAL),
+        "method of self": (stepper.outer, lambda: TOTAL),
         "callable object": (stepper, lambda: TOTAL),
         "partial": (functools.partial(in_a_cell), lambda: rebound),
         "comprehension": (lambda: [add_to_a_global() for _ in "x"], lambda: TOTAL),

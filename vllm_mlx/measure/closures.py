@@ -3,11 +3,14 @@
 import functools
 import gc
 import inspect
+import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from vllm_mlx.measure.arrays import Parts
+
+_LIBRARIES = sys.stdlib_module_names | {"mlx", "numpy", "_pytest", "pluggy", "pytest_mlx"}
 
 
 def bound_state(fn: object) -> list[object]:
@@ -39,6 +42,38 @@ def captured_by(one: Any) -> Parts:
     elif not issubclass(kind, type):
         variables = _members(kind, {"__call__"})
         yield _read_variable, [(variable, _read_variable(one, variable)) for variable in variables]
+
+
+class NamedMembers:
+    """The methods and class attributes that a search's functions may use, as in `self.update()`.
+
+    Which object an attribute is read from shows only at run time, so each name is tried on each class.
+    """
+
+    def __init__(self, met: Iterable[object] = ()) -> None:
+        self._names: set[str] = set()
+        self._kinds = dict.fromkeys(map(type, met))
+
+    def added_by(self, one: Any) -> Parts:
+        """As captured_by(), for those that come into reach once `one` has been met."""
+        kind = type(one)
+        if kind is types.FunctionType:
+            kinds, names = list(self._kinds), set(_names(one.__code__)) - self._names
+            self._names |= names
+        elif kind not in self._kinds:
+            kinds, names = [kind], self._names
+            self._kinds[kind] = None
+        else:
+            return
+        owners = (owner for kind in kinds for owner in _own_classes(kind)) if names else ()
+        variables = [(owner, name) for owner in owners for name in sorted(names & vars(owner).keys())]
+        yield _read_variable, [(variable, _read_variable(one, variable)) for variable in variables]
+
+
+@functools.cache
+def _own_classes(kind: type) -> list[type]:
+    """Less those of libraries whose classes hold no state of the user's."""
+    return [one for one in kind.__mro__ if str(one.__module__).partition(".")[0] not in _LIBRARIES]
 
 
 def _named_variables(fn: types.FunctionType, enclosed: list[object]) -> list[tuple[object, str]]:
@@ -89,6 +124,8 @@ def _read_cell(fn: Any, index: int) -> object:
 
 def _read_variable(_: object, variable: tuple[object, str]) -> object:
     value = _namespace(variable[0]).get(variable[1])
+    if type(value) is property:
+        return value.fget
     return value.__func__ if type(value) in (staticmethod, classmethod) else value
 
 

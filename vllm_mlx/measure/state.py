@@ -13,7 +13,7 @@ from typing import Any
 import mlx.core as mx
 
 from vllm_mlx.measure.arrays import PLAIN, Reader, find_arrays, parts_of, pending_arrays
-from vllm_mlx.measure.closures import captured_by
+from vllm_mlx.measure.closures import NamedMembers, captured_by
 
 # A closure can lead to a whole application; its own state is among the nearest objects.
 _MAX_CAPTURED_OBJECTS = 200_000
@@ -42,9 +42,11 @@ class Search:
 
     def _visit(self, start: list[object], captures: bool) -> None:
         queue, known = deque(filter(callable, start) if captures else start), len(self.objects)
+        members = NamedMembers(start)
         while queue and not (captures and len(self.objects) - known > _MAX_CAPTURED_OBJECTS):
             one = queue.popleft()
-            for read, parts in itertools.chain(parts_of(one), captured_by(one) if captures else ()):
+            captured = (captured_by(one), members.added_by(one)) if captures else ()
+            for read, parts in itertools.chain(parts_of(one), *captured):
                 for key, part in list(parts):  # another thread may change a dict
                     if type(part) not in PLAIN and id(part) not in self._origins:
                         self._origins[id(part)] = one, read, key

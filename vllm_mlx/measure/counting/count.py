@@ -44,12 +44,15 @@ def count_work(fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) ->
 
     with _one_at_a_time:
         before = Snapshot([fn, *passed])
-        can_rewind = before.can_rewind  # the call may close a file
+        can_rewind, checksums = before.can_rewind, before.checksums()  # the call may close a file
         real = trace(call, held)
         if not real.needs_second_call:
             return tally(real, None, missing)
         if not can_rewind:
             stopped = "the shapes, which take a second call that would advance an iterator, queue or file"
+            return tally(real, Trace(stopped=stopped), missing)
+        if before.checksums() != checksums:
+            stopped = "the shapes, which take a second call that would write to a large NumPy array again"
             return tally(real, Trace(stopped=stopped), missing)
         after = Snapshot(before.objects)
         try:

@@ -1,7 +1,9 @@
 """Putting back whatever a function can change in place, so that a second call starts where the first did."""
 
+import argparse
 import contextlib
 import copy
+import dataclasses
 import functools
 import io
 import itertools
@@ -10,7 +12,9 @@ import random
 import sys
 import threading
 import types
-from collections import deque
+import zlib
+from array import ArrayType
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -18,11 +22,12 @@ import mlx.core as mx
 import numpy as np
 
 from vllm_mlx.measure.arrays import PLAIN, attributes_of, parts_of
-from vllm_mlx.measure.closures import captured_by
+from vllm_mlx.measure.closures import NamedMembers, captured_by
 from vllm_mlx.measure.counting.graph import names_of
 
 _METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, functools.partial)
-_HOLDERS = (dict, list, tuple, set, deque, bytearray, types.SimpleNamespace, threading.local, *_METHODS)
+_CONTAINERS = (dict, list, tuple, set, deque, bytearray, ChainMap, UserDict, UserList)
+_HOLDERS = (*_CONTAINERS, types.SimpleNamespace, argparse.Namespace, threading.local, *_METHODS)
 _MAX_COPIED_BYTES = 2**20  # of a NumPy array
 _LEFT_ALONE = sys.stdlib_module_names | {"_pytest", "pluggy", "pytest_mlx"}  # queues, locks, loggers, ...
 
@@ -37,11 +42,19 @@ class Snapshot:
             functools.partial(random.setstate, random.getstate()),
             functools.partial(np.random.set_state, np.random.get_state(legacy=False)),
         ]
-        seen = set[int]()
+        seen, members = set[int](), NamedMembers()
         for one in filter(_is_state, self.objects):
             self._resets += _resets(one)
-            for _, parts in itertools.chain(parts_of(one), captured_by(one)):
-                found = {id(part): part for _, part in list(parts) if type(part) not in PLAIN}
+            groups = [list(parts) for _, parts in parts_of(one)]
+            for read, captured in itertools.chain(captured_by(one), members.added_by(one)):
+                groups.append(list(captured))
+                self._resets += [
+                    functools.partial(_rebind, key, value, functools.partial(read, one, key))
+                    for key, value in groups[-1]
+                    if type(key) is tuple  # a global, or an attribute of a module or class
+                ]
+            for parts in groups:
+                found = {id(part): part for _, part in parts if type(part) not in PLAIN}
                 self.objects += [part for key, part in found.items() if key not in seen]
                 seen.update(found)
         self._resets += filter(None, map(_hidden_reset, self.objects))
@@ -51,6 +64,11 @@ class Snapshot:
     @property
     def can_rewind(self) -> bool:
         return not any(map(_is_used_up, self.objects))
+
+    def checksums(self) -> list[int]:
+        """Of the NumPy arrays that are too large to be put back."""
+        writable = (one for one in self.objects if type(one) is np.ndarray and one.flags.writeable)
+        return [zlib.crc32(one.tobytes()) for one in writable if one.nbytes > _MAX_COPIED_BYTES]
 
     def restore(self) -> None:
         for reset in self._resets:
@@ -83,6 +101,8 @@ def _hidden_reset(one: Any) -> Callable[[], None] | None:
         return functools.partial(one.set_state, one.get_state(legacy=False))
     if kind is np.random.Generator:
         return functools.partial(setattr, one.bit_generator, "state", one.bit_generator.state)
+    if kind is ArrayType:
+        return functools.partial(one.__setitem__, slice(None), one[:])
     if kind is np.ndarray and one.flags.writeable and one.nbytes <= _MAX_COPIED_BYTES:
         return functools.partial(_copy_back, one, one.copy())
     return None
@@ -96,7 +116,8 @@ def _copy_back(array: np.ndarray, saved: np.ndarray) -> None:
 def _is_state(one: Any) -> bool:
     kind = type(one)
     module = one.__module__ if kind is types.FunctionType else kind.__module__
-    return issubclass(kind, _HOLDERS) or str(module).partition(".")[0] not in _LEFT_ALONE
+    holds = issubclass(kind, _HOLDERS) or dataclasses.is_dataclass(kind)
+    return holds or str(module).partition(".")[0] not in _LEFT_ALONE
 
 
 def _resets(one: Any) -> Iterator[Callable[[], None]]:
@@ -116,10 +137,6 @@ def _resets(one: Any) -> Iterator[Callable[[], None]]:
             if isinstance(slot, types.MemberDescriptorType):
                 with contextlib.suppress(AttributeError):  # not set yet
                     yield functools.partial(slot.__set__, one, slot.__get__(one))
-    for read, parts in captured_by(one):
-        for key, value in parts:
-            if type(key) is tuple:  # a global, or an attribute of a module or class
-                yield functools.partial(_rebind, key, value, functools.partial(read, one, key))
 
 
 def _rebind(variable: tuple[Any, ...], value: object, read: Callable[[], object]) -> None:
