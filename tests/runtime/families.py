@@ -5,6 +5,7 @@ from functools import cache
 
 import mlx.core as mx
 from mlx_lm.generate import generate_step
+from mlx_lm.models.cache import make_prompt_cache
 
 from benchmarks.harness.models import llama, sensitive
 
@@ -188,6 +189,12 @@ def greedy(model, tokens, count):
             [token for token, _ in generate_step(mx.array(tokens), model, max_tokens=count)],
         )
     return list(_GENERATED[key][1])
+
+
+def likeliest(model, tokens, output):
+    """The best token at each place of an output. It equals a greedy output, and takes only one pass."""
+    logits = model(mx.array([tokens + output]), cache=make_prompt_cache(model))
+    return logits[0, len(tokens) - 1 : -1].argmax(axis=1).tolist()
 
 
 def logprobs(model, tokens):

@@ -40,6 +40,16 @@ def test_weights_and_cache_take_the_chosen_type(tmp_path, dtype):
     assert model.layers[0].dtype == dtype
 
 
+def test_tensor_scales_stay_in_float32(tmp_path):
+    config = CONFIGS["qwen3-experts"] | {"quantization": {"bits": 4, "group_size": 16, "mode": "nvfp4"}}
+    module = build(config)
+    experts = module.layers[0].mlp.switch_mlp
+    experts.up_proj = experts.up_proj.to_quantized(**config["quantization"])
+    experts.up_proj.global_scale = mx.full(4, 1.001)
+    loaded = load_weights(save(tmp_path, module, config), mx.bfloat16).layers[0].mlp.switch_mlp
+    assert (loaded.up_proj.global_scale.dtype, loaded.down_proj.weight.dtype) == (mx.float32, mx.bfloat16)
+
+
 def test_an_unquantized_checkpoint_is_quantized_on_request(tmp_path):
     module = load_weights(checkpoint(tmp_path, "llama"), mx.float32, bits=4)
     tokens = families.prompt(10)

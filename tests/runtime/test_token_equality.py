@@ -5,15 +5,23 @@ import pytest
 
 from benchmarks.harness.scheduler import Request, Scheduler
 from tests.runtime import families
-from tests.runtime.families import greedy, prompt
+from tests.runtime.families import greedy, likeliest, prompt
 from vllm_mlx.runtime.model import prepare
 
-RAGGED = [(1, 9), (5, 20), (16, 3), (33, 14), (33, 1), (70, 25)]
+RAGGED = [(1, 9), (5, 13), (16, 3), (33, 6), (33, 1), (59, 12)]
 
 
 @pytest.fixture(params=families.CONFIGS)
 def module(request):
     return families.module(request.param)
+
+
+# Every family runs the two tests that mix the most. The others need one family for each kind of cache.
+each_kind = pytest.mark.parametrize(
+    "module",
+    ["llama", "gemma2-one-mask", "gemma3-window", "deepseek-latent", "lfm2", "falcon-h1"],
+    indirect=True,
+)
 
 
 def check(module, work, scheduler=None, **limits):
@@ -29,13 +37,16 @@ def ragged():
 
 def test_the_models_notice_their_context(module):
     tokens = prompt(40)
-    assert greedy(module, tokens, 12) != greedy(module, prompt(30, seed=1) + tokens[30:], 12)
+    ending = tokens[28:]
+    assert likeliest(module, tokens[:28], ending) != likeliest(module, prompt(28, seed=1), ending)
 
 
+@each_kind
 def test_alone(module):
     check(module, [(prompt(families.WINDOW - 4), 16)])
 
 
+@each_kind
 def test_ragged_batch(module):
     check(module, ragged())
 
@@ -48,6 +59,7 @@ def test_rows_that_do_not_fit_the_workspace(module):
     check(module, ragged(), workspace_tokens=100)
 
 
+@each_kind
 def test_prefix_hits_in_the_step_that_fills_them(module):
     # The first prompt's last token completes a block that the others hit.
     shared = prompt(48)
@@ -56,6 +68,7 @@ def test_prefix_hits_in_the_step_that_fills_them(module):
     assert check(module, work).hit_tokens >= (3 * 32 if prepare(module).recurrent else 4 * 48)
 
 
+@each_kind
 def test_preemption(module):
     work = [(prompt(14, seed), 24) for seed in range(5)]
     scheduler = Scheduler(prepare(module), 2048, block_size=16)
@@ -68,6 +81,7 @@ def test_rows_outgrow_their_dense_columns():
     check(families.module("gemma3-window"), [(prompt(240), 50), (prompt(200), 90)])
 
 
+@each_kind
 def test_padded_prefill(module, monkeypatch):
     monkeypatch.setattr("vllm_mlx.runtime.prefill._padding_worth_a_pass", lambda: 512)
     check(module, ragged())

@@ -159,3 +159,15 @@ def test_quantized_by_other_tools(tmp_path, family, convert):
     with engine(str(add_tokenizer(tmp_path))) as llm:
         found = tokens_of(run(llm, [PROMPT], greedy(8)))
     assert found == [families.greedy(load_model(tmp_path)[0], PROMPT, 8)]
+
+
+def test_a_packing_that_mlx_lm_cannot_read_is_an_error(tmp_path):
+    """GPTQ packs along the inputs, and mlx-lm unpacks along the outputs."""
+    weights = parameters(families.module("llama"))
+    quantization = as_awq(weights) | {"quant_method": "gptq"}
+    for name in [name for name in weights if name.endswith("qweight")]:
+        weights[name] = weights[name].reshape(weights[name].shape[0] // 8, -1)
+    (tmp_path / "config.json").write_text(json.dumps(BASE | {"quantization_config": quantization}))
+    mx.save_safetensors(str(tmp_path / "model.safetensors"), weights)
+    with pytest.raises(ValueError, match="mlx-lm cannot load"), engine(str(add_tokenizer(tmp_path))):
+        pass

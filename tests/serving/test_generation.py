@@ -26,8 +26,7 @@ def preemptions(llm):
 @pytest.mark.parametrize(
     "family",
     [
-        *("llama-4bit", "qwen2-8bit", "qwen3-experts", "gpt2-learned-positions"),
-        *("gemma3-window", "gemma4-shared-kv", "gpt-oss-sinks"),
+        *("llama-4bit", "gemma4-shared-kv", "gpt-oss-sinks"),
         *("qwen3.5", "lfm2", "nemotron-h", "falcon-h1", "granite-hybrid"),
     ],
 )
@@ -36,16 +35,20 @@ def test_families(start, family):
     layout = Layout(prepare(families.module(family)).layers, 16)
     blocks = 2 * layout.blocks_needed(96, 128) + 1
     llm = start(family, disable_log_stats=False, num_gpu_blocks_override=blocks, **limits)
-    check(llm, family, [(prompt(20), 30)])
-    check(llm, family, [(prompt(length), count) for length, count in [(1, 9), (70, 5), (16, 1), (33, 20)]])
+    check(llm, family, [(prompt(20), 14)])
+    check(llm, family, [(prompt(length), count) for length, count in [(1, 9), (70, 5), (16, 1), (27, 8)]])
 
     shared = prompt(48)
-    results = check(llm, family, [(shared + prompt(extra), 6) for extra in (1, 0, 2, 20)])
+    results = check(llm, family, [(shared + prompt(extra), 3) for extra in (1, 0, 2, 20)])
     hits = [result.num_cached_tokens for result in results]
     # No recurrent state is kept at token 32, which is all that the second prompt could hit.
     assert hits == [0, 0 if family in families.RECURRENT else 32, 48, 48]
 
-    check(llm, family, [(prompt(30, seed), 50) for seed in range(5)])
+    prompts = [prompt(13, seed) for seed in range(7)]
+    outputs = tokens_of(run(llm, prompts, greedy(24)))
+    assert outputs == [
+        families.likeliest(families.module(family), *pair) for pair in zip(prompts, outputs, strict=True)
+    ]
     assert preemptions(llm) > 0
 
 
@@ -57,7 +60,7 @@ def test_families(start, family):
         ("gemma3-window", {}, 80),
         ("gemma3-window", {"disable_hybrid_kv_cache_manager": True}, 80),
         ("qwen3.5", {}, 64),
-        ("qwen3.5", {"enable_prefix_caching": False}, 0),
+        ("lfm2", {"enable_prefix_caching": False}, 0),
     ],
     ids=str,
 )

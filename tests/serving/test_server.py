@@ -117,6 +117,11 @@ def test_min_p_logit_bias_and_min_tokens(client):
     )
 
 
+def test_min_tokens_beyond_the_end_of_a_grammar(client):
+    extra = {"ignore_eos": False, "min_tokens": 8, "structured_outputs": {"choice": ["ab"]}}
+    assert complete(client, [70], 16, extra).choices[0].text == "ab"
+
+
 def test_a_long_prompt_sent_twice(server, client):
     before = server.metric("prefix_cache_hits_total")
     assert tokens_of(client, prompt(800), 5) == tokens_of(client, prompt(800), 5) == usual(prompt(800), 5)

@@ -68,6 +68,7 @@ def test_the_longest_sequence_can_be_fitted_to_the_pool(start):
     assert len(tokens_of(run(llm, [[5]], greedy(200)))[0]) == 200
 
 
+@pytest.mark.filterwarnings("ignore:`Gemma3ProcessorKwargs` is deprecated:FutureWarning")  # vLLM imports it
 def test_the_text_half_of_a_model_that_takes_images(tmp_path):
     text = families.CONFIGS["gemma3-window"]
     config = {

@@ -84,7 +84,8 @@ def cast_weights(module: Any, dtype: mx.Dtype) -> None:
         [
             (name, value.astype(dtype))
             for name, value in parameters(module).items()
-            if mx.issubdtype(value.dtype, mx.floating) and may_cast(name)
+            # NVFP4's kernels take a tensor's scale in float32 only.
+            if mx.issubdtype(value.dtype, mx.floating) and may_cast(name) and "global_scale" not in name
         ],
         strict=False,
     )
