@@ -50,14 +50,14 @@ def check(model_type, folder):
         module = sensitive(translate(config, get_config(folder, trust_remote_code=False), {}))
         score(module, PROMPTS[0], [0])
     except (Exception, SystemExit) as error:
-        return "refused", f"mlx-lm does not run it: {_summary(error)}"
+        return "refused", f"mlx-lm does not run it: {summary(error)}"
     # vLLM reads this for some families, even to serve their text alone.
     (folder / "preprocessor_config.json").write_text(json.dumps(PREPROCESSOR))
     try:
         with engine(str(add_tokenizer(save(folder, module, config))), **OPTIONS) as llm:
             results = llm.generate([{"prompt_token_ids": row} for row in PROMPTS], GREEDY, use_tqdm=False)
     except Exception as error:
-        return "refused", _summary(error)
+        return "refused", summary(error)
     for prompt, output in zip(PROMPTS, (result.outputs[0] for result in results), strict=True):
         tokens, logprob = score(module, prompt, list(output.token_ids))
         if tokens != list(output.token_ids) or abs(logprob - output.cumulative_logprob) > TOLERANCE:
@@ -71,7 +71,7 @@ def score(module, prompt, output):
     return logits.argmax(axis=1).tolist(), (logits.max(axis=1) - mx.logsumexp(logits, axis=1)).sum().item()
 
 
-def _summary(error):
+def summary(error):
     return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
 
 
