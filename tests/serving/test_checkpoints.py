@@ -115,13 +115,21 @@ def test_auto_keeps_the_type_of_the_weights_whatever_the_config_says(tmp_path, o
     assert {weight.dtype for weight in parameters(module).values()} == {expected}
 
 
-def test_a_window_that_mlx_lm_ignores_is_named(start, monkeypatch):
+@pytest.mark.parametrize(
+    ("family", "overrides", "expected"),
+    [
+        ("llama", {"sliding_window": 100, "rope_parameters": LLAMA3_ROPE}, "--max-model-len 100"),
+        ("gemma2-one-mask", {"rope_parameters": LLAMA3_ROPE}, "ignores the llama3 RoPE scaling"),
+    ],
+    ids=["window", "rope"],
+)
+def test_a_setting_that_mlx_lm_ignores_is_named(start, monkeypatch, family, overrides, expected):
     records = []
     # Each engine sets up logging anew, which drops a handler.
     monkeypatch.setattr(loader.logger, "handle", records.append)
-    start("llama", hf_overrides={"sliding_window": 100})
+    start(family, hf_overrides=overrides)
     (warning,) = records
-    assert "--max-model-len 100" in warning.getMessage()
+    assert expected in warning.getMessage()
 
 
 def as_official_gpt_oss(weights):

@@ -1,11 +1,13 @@
 """The model that vLLM's options name, as an mlx-lm module."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
+from mlx.nn.layers.positional_encoding import RoPE
 from vllm.config import ModelConfig, VllmConfig
 from vllm.logger import init_logger
 
@@ -60,4 +62,16 @@ def warn_of_an_ignored_window(options: ModelConfig, model: ServedModel) -> None:
             family(model.module),
             window,
             window,
+        )
+
+
+def warn_of_ignored_rope_scaling(options: ModelConfig, model: ServedModel) -> None:
+    """mlx-lm builds a plain RoPE for some families, such as Mixtral, whatever the configuration asks for."""
+    kind = (getattr(options.hf_text_config, "rope_parameters", None) or {}).get("rope_type", "default")
+    ropes = [part for part in model.module.modules() if re.search("rope|rotary", type(part).__name__, re.I)]
+    if kind != "default" and ropes and all(type(rope) is RoPE and rope.scale == 1 for rope in ropes):
+        logger.warning(
+            "mlx-lm's %s model ignores the %s RoPE scaling, so its output may differ from the original's.",
+            family(model.module),
+            kind,
         )
