@@ -210,7 +210,9 @@ class MLXPlatform(Platform):
 
     @classmethod
     def verify_model_arch(cls, model_arch: str) -> None:
-        if any(family in model_arch.lower() for family in RECURRENT_FAMILIES):
+        if model_arch != "Mamba2ForCausalLM" and any(
+            name in model_arch.lower() for name in RECURRENT_FAMILIES
+        ):
             logger.warning("%s keeps recurrent state, which may not be supported on MLX.", model_arch)
 
     @classmethod

@@ -141,6 +141,7 @@ def test_quantization_names():
 
 def test_recurrent_architectures_warn(warnings):
     MLXPlatform.verify_model_arch("LlamaForCausalLM")
+    MLXPlatform.verify_model_arch("Mamba2ForCausalLM")  # served
     assert not warnings()
     for name in ("MambaForCausalLM", "RWKV7", "retnet"):
         MLXPlatform.verify_model_arch(name)
