@@ -45,36 +45,36 @@ def question(draw, subjects):
 
 
 def one_chat(server, turn):
-    return [server.chat([user(question(random.Random(turn), 2))], 64)]
+    return [server.chat([user(question(random.Random(turn), 2))], 32)]
 
 
-def steady_arrivals(server, turn, requests=10, seconds_apart=0.5):
+def steady_arrivals(server, turn, requests=8, seconds_apart=1.0):
     draw = random.Random(f"steady {turn}")
     with ThreadPoolExecutor(requests) as clients:
         replies = []
         for _ in range(requests):
             messages = [user(question(draw, draw.randint(2, 10)))]
-            replies.append(clients.submit(server.chat, messages, draw.randint(16, 48)))
+            replies.append(clients.submit(server.chat, messages, draw.randint(8, 24)))
             time.sleep(seconds_apart)
         return [reply.result() for reply in replies]
 
 
 def shared_prompt(server, turn):
-    """Two conversations of three turns, one after the other, that begin with the same long system prompt."""
+    """Two conversations of two turns, one after the other, that begin with the same long system prompt."""
     system = {"role": "system", "content": f"Notes, part {turn}. {' '.join(PARAGRAPHS)}"}
     replies = []
     for subject in ("the library", "the soup"):
         messages = [system]
-        for text in (f"Tell me about {subject}.", "Tell me more.", "What else?"):
+        for text in (f"Tell me about {subject}.", "Tell me more."):
             messages.append(user(text))
-            replies.append(server.chat(messages, 12))
+            replies.append(server.chat(messages, 6))
             messages.append({"role": "assistant", "content": replies[-1].text})
     return replies
 
 
 def editing(server, turn):
     text = PARAGRAPHS[turn % len(PARAGRAPHS)]
-    return [server.chat([user(f"Fix the spelling in this text, and change nothing else:\n\n{text}")], 72)]
+    return [server.chat([user(f"Fix the spelling in this text, and change nothing else:\n\n{text}")], 64)]
 
 
 def draft_counts(server):

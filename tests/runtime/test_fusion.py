@@ -1,35 +1,32 @@
+import io
+import re
+from functools import partial
+
 import mlx.core as mx
-import mlx.nn as nn
 import pytest
 
 from benchmarks.harness.models import LLAMA_TINY, build
 from vllm_mlx.runtime import fusion
 from vllm_mlx.runtime.model import prepare
 
-TOKENS = mx.arange(6).reshape(2, 3)
+
+def count_products(run):
+    graph = io.StringIO()
+    mx.export_to_dot(graph, run())
+    return len(re.findall(r'label ?="(?:Matmul|AddMM|QuantizedMatmul)"', graph.getvalue()))
 
 
-def count_products(monkeypatch, run):
-    calls = []
-    for kind in (nn.Linear, nn.QuantizedLinear):
-        monkeypatch.setattr(kind, "__call__", lambda *a, stock=kind.__call__: calls.append(1) or stock(*a))
-    return run(), len(calls)
-
-
+@pytest.mark.parametrize("rows", [1, 2])
 @pytest.mark.parametrize(("bits", "bias"), [(None, False), (None, True), (4, True)])
-def test_a_layer_takes_four_products_for_the_same_logits(monkeypatch, bits, bias):
+def test_a_layer_takes_three_products_fewer_for_the_same_logits(bits, bias, rows):
     module = build(LLAMA_TINY | {"attention_bias": bias, "mlp_bias": bias}, bits=bits)
-    expected = module(TOKENS)
+    run = partial(module, mx.arange(3 * rows).reshape(rows, 3))
+    expected, products = run(), count_products(run)
     fusion.fuse(module)
+    assert count_products(run) == products
     with fusion.active():
-        found, products = count_products(monkeypatch, lambda: module(TOKENS))
-    assert products == 4 * LLAMA_TINY["num_hidden_layers"]
-    assert mx.allclose(found, expected, atol=1e-4)
-
-
-def test_other_callers_get_the_stock_layers(monkeypatch):
-    module = prepare(build(LLAMA_TINY)).module
-    assert count_products(monkeypatch, lambda: module(TOKENS))[1] == 7 * LLAMA_TINY["num_hidden_layers"]
+        assert count_products(run) == products - 3 * LLAMA_TINY["num_hidden_layers"]
+        assert mx.allclose(run(), expected, atol=1e-4)
 
 
 def test_layers_of_different_widths_stay_apart():

@@ -1,5 +1,6 @@
 """The keys and values of some sequences, out of the pool."""
 
+import sys
 from collections.abc import Callable
 from collections.abc import Sequence as Seq
 from functools import partial
@@ -15,7 +16,8 @@ from vllm_mlx.runtime.pool import NULL_BLOCK, BlockPool, Change, Indices
 from vllm_mlx.runtime.sequence import Span
 
 # Masked rows are read in multiples of this, which keeps matrix shapes aligned and mostly unchanged.
-MASKED_COLUMNS = 64
+# On CUDA they are read whole: slicing costs the host more than the columns cost the GPU.
+MASKED_COLUMNS = sys.maxsize if mx.cuda.is_available() else 64
 
 
 class AttentionRows:

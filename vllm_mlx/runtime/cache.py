@@ -1,6 +1,7 @@
 """The attention cache that mlx-lm's models see: dense keys and values, with a row for each sequence."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import mlx.core as mx
@@ -18,6 +19,7 @@ class Positions:
     tokens: int
     seen: slice  # the columns that attention gets
     window: int | None
+    derived: dict[Hashable, tuple[mx.array, mx.array]] = field(default_factory=dict, compare=False)
 
     @cached_property
     def columns(self) -> mx.array:
@@ -65,8 +67,7 @@ class LayerCache:
             self.keys[:, :, column : column + positions.tokens] = keys
             self.values[:, :, column : column + positions.tokens] = values
         else:
-            self.keys = mx.put_along_axis(self.keys, positions.columns, keys, axis=2)
-            self.values = mx.put_along_axis(self.values, positions.columns, values, axis=2)
+            self.keys, self.values = self._put(self.keys, keys), self._put(self.values, values)
         self.offset = positions.after
         return self.keys_and_values()
 
@@ -78,3 +79,15 @@ class LayerCache:
 
     def maybe_trim_front(self) -> None:
         """Chunked attention keeps its whole context here."""
+
+    def once_a_pass(self, source: mx.array, key: Hashable, derive: Callable[[], mx.array]) -> mx.array:
+        """What `derive` makes of `source`, shared by all the layers that ask with this key."""
+        derived, key = self._positions.derived, (id(source), key)
+        if key not in derived:
+            derived[key] = source, derive()  # held, so that its id stays its own
+        return derived[key][1]
+
+    def _put(self, rows: mx.array, new: mx.array) -> mx.array:
+        columns, shape = self._positions.columns, new.shape
+        places = self.once_a_pass(columns, shape, lambda: mx.broadcast_to(columns, shape))
+        return mx.put_along_axis(rows, places, new, axis=2)

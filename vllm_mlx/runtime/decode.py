@@ -16,8 +16,8 @@ from vllm_mlx.runtime.sequence import Sequence
 GROWTH_COLUMNS = 256
 # Another pass reads the weights again; with small weights, building its graph costs about this much.
 MIN_PASS_BYTES = 256 * 2**20
-# On CUDA, short rows decode 7% faster when their width is no whole number of growth steps.
-SHORT_COLUMNS = 1024
+# On CUDA, a width of whole growth steps selects cuDNN, whose cost to the host only long rows repay.
+SHORT_COLUMNS = 8192
 
 
 def _width(length: int, page_size: int) -> int:
@@ -30,7 +30,7 @@ def _idle_passes_worth_regrouping() -> float:
     """A CPU pays in full for each idle row. On a GPU, a pass takes little longer for one row more."""
     if mx.default_device() == mx.cpu:
         return 0
-    return 1 if mx.metal.is_available() else 4
+    return 1 if mx.metal.is_available() else 8
 
 
 class DecodeBatch:

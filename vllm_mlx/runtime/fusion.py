@@ -1,11 +1,12 @@
-"""One matrix product in place of several that take the same input, such as queries, keys and values.
+"""Fewer operations for a model's linear layers. Each output is the same sum as before.
 
-Each output is the same sum as before, and the layers keep their weights, as views of the joint ones.
+Layers that take the same input, such as queries, keys and values, become one product. They keep their
+weights, as views of the joint ones.
 """
 
 import copy
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import accumulate
@@ -28,6 +29,19 @@ _LINEAR = (Linear, QuantizedLinear, AllToShardedLinear, QuantizedAllToShardedLin
 _active: ContextVar[bool] = ContextVar("fusion", default=False)
 
 
+class _Transposed:
+    """A `Linear` without the nodes that it adds to each graph: a transpose, and for one row two reshapes."""
+
+    def __init__(self, layer: Any) -> None:
+        self._bias = layer.get("bias")
+        self._matrix = layer["weight"].T
+        self._batch_of_one = self._matrix[None]
+
+    def __call__(self, x: mx.array) -> mx.array:
+        weight = self._batch_of_one if x.ndim == 3 and len(x) == 1 else self._matrix
+        return x @ weight if self._bias is None else mx.addmm(self._bias, x, weight)
+
+
 class Joint:
     """Computes all its members' outputs when the first of them is called."""
 
@@ -40,14 +54,13 @@ class Joint:
             self.layer[name] = mx.concatenate([member[name] for member in members])
             for member, view in zip(members, mx.split(self.layer[name], self._cuts), strict=True):
                 member[name] = view
+        self._product = _Transposed(self.layer) if type(self.layer) is Linear else self.layer
         for index, member in enumerate(members):
-            stock: type = type(member)
-            member.__class__ = _member_type(stock)
-            member.fused_call = functools.partial(self._output, index)
+            _redirect(member, functools.partial(self._output, index))
 
     def _output(self, index: int, x: mx.array) -> mx.array:
         if x is not self._input or index not in self._outputs:
-            self._input, self._outputs = x, dict(enumerate(mx.split(self.layer(x), self._cuts, axis=-1)))
+            self._input, self._outputs = x, dict(enumerate(mx.split(self._product(x), self._cuts, axis=-1)))
         output = self._outputs.pop(index)
         if not self._outputs:
             self._input = None
@@ -62,6 +75,9 @@ def fuse(module: Any) -> list[Joint]:
             members = [parent.get(name) for name in names]
             if all(type(member) in _LINEAR for member in members) and len(set(map(_format, members))) == 1:
                 joints.append(Joint(members))
+    for layer in module.modules():
+        if type(layer) is Linear:
+            _redirect(layer, _Transposed(layer))
     return joints
 
 
@@ -80,8 +96,13 @@ def _format(layer: Any) -> object:
     return type(layer), arrays, *(vars(layer).get(name) for name in ("group_size", "bits", "mode"))
 
 
+def _redirect(layer: Any, call: Callable[[mx.array], mx.array]) -> None:
+    stock: type = type(layer)
+    layer.__class__, layer.fused_call = _redirecting(stock), call
+
+
 @functools.cache
-def _member_type(stock: Any) -> type:
+def _redirecting(stock: Any) -> type:
     def call(layer: Any, x: mx.array) -> Any:
         return layer.fused_call(x) if _active.get() else stock.__call__(layer, x)
 

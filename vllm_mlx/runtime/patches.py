@@ -91,8 +91,13 @@ def _attention(
     same_for_all_heads = mask.dtype == mx.bool_ and mask.shape[1:] == (1, tokens, keys.shape[2])
     if tokens > _FEW_TOKENS or sinks is not None or not same_for_all_heads:
         return stock_attention(queries, keys, values, cache, scale, mask, sinks)
-    scores = (queries * scale).reshape(rows, keys.shape[1], -1, size) @ keys.swapaxes(2, 3)
-    if tokens > 1:
-        mask = mx.tile(mask, (heads // keys.shape[1], 1))
-    weights = mx.softmax(mx.where(mask, scores, float("-inf")), axis=-1, precise=True)
-    return (weights @ values).reshape(rows, heads, tokens, -1)
+    grouped = queries.reshape(rows, keys.shape[1], -1, size)
+
+    def bias() -> mx.array:
+        added = mx.where(mask, mx.array(0, queries.dtype), float("-inf"))
+        whole = mx.contiguous(mx.broadcast_to(added, (rows, heads, tokens, keys.shape[2])))
+        return whole.reshape(*grouped.shape[:3], -1)
+
+    added = cache.once_a_pass(mask, (heads, keys.shape[1], queries.dtype), bias)
+    scores = mx.addmm(added, grouped, keys.swapaxes(2, 3), alpha=scale)
+    return (mx.softmax(scores, axis=-1, precise=True) @ values).reshape(rows, heads, tokens, -1)
