@@ -1,5 +1,7 @@
 """Greedy float32 tokens equal mlx-lm's, however the work is cut up."""
 
+import sys
+
 import mlx.core as mx
 import pytest
 
@@ -111,8 +113,9 @@ def test_rows_split_by_length(monkeypatch):
 
 @pytest.mark.parametrize("family", ["llama", "gemma3-window", "falcon-h1"])
 def test_rows_go_on_after_their_sequences_have_left(family, monkeypatch):
-    """As on a GPU. They spoil neither the blocks that they left to the prefix cache nor the other rows."""
+    """As on CUDA. They spoil neither the blocks that they left to the prefix cache nor the other rows."""
     monkeypatch.setattr("vllm_mlx.runtime.decode._idle_passes_worth_regrouping", lambda: 100)
+    monkeypatch.setattr("vllm_mlx.runtime.attention_rows.MASKED_COLUMNS", sys.maxsize)
     module, scheduler = families.module(family), check(families.module(family), ragged())
     check(module, [(tokens + prompt(2), 4) for tokens, _ in ragged()[2:4]], scheduler)
     assert scheduler.hit_tokens > 0
