@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from fractions import Fraction
 from itertools import accumulate, pairwise
 
 import mlx.core as mx
@@ -26,7 +27,7 @@ def _width(length: int, page_size: int) -> int:
     return width + page_size if width < SHORT_COLUMNS else width
 
 
-def _idle_passes_worth_regrouping() -> float:
+def _idle_passes_worth_regrouping() -> int:
     """A CPU pays in full for each idle row. On a GPU, a pass takes little longer for one row more."""
     if mx.default_device() == mx.cpu:
         return 0
@@ -49,8 +50,9 @@ class DecodeBatch:
     ) -> None:
         self._pool = pool
         self.members = set(sequences)
-        self._idle_share = 0.0  # of a pass, summed over the groups
-        self._idle_allowance = _idle_passes_worth_regrouping()
+        # In passes. Exact, as the ranks of a sharded model release rows in any order and must agree.
+        self._idle_share = Fraction(0)
+        self._idle_allowance = Fraction(_idle_passes_worth_regrouping())
         pass_tokens = max(model.weight_bytes, MIN_PASS_BYTES) // max(model.kv_bytes_per_token, 1)
         groups = decode_groups(sequences, pass_tokens if model.ragged else 0, model.fits(workspace_bytes))
         self.rows = [sequence for group in groups for sequence in group]
@@ -86,7 +88,8 @@ class DecodeBatch:
         """
         self.members.remove(sequence)
         place = self.rows.index(sequence)
-        self._idle_share += next(1 / (part.stop - part.start) for part in self._parts if place < part.stop)
+        group = next(part for part in self._parts if place < part.stop)
+        self._idle_share += Fraction(1, group.stop - group.start)
         for table in sequence.block_tables:
             table += [NULL_BLOCK] * math.ceil(self._most_room / self._pool.layout.block_size)
 

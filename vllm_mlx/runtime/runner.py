@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import Any, cast
 
 import mlx.core as mx
@@ -16,7 +17,7 @@ from vllm_mlx.runtime.drafting import NgramDrafter, accept, worth_verifying
 from vllm_mlx.runtime.logprobs import Logprobs
 from vllm_mlx.runtime.model import ServedModel
 from vllm_mlx.runtime.pool import NULL_BLOCK, BlockPool
-from vllm_mlx.runtime.prefill import Prefiller
+from vllm_mlx.runtime.prefill import SCORED_PASS_TOKENS, Prefiller
 from vllm_mlx.runtime.sampler import Sampler, SamplerSettings
 from vllm_mlx.runtime.sequence import Sequence
 
@@ -172,11 +173,17 @@ class Runner:
         return {row.id: self.drafter.draft(row) for row in self._decoding[0].members}
 
     def _draft(self, batch: DecodeBatch, slots: Mapping[str, int]) -> dict[str, list[int]]:
-        drafter, room = cast(NgramDrafter, self.drafter), batch.room - 1
+        drafter = cast(NgramDrafter, self.drafter)
+        # The memory budget has room for the logits of so many positions.
+        room = max(min(batch.room, SCORED_PASS_TOKENS // len(batch.rows)) - 1, 0)
+
+        def embeddable(tokens: list[int]) -> list[int]:
+            """A prompt may hold tokens that the model has no embedding for, such as an image's."""
+            return list(takewhile(lambda token: token < self.model.vocab_size, tokens))
 
         def draft() -> list[list[int]]:
             return worth_verifying(
-                drafter.draft(row)[: min(slots.get(row.id, 0), room)] for row in batch.rows
+                embeddable(drafter.draft(row)[: min(slots.get(row.id, 0), room)]) for row in batch.rows
             )
 
         # Waiting for the last token stalls the device, so first see whether the tokens before it repeat.
