@@ -73,8 +73,15 @@ class Server:
 
 
 def vllm_command(model, *flags):
-    options = ["--dtype=float32", "--max-model-len=2048", f"--served-model-name={MODEL_NAME}"]
-    return ["vllm.entrypoints.cli.main", "serve", str(model), *options, *flags]
+    options = ["--dtype=float32", "--max-model-len=2048", "--kv-cache-memory-bytes=1G"]
+    return [
+        "vllm.entrypoints.cli.main",
+        "serve",
+        str(model),
+        *options,
+        f"--served-model-name={MODEL_NAME}",
+        *flags,
+    ]
 
 
 def mlx_lm_command(model):

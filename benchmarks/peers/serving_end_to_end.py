@@ -1,7 +1,8 @@
 """Whole servers as a client sees them: the same greedy chat requests, streamed over loopback, in float32.
 
-python -m benchmarks.peers.serving_end_to_end mlx-lm        # vllm serve against mlx_lm.server
-python -m benchmarks.peers.serving_end_to_end speculation   # vllm serve with n-gram drafts against without
+`vllm serve` runs against `mlx_lm.server`, and with n-gram drafts against without.
+
+python -m benchmarks.peers.serving_end_to_end
 """
 
 import argparse
@@ -77,6 +78,10 @@ def editing(server, turn):
     return [server.chat([user(f"Fix the spelling in this text, and change nothing else:\n\n{text}")], 64)]
 
 
+def new_text(server, turn):
+    return [server.chat([user(f"Write a story about {SUBJECTS[turn % len(SUBJECTS)]}.")], 40)]
+
+
 def draft_counts(server):
     lines = server.get("/metrics").splitlines()
     names = [f"vllm:spec_decode_num_{kind}_tokens_total{{" for kind in ("accepted", "draft")]
@@ -112,9 +117,15 @@ def compare(servers, work, turns):
         print(f"first token: {percentiles(firsts)}; gap: {percentiles(gaps)}", flush=True)
 
 
+def warm_up(server):
+    """Alone and in a batch, as MLX compiles some kernels at their first use."""
+    server.wait_until_ready()
+    with ThreadPoolExecutor() as clients:
+        list(clients.map(server.chat, ([user("Say: a b a b a b")], [user("Hello!")]), (8, 4)))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("comparison", choices=("mlx-lm", "speculation"))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--turns", type=int, default=3, help="how often each server does each kind of work")
     options = parser.parse_args()
@@ -122,24 +133,25 @@ def main():
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         model = folder / "model"
         convert(options.model, str(model), dtype="float32")
-        drafting = options.comparison == "speculation"
-        commands = {"mlx_lm.server": mlx_lm_command(model), "vllm serve": vllm_command(model)}
-        if drafting:
-            del commands["mlx_lm.server"]
-            commands["with drafts"] = vllm_command(model, f"--speculative-config={json.dumps(NGRAM)}")
-        servers = {
-            name: stack.enter_context(serve(command, folder / f"{name}.log"))
-            for name, command in commands.items()
+        commands = {
+            "mlx_lm.server": mlx_lm_command(model),
+            "vllm serve": vllm_command(model),
+            "with drafts": vllm_command(model, f"--speculative-config={json.dumps(NGRAM)}"),
         }
-        for server in servers.values():
-            server.wait_until_ready()
-            server.chat([user("Say: one two one two one two")], 8)
-        for work in (editing, one_chat) if drafting else (one_chat, steady_arrivals, shared_prompt):
-            before = draft_counts(servers["with drafts"]) if drafting else None
-            compare(servers, work, options.turns)
-            if drafting:
-                accepted, drafted = draft_counts(servers["with drafts"]) - before
-                print(f"  {accepted:.0f} of {drafted:.0f} drafted tokens were accepted")
+        servers = [
+            (name, stack.enter_context(serve(command, folder / f"{name}.log")))
+            for name, command in commands.items()
+        ]
+        for _, server in servers:
+            warm_up(server)
+        theirs, ours, drafting = servers
+        for work in (one_chat, steady_arrivals, shared_prompt):
+            compare(dict([theirs, ours]), work, options.turns)
+        for work in (editing, new_text):
+            before = draft_counts(drafting[1])
+            compare(dict([ours, drafting]), work, options.turns)
+            accepted, drafted = draft_counts(drafting[1]) - before
+            print(f"  {accepted:.0f} of {drafted:.0f} drafted tokens were accepted", flush=True)
 
 
 if __name__ == "__main__":
