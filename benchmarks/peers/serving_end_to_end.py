@@ -19,6 +19,7 @@ from statistics import median
 
 import numpy as np
 from mlx_lm.convert import convert
+from mlx_lm.utils import _download as download
 
 from benchmarks.harness.servers import mlx_lm_command, serve, vllm_command
 
@@ -132,7 +133,8 @@ def main():
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         model = folder / "model"
-        convert(options.model, str(model), dtype="float32")
+        # mlx_lm.server has no option for the type. Given a name, convert would also want the model's card.
+        convert(str(download(options.model)), str(model), dtype="float32")
         commands = {
             "mlx_lm.server": mlx_lm_command(model),
             "vllm serve": vllm_command(model),
