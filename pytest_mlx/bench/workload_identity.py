@@ -11,7 +11,7 @@ from pathlib import PurePath
 from typing import Any
 
 import mlx.core as mx
-from mlx import nn
+from mlx.nn.layers.base import Module
 
 from pytest_mlx.bench.benchmark_options import BenchmarkOptions
 from pytest_mlx.bench.function_identity import bound_values, lambda_source
@@ -83,7 +83,7 @@ def _describe(value: Any, depth: int = _MAX_DEPTH, in_full: bool = False) -> str
         return inner((value.func, value.args, value.keywords))
     if dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    if in_full and isinstance(value, nn.Module):  # a dict of its arrays, with its settings beside it
+    if in_full and isinstance(value, Module):  # a dict of its arrays, with its settings beside it
         return _ADDRESS.sub("", repr(value)) + attributes() + inner(dict(value))
     if isinstance(value, Mapping):
         return "{" + ", ".join(sorted(f"{inner(key)}: {inner(one)}" for key, one in value.items())) + "}"
