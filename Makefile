@@ -18,7 +18,7 @@ bench-serving: $(VENV)/.dev-$(BACKEND)
 
 test: lint
 	.ci/install-tools $(VENV)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --benchmark-disable $(ARGS)
 
 # The oldest releases that pyproject.toml accepts. mlx-lm needs a newer MLX, so the serving tests stay out.
 LOWEST := "pytest==8.1.1" "pytest-benchmark==5.2.0" "mlx==0.31.0"

@@ -7,9 +7,9 @@ from tests.projects import Project
 
 @pytest.fixture(autouse=True)
 def _no_outer_settings(monkeypatch):
-    """The runs that tests start must not write into the job summary of the CI run around them."""
+    """The runs that tests start must not write into the job summary around them, or act as xdist workers."""
     for name in list(os.environ):
-        if name.startswith(("GITHUB_", "PYTEST_MLX_")):
+        if name.startswith(("GITHUB_", "PYTEST_MLX_", "PYTEST_XDIST_")):
             monkeypatch.delenv(name)
 
 

@@ -108,8 +108,7 @@ class MLXWorker(WorkerBase):
             self._drafter,
             options.max_model_len,
         )
-        # Left alone, MLX keeps freed buffers of every size until it has all the memory of the machine.
-        mx.set_cache_limit(self._budget.spare_buffers)
+        self._budget.set_limits()
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         run_one_token(self._model)

@@ -9,6 +9,7 @@ import numpy as np
 
 from benchmarks.harness.models import llama, random_tokens
 from benchmarks.harness.scheduler import Request, Scheduler
+from vllm_mlx.measure.lockstep import lockstep
 from vllm_mlx.runtime.images import Image
 from vllm_mlx.runtime.model import prepare
 from vllm_mlx.runtime.vision.families import ADAPTERS
@@ -83,12 +84,16 @@ class ImageBench:
         return [START_TOKEN, *[IMAGE_TOKEN] * len(image.places), *question]
 
     def encoder_memory(self):
-        """The bytes that encoding an image takes at its peak, and those that the budget allows for."""
+        """The bytes that encoding an image takes at its peak, and those that the budget allows for.
+
+        MLX may not run ahead of the device, as in a worker that has reached its limit.
+        """
         image, module = self.image(0), self.scheduler.runner.model.module
         mx.synchronize()
-        mx.reset_peak_memory()
-        before = mx.get_active_memory()
-        mx.eval(module.encode(image.inputs))
+        with lockstep():
+            mx.reset_peak_memory()
+            before = mx.get_active_memory()
+            mx.eval(module.encode(image.inputs))
         return mx.get_peak_memory() - before, module.tower(len(image.places)).activations(module.dtype.size)
 
     def forget(self):

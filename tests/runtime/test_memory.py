@@ -14,16 +14,22 @@ def device(total=16, usable=16):
 
 
 def test_the_budget_follows_the_utilization():
-    assert from_utilization(0.5, device(), NEEDS) == Budget(3 * GIB, GIB, GIB)
-    assert from_utilization(0.75, device(), NEEDS) == Budget(6 * GIB, 2 * GIB, GIB)
+    assert from_utilization(0.5, device(), NEEDS) == Budget(3 * GIB, GIB, GIB, 8 * GIB)
+    assert from_utilization(0.75, device(), NEEDS) == Budget(6 * GIB, 2 * GIB, GIB, 12 * GIB)
 
 
 def test_the_budget_stays_within_what_is_free():
     assert from_utilization(1, device(usable=8), NEEDS) == from_utilization(0.5, device(), NEEDS)
 
 
+def test_mlx_is_held_to_the_budget():
+    cache, memory = mx.set_cache_limit(0), mx.set_memory_limit(GIB)
+    from_utilization(0.5, device(), NEEDS).set_limits()
+    assert (mx.set_cache_limit(cache), mx.set_memory_limit(memory)) == (GIB, 8 * GIB)
+
+
 def test_the_longest_sequence_comes_before_the_workspace():
-    assert from_utilization(1, device(usable=5), NEEDS) == Budget(GIB, 0, GIB)
+    assert from_utilization(1, device(usable=5), NEEDS) == Budget(GIB, 0, GIB, 5 * GIB)
 
 
 @pytest.mark.parametrize(
@@ -41,7 +47,7 @@ def test_a_shortage_names_what_would_help(utilization, memory, ending):
 
 
 def test_a_pool_of_a_given_size():
-    assert around_pool(3 * GIB, device(), NEEDS, "--size") == Budget(3 * GIB, GIB, GIB)
+    assert around_pool(3 * GIB, device(), NEEDS, "--size") == Budget(3 * GIB, GIB, GIB, 16 * GIB)
     assert around_pool(12 * GIB, device(), NEEDS, "--size").workspace == 0
     with pytest.raises(MemoryError, match=r"--size asks for 13 GiB, but .* only 12 GiB is free"):
         around_pool(13 * GIB, device(), NEEDS, "--size")

@@ -119,7 +119,7 @@ def test_auto_keeps_the_type_of_the_weights_whatever_the_config_says(tmp_path, o
     ("family", "overrides", "expected"),
     [
         ("llama", {"sliding_window": 100, "rope_parameters": LLAMA3_ROPE}, "--max-model-len 100"),
-        ("gemma2-one-mask", {"rope_parameters": LLAMA3_ROPE}, "ignores the llama3 RoPE scaling"),
+        ("qwen3-experts", {"rope_parameters": LLAMA3_ROPE}, "ignores the llama3 RoPE scaling"),
     ],
     ids=["window", "rope"],
 )

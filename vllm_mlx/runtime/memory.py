@@ -35,6 +35,13 @@ class Budget:
     pool: int
     workspace: int
     spare_buffers: int  # freed memory that MLX may keep for reuse
+    total: int  # all that the worker may take
+
+    def set_limits(self) -> None:
+        # Left alone, MLX keeps freed buffers of every size until it has all the memory of the machine.
+        mx.set_cache_limit(self.spare_buffers)
+        # It also allocates for many layers ahead of a GPU. Past this limit, it waits for the device instead.
+        mx.set_memory_limit(self.total)
 
 
 def device_memory(processes: int = 1) -> DeviceMemory:
@@ -75,9 +82,8 @@ def around_pool(pool_bytes: int, memory: DeviceMemory, needs: Needs, option: str
             f"{option} asks for {_gib(pool_bytes)}, but after the weights and activations only "
             f"{_gib(max(pool_bytes + spare, 0))} is free. Lower it, or close other programs."
         )
-    return Budget(
-        pool_bytes, min(spare, int(pool_bytes * WORKSPACE_SHARE / (1 - WORKSPACE_SHARE))), needs.activations
-    )
+    workspace = min(spare, int(pool_bytes * WORKSPACE_SHARE / (1 - WORKSPACE_SHARE)))
+    return Budget(pool_bytes, workspace, needs.activations, memory.usable)
 
 
 def from_utilization(utilization: float, memory: DeviceMemory, needs: Needs) -> Budget:
@@ -88,7 +94,7 @@ def from_utilization(utilization: float, memory: DeviceMemory, needs: Needs) -> 
     if room < needs.longest_sequence:
         raise MemoryError(_shortage(utilization, memory, needs, room))
     pool = max(int(room * (1 - WORKSPACE_SHARE)), needs.longest_sequence)
-    return Budget(pool, room - pool, needs.activations)
+    return Budget(pool, room - pool, needs.activations, fixed + room)
 
 
 def _shortage(utilization: float, memory: DeviceMemory, needs: Needs, room: int) -> str:

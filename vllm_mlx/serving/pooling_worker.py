@@ -34,7 +34,7 @@ class DecoderWorker(MLXWorker):
     def _start_runner(self) -> None:
         pool = BlockPool(self._layout, self._blocks)
         self._runner = Embedder(self._model, pool, self._budget.workspace, self._pooling)
-        mx.set_cache_limit(self._budget.spare_buffers)
+        self._budget.set_limits()
 
     def get_supported_tasks(self) -> tuple[str, ...]:
         return ("embed",)
