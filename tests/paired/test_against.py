@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -77,7 +78,7 @@ def test_enabled(mlx_benchmark):
 def test_setting(mlx_benchmark):
     mlx_benchmark(lambda: (time.sleep(float(os.environ.get("PAUSE", 0.002))), mx.ones(4096) + 1))
 
-@pytest.mark.parametrize("path", [__file__])
+@pytest.mark.parametrize("path", [__file__], ids=[__file__])
 def test_flags(mlx_benchmark, path):
     mlx_benchmark.configure(workload={"tf32": os.environ["MLX_ENABLE_TF32"], "seeded": random.random()})
     mlx_benchmark(steady, mx.ones(4096))
@@ -344,7 +345,7 @@ def test_an_interrupted_run_leaves_nothing(project, git, leftovers, tmp_path, nu
         ((*QUICK, "--mlx-against=mian"), "--mlx-against: git knows no commit, branch or tag 'mian'"),
         ((*QUICK, "--mlx-against-python=no/python"), "--mlx-against-python: */no/python does not exist"),
         (
-            (*QUICK, "--mlx-against-python=false"),
+            (*QUICK, f"--mlx-against-python={shutil.which('false')}"),
             "--mlx-against-python: */false needs MLX and the same pytest-mlx*",
         ),
         (("--mlx-against=main",), "--mlx-against needs --mlx-bench*"),
