@@ -26,6 +26,9 @@ SIBLINGS = (
 )
 # These types and no subclass: each of their arrays has a row for each output.
 _LINEAR = (Linear, QuantizedLinear, AllToShardedLinear, QuantizedAllToShardedLinear)
+# In a larger pass the device, not the host, sets the pace. A joint output would only raise peak memory,
+# since no operation can reuse a part of it in place.
+JOINT_TOKENS = 512
 _active: ContextVar[bool] = ContextVar("fusion", default=False)
 
 
@@ -46,19 +49,24 @@ class Joint:
     """Computes all its members' outputs when the first of them is called."""
 
     def __init__(self, members: list[Any]) -> None:
-        self.layer = copy.copy(members[0])
+        joint = copy.copy(members[0])
         self._cuts = list(accumulate(member["weight"].shape[0] for member in members[:-1]))
         self._input: mx.array | None = None
         self._outputs: dict[int, mx.array] = {}
-        for name in list(self.layer):
-            self.layer[name] = mx.concatenate([member[name] for member in members])
-            for member, view in zip(members, mx.split(self.layer[name], self._cuts), strict=True):
+        for name in list(joint):
+            joint[name] = mx.concatenate([member[name] for member in members])
+            for member, view in zip(members, mx.split(joint[name], self._cuts), strict=True):
                 member[name] = view
-        self._product = _Transposed(self.layer) if type(self.layer) is Linear else self.layer
+        self.layers = [joint, *map(copy.copy, members)]
+        self._product, *self._apart = (
+            _Transposed(one) if type(one) is Linear else one for one in self.layers
+        )
         for index, member in enumerate(members):
             _redirect(member, functools.partial(self._output, index))
 
     def _output(self, index: int, x: mx.array) -> mx.array:
+        if x.size > JOINT_TOKENS * x.shape[-1]:
+            return self._apart[index](x)
         if x is not self._input or index not in self._outputs:
             self._input, self._outputs = x, dict(enumerate(mx.split(self._product(x), self._cuts, axis=-1)))
         output = self._outputs.pop(index)

@@ -33,7 +33,7 @@ def apply(module: Any) -> None:
     if not mx.metal.is_available():
         group_attention_heads(module)
     if mx.cuda.is_available():
-        flatten_quantized_products(module, *(joint.layer for joint in joints))
+        flatten_quantized_products(module, *(layer for joint in joints for layer in joint.layers))
 
 
 def group_attention_heads(module: Any) -> None:
