@@ -130,10 +130,11 @@ def _change(result: Result) -> str:
 
 
 def _shared_notes(run: Run) -> list[str]:
-    """Each note once, with the benchmarks that it is about. A failure's own message has said the same."""
+    """Each note once, with the benchmarks that it is about, unless a failure's message has said the same."""
     about: dict[str, list[Result]] = {}
     for result in run.results:
-        for note in () if result.failure else _notes(result):
+        unexplained = result.work_reason and result.work_reason not in (result.failure or "")
+        for note in _notes(result) if unexplained or not result.failure else ():
             about.setdefault(note, []).append(result)
     return [f"{findings.some_of(results)}: {note}" for note, results in about.items()]
 

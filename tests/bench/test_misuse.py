@@ -35,8 +35,9 @@ GROWING = """
     import itertools, types
 
     def step(cache):
-        cache.length += 8
-        return mx.sin(cache.keys[: cache.length]).sum()
+        # In operations too: on a GPU, a few more bytes cost next to nothing.
+        cache.length += 1
+        return [mx.sin(key).sum() for key in cache.keys[: cache.length]]
 
     def new_cache():
         return (types.SimpleNamespace(keys=mx.ones((2**14, 64)), length=0),)
