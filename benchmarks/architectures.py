@@ -36,7 +36,8 @@ OPTIONS |= {"block_size": 16, "kv_cache_memory_bytes": 2**24, "language_model_on
 PROMPTS = [random_tokens({"vocab_size": 259}, *row) for row in [(35, 0), (1, 1), (21, 2), (40, 0)]]
 GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=0)
 TOLERANCE = 1e-3
-PREPROCESSOR = {"image_processor_type": "CLIPImageProcessor", "media_proc_cfg": {}}
+MEDIA = {"merge_kernel_size": 2, "temporal_merge_kernel_size": 4, "image_mean": [0] * 3, "image_std": [1] * 3}
+PREPROCESSOR = {"image_processor_type": "CLIPImageProcessor", "media_proc_cfg": MEDIA}
 
 
 def check(model_type, folder):

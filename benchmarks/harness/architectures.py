@@ -120,6 +120,7 @@ EXTRAS = {
         "partial_rotary_factor": 0.5,
     },
     "minicpm3": {"rope_scaling": {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [1.0] * 4}},
+    "qwen3_vl_moe": {"tie_word_embeddings": False},
     "muse_spark_text": {
         **{"hidden_act": "silu", "attention_bias": False, "num_shared_experts": 0, "output_multiplier": 1.0},
         **{"layer_types": MIXED, "mlp_layer_types": ["sparse"] * 4, "layer_rope_theta": [1e4, 0] * 2},

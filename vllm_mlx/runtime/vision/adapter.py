@@ -19,6 +19,8 @@ PATCH_COPIES = 24
 SCORE_COPIES = 2
 # Three float32 channels: as they arrive, cast, transposed, and unfolded for the convolution.
 PIXEL_BYTES = 3 * 4 * 4
+# A CUDA graph spans layers, and keeps all their arrays until it has run.
+GRAPH_BYTES = 2**30 if mx.cuda.is_available() else 0
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Tower:
     def activations(self, itemsize: int) -> int:
         scores = SCORE_COPIES * self.heads * self.seen
         in_a_layer = (PATCH_COPIES * self.hidden_size + scores) * itemsize
-        return self.patches * (PIXEL_BYTES * self.pixels + in_a_layer)
+        return self.patches * (PIXEL_BYTES * self.pixels + in_a_layer) + GRAPH_BYTES
 
 
 class Adapter(Module):
