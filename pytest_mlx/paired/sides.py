@@ -90,7 +90,13 @@ class Invocation:
         if Path(name).is_absolute() and path.is_dir() and not (holds_tests or word in self.test_paths):
             return word  # a folder of data, of which git may track only a part
         own = self.place(path, side)
-        if own.exists() and (self.place(self.folder, side) / name).resolve() == own.resolve():
+        as_typed = self.place(self.folder, side) / name
+        if own.exists() and as_typed.resolve() == own.resolve():
+            return word
+        if os.sep not in name and word not in self.test_paths and not os.path.lexists(as_typed):
+            # A bare word may match a file by chance, as in --backend=metal, so it must not be changed.
+            as_typed.parent.mkdir(parents=True, exist_ok=True)
+            as_typed.symlink_to(path)
             return word
         return f"{flag}{equals}{own if own.exists() or word in self.test_paths else path}{colons}{rest}"
 

@@ -119,12 +119,26 @@ def test_path_arguments_lead_to_the_sides_own_files_except_for_data(tmp_path):
         f"--rootdir={working}": f"--rootdir={base.tree}",
         f"{working}/a.ini": f"{base.tree}/a.ini",
         "--own=a.ini": "--own=a.ini",
-        "--untracked=weights": f"--untracked={working}/weights",
+        "--untracked=./weights": f"--untracked={working}/weights",
         f"--models={working}/models": f"--models={working}/models",
         "-k weights": "-k weights",
     }
     job = Invocation(working, working, working, tuple(expected), (), {}).job(base, base, (), tmp_path)
     assert job["arguments"][-len(expected) :] == list(expected.values())
+
+
+def test_a_value_that_names_a_new_file_reaches_the_base_as_typed(project, git):
+    conftest = 'def pytest_addoption(parser):\n    parser.addoption("--size", choices=["small"])'
+    tests = f"""{STEP}
+def test_data(mlx_benchmark, pytestconfig):
+    with open(pytestconfig.getoption("size")) as file:
+        mlx_benchmark(model.step, mx.ones(int(file.read())))
+"""
+    git.commit({"model.py": FAST, "conftest.py": conftest, "test_it.py": tests})
+    git.write({"model.py": SLOW, "small": "4096", "cpu/notes.txt": ""})
+    results = project.bench(*AGAINST, "--size=small", "--mlx-device=cpu", "-k", "test_data").results
+    assert results["test_data"]["verdict"] == "slower"
+    assert (project.path / "cpu/notes.txt").exists()
 
 
 def state(git):
