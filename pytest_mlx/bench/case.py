@@ -3,7 +3,7 @@
 import enum
 import numbers
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 import mlx.core as mx
@@ -32,8 +32,9 @@ class Case:
     def named(self, name: str) -> "Case":
         return replace(self, id=f"{self.id}::{name}", test=f"{self.test}::{name}")
 
-    def subtest(self, parameters: Mapping[str, object]) -> "Case":
-        labels = {name: (_text(value) or _repr(value))[:_MAX_LABEL] for name, value in parameters.items()}
+    def subtest(self, parameters: Mapping[str, object], rewrite: Callable[[str], str]) -> "Case":
+        """`rewrite` comes before a label is cut short, after which it could not recognise a path."""
+        labels = {name: rewrite(_text(one) or _repr(one))[:_MAX_LABEL] for name, one in parameters.items()}
         part = ",".join(text if name == "msg" else f"{name}={text}" for name, text in labels.items())
         return replace(
             self,

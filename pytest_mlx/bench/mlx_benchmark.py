@@ -133,7 +133,7 @@ class MLXBenchmark:
     @contextlib.contextmanager
     def _subtest(self, parameters: Mapping[str, object]) -> Iterator["MLXBenchmark"]:
         """It starts with the options set so far. Like a test, it leaves no result if it raises."""
-        case = self._case.subtest(parameters)
+        case = self._case.subtest(parameters, self._session.in_working_tree)
         self._subtests[case.id] += 1
         part = self._part(case if (count := self._subtests[case.id]) == 1 else case.repeated(count))
         part._options = self._options

@@ -141,6 +141,20 @@ def test_data(mlx_benchmark, pytestconfig):
     assert (project.path / "cpu/notes.txt").exists()
 
 
+def test_a_subtest_with_a_long_path_is_paired(project, git):
+    tests = f"""{STEP}
+@pytest.mark.mlx_benchmark
+class TestFiles(unittest.TestCase):
+    def test_each(self):
+        with self.subTest(file=os.path.join(os.path.dirname(__file__), "a" * 40)):
+            self.mlx_benchmark(model.step, mx.ones(4096))
+"""
+    git.commit({"model.py": FAST, "test_it.py": tests})
+    git.write({"model.py": SLOW})
+    results = project.bench(*AGAINST, "-k", "test_each").results
+    assert [one["verdict"] for one in results.values()] == ["slower"]
+
+
 def state(git):
     files = {path: path.read_bytes() for path in (git.folder / ".git").rglob("*") if path.is_file()}
     del files[git.folder / ".git/index"]  # pytest-benchmark's `git describe` refreshes the times in it
