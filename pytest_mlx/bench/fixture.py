@@ -51,6 +51,7 @@ def _provide(request: pytest.FixtureRequest, benchmark: Any) -> Iterator[MLXBenc
     # A TestCase's marker gives the fixture to every method, whether it has a benchmark or not.
     if fixture._parts or (_is_unittest(item) and not _has_own_marker(item)):
         pytest_benchmark.mark_used(benchmark)
+    fixture._warn_of_unapplied_options()
 
 
 @pytest.fixture

@@ -77,6 +77,13 @@ def growing_work(workload: Workload, result: Result, run: Run) -> str | None:
     )
 
 
+def describe_unapplied_options(names: set[str]) -> str:
+    return (
+        f"configure({', '.join(sorted(names))}) had no effect, since a named benchmark starts with only the "
+        "marker's options: call configure() on what named() returns"
+    )
+
+
 def describe_ignored_option(name: str) -> str:
     instead = "; its own option is warmup=SECONDS" if name == "warmup" else ""
     return f"--benchmark-{name}, as a flag or in the marker, has no effect on mlx_benchmark{instead}"

@@ -43,8 +43,10 @@ class MLXBenchmark:
     def __init__(self, case: Case, benchmark: Any, session: Benchmarking) -> None:
         self._case, self._item, self._benchmark, self._session = case, case.item, benchmark, session
         self._result: Result | None = None
+        self._has_run = False
         self._parts: dict[str, MLXBenchmark] = {}  # named ones and subtests, by id
         self._subtests = collections.Counter[str]()
+        self._unapplied: set[str] = set()  # options from configure() that no benchmark has had yet
         with _naming_bad_options():
             self._options = from_markers(case.item)
 
@@ -61,6 +63,7 @@ class MLXBenchmark:
             pytest.fail("mlx_benchmark.configure() must come before the benchmark", pytrace=False)
         with _naming_bad_options():
             self._options = self._options.updated(options)
+        self._unapplied.update(options)
 
     @property
     def result(self) -> Result:
@@ -136,7 +139,7 @@ class MLXBenchmark:
         case = self._case.subtest(parameters, self._session.in_working_tree)
         self._subtests[case.id] += 1
         part = self._part(case if (count := self._subtests[case.id]) == 1 else case.repeated(count))
-        part._options = self._options
+        part._options, part._unapplied = self._options, self._unapplied.copy()
         try:
             yield part
         except BaseException:
@@ -147,6 +150,8 @@ class MLXBenchmark:
     def _measuring(self, *functions: object) -> Iterator[Target]:
         __tracebackhide__ = True
         pytest_benchmark.claim(self._benchmark)
+        self._unapplied.clear()
+        self._has_run = True
         with _naming_bad_options():
             self._options.check_consistent()
             for fn in functions:
@@ -242,6 +247,13 @@ class MLXBenchmark:
         # Not a test's warning: the flags may be meant for the project's other benchmarks.
         for name in pytest_benchmark.ignored_options(self._benchmark):
             self._session.recorder.warn(misuse.describe_ignored_option(name))
+
+    def _warn_of_unapplied_options(self) -> None:
+        named = (part for part in self._parts.values() if part._case.test != self._case.test)
+        if self._unapplied and any(part._has_run for part in named):
+            self._warn(misuse.describe_unapplied_options(self._unapplied))
+        for part in self._parts.values():
+            part._warn_of_unapplied_options()
 
     def _warn(self, message: str | None) -> None:
         if message:

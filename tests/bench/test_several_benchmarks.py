@@ -84,6 +84,22 @@ def test_each_name_has_its_own_options_result_history_and_gate(project, monkeypa
     assert project.bench().document["vanished"] == [decode["id"]]
 
 
+def test_options_that_reach_no_benchmark_get_a_warning(project):
+    project.write("""
+        def test_lost(mlx_benchmark):
+            mlx_benchmark.configure(max_memory=1)
+            mlx_benchmark.named("decode")(mx.ones, 2**16)
+
+        def test_applied(mlx_benchmark):
+            mlx_benchmark.configure(tokens=1)
+            mlx_benchmark.named("decode")(mx.ones, 2**16)
+            mlx_benchmark(mx.ones, 2**16)
+    """)
+    outcome = project.run()
+    outcome.assert_outcomes(passed=2, warnings=1)
+    outcome.stdout.fnmatch_lines(["*::test_lost", "*configure(max_memory) had no effect*"])
+
+
 def test_a_test_case_has_the_fixture_and_each_subtest_a_result(project):
     project.write(UNITTEST)
     outcome = project.bench("-W", "error")
