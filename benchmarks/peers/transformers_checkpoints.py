@@ -59,8 +59,8 @@ def check(model_type, folder):
         model = build(model_type)
         expected = model(input_ids=torch.tensor([PROMPT]), use_cache=False).logits[0].log_softmax(-1)
         model.save_pretrained(folder)
-    except Exception as error:
-        return "unchecked", f"transformers does not run it: {summary(error)}"
+    except (Exception, SystemExit) as error:
+        return "unchecked", f"no reference can be built: {summary(error)}"
     try:
         stated = json.loads((folder / "config.json").read_text())
         config = translate(stated, get_config(folder, trust_remote_code=False), {})
