@@ -88,7 +88,11 @@ class Runner:
         self._in_flight: deque[StepOutput] = deque()
 
     def add(self, sequence: Sequence) -> None:
-        self.remove(sequence.id)
+        """Take on a sequence. One that is still known goes on in its own blocks, with a longer prompt."""
+        if earlier := self.sequences.get(sequence.id):
+            # Its dense row may owe the pool a block that the new tables are about to claim.
+            self._close_batch()
+            self.remove(sequence.id)
         if sequence.options.seed is None:
             # From our own generator, so that the ranks of a sharded model draw alike.
             sequence.options = replace(sequence.options, seed=self._seeds.getrandbits(64))
@@ -98,6 +102,10 @@ class Runner:
             self._prefix_hits.update(table[:hits])
             self._claim(table, hits)
         self._prefix_hits.discard(NULL_BLOCK)
+        if earlier and self.model.recurrent and earlier.length > sequence.num_computed_tokens + 1:
+            # Its row ran on past the last answer, and a state cannot be rewound.
+            sequence.num_replayed_tokens, sequence.num_computed_tokens = sequence.num_computed_tokens, 0
+            sequence.images = earlier.images + sequence.images[len(earlier.images) :]  # with their pixels
 
     def append_blocks(self, sequence_id: str, new_blocks: Iterable[list[int]]) -> None:
         """Lengthen each of a sequence's block tables."""
@@ -120,7 +128,8 @@ class Runner:
         self._settle(keep=1)
         scheduled = [self.sequences[key] for key in counts]
         for sequence in scheduled:
-            sequence.num_scheduled_tokens = counts[sequence.id]
+            sequence.num_scheduled_tokens = counts[sequence.id] + sequence.num_replayed_tokens
+            sequence.num_replayed_tokens = 0
         if self._decoding:
             # A scheduler leaves out a sequence whose last token is in flight, and removes it a step later.
             for sequence in self._decoding[0].members.difference(scheduled):

@@ -60,6 +60,7 @@ class Sequence:
     num_scheduled_tokens: int = 0  # in the step that is being queued
     in_flight: int = 0  # tokens sampled on the device and not yet in `tokens`
     images: tuple[Image, ...] = ()
+    num_replayed_tokens: int = 0  # those that the next step computes again, beyond the scheduler's count
 
     @property
     def length(self) -> int:
