@@ -147,9 +147,14 @@ class MLXWorker(WorkerBase):
 
     def sleep(self, level: int = 1) -> None:
         """Give up the pool. At either level the weights stay: unified memory has nowhere else for them."""
-        del self._runner
-        mx.synchronize()
-        mx.clear_cache()
+        self.discard(("kv_cache",))
+
+    def discard(self, tags: tuple[str, ...]) -> None:
+        # The pool is already gone if only the weights were woken since the last sleep.
+        if "kv_cache" in tags and hasattr(self, "_runner"):
+            del self._runner
+            mx.synchronize()
+            mx.clear_cache()
 
     def wake_up(self, tags: list[str] | None = None) -> None:
         if not tags or "kv_cache" in tags:

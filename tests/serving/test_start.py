@@ -93,3 +93,18 @@ def test_sleep_gives_up_the_pool_until_waking(start):
     assert held - mx.get_active_memory() > 0.9 * SMALL["kv_cache_memory_bytes"]
     llm.wake_up()
     assert tokens_of(run(llm, [prompt(70)], greedy(4))) == before
+
+
+def test_sleeping_again_when_half_awake_and_releasing_only_the_pool(start):
+    llm = start("llama")
+    llm.sleep()
+    llm.wake_up(["weights"])
+    llm.sleep()
+    llm.wake_up()
+    held = mx.get_active_memory()
+    llm.sleep(level=0)
+    llm.llm_engine.engine_core.engine_core.release_kv_cache_memory()
+    assert held - mx.get_active_memory() > 0.9 * SMALL["kv_cache_memory_bytes"]
+    llm.wake_up()
+    expected = families.greedy(families.module("llama"), prompt(20), 4)
+    assert tokens_of(run(llm, [prompt(20)], greedy(4))) == [expected]
