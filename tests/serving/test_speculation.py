@@ -112,6 +112,14 @@ def test_models_that_cannot_verify_drafts(start, family, message):
         start(family, speculative_config=dict(NGRAM))
 
 
+@pytest.mark.parametrize(
+    "option", ["max_num_batched_tokens", "max_num_scheduled_tokens", "long_prefill_token_threshold"]
+)
+def test_a_step_must_have_room_for_a_draft(start, option):
+    with pytest.raises(ValueError, match=f"--{option.replace('_', '-')} 3 with 3 speculative tokens"):
+        start("llama", speculative_config=dict(NGRAM), max_num_seqs=2, **{option: 3})
+
+
 def test_a_draft_model_is_refused(start, checkpoint):
     with pytest.raises(ValueError, match=r"draft_model \(only ngram is\)"):
         start("llama", speculative_config={"model": checkpoint("llama"), "num_speculative_tokens": 2})

@@ -35,7 +35,7 @@ def refuse_unsupported_config(config: VllmConfig) -> None:
         raise ValueError("--enable-lora is not supported on MLX. Merge the adapter with mlx_lm.fuse.")
     options = _engine_options(config)
     if config.speculative_config:
-        options |= _speculation_options(config.speculative_config)
+        options |= _speculation_options(config.speculative_config) | _limits_below_a_draft(config)
     if config.model_config:
         _refuse_unsupported_model(config.model_config)
         options |= _model_options(config.model_config)
@@ -99,6 +99,20 @@ def _speculation_options(speculation: SpeculativeConfig) -> dict[str, object]:
         f"--speculative-config with the method {method} (only ngram is)": method != "ngram",
         f"--speculative-config with rejection_sample_method {rejection}": rejection != "standard",
         "--speculative-config with enable_adaptive_verification": speculation.enable_adaptive_verification,
+    }
+
+
+def _limits_below_a_draft(config: VllmConfig) -> dict[str, object]:
+    """vLLM pads a prompt's last token to a whole draft. With no room for that, it hangs or crashes."""
+    scheduler, drafted = config.scheduler_config, config.num_speculative_tokens
+    limits = {
+        "--max-num-batched-tokens": scheduler.max_num_batched_tokens,
+        "--max-num-scheduled-tokens": scheduler.max_num_scheduled_tokens,
+        "--long-prefill-token-threshold": scheduler.long_prefill_token_threshold,
+    }
+    return {
+        f"{option} {limit} with {drafted} speculative tokens (it must be larger)": limit and limit <= drafted
+        for option, limit in limits.items()
     }
 
 
