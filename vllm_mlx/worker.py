@@ -27,7 +27,7 @@ from vllm_mlx.serving.budget import plan_budget
 from vllm_mlx.serving.checkpoint import (
     load_checkpoint,
     warn_of_an_ignored_window,
-    warn_of_ignored_rope_scaling,
+    warn_of_ignored_rope_settings,
 )
 from vllm_mlx.serving.outputs import PendingOutput
 from vllm_mlx.serving.ranks import connect
@@ -64,7 +64,7 @@ class MLXWorker(WorkerBase):
             shard(module, self._communicator.group)
         self._model = prepare(module)
         warn_of_an_ignored_window(self.model_config, self._model)
-        warn_of_ignored_rope_scaling(self.model_config, self._model)
+        warn_of_ignored_rope_settings(self.model_config, self._model)
         self._drafter = speculation.make_drafter(self.vllm_config, self._model)
         self._layout = kv_cache.plan_layout(self.vllm_config, self._model)
         self._log_weights()

@@ -159,6 +159,7 @@ RECURRENT = {
         **dict.fromkeys(("attention_bias", "mamba_proj_bias", "mamba_conv_bias"), False),
         **dict.fromkeys(("embedding_multiplier", "logits_scaling", "residual_multiplier"), 1.0),
         attention_multiplier=0.25,
+        position_embedding_type="rope",
     ),
     "mamba2": _family(
         "mamba2",

@@ -1,6 +1,7 @@
 """Checkpoints as other tools write them. transformers is the reference for those that it saved itself."""
 
 import json
+from contextlib import nullcontext
 
 import mlx.core as mx
 import pytest
@@ -25,6 +26,10 @@ LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_f
 LLAMA3_ROPE |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 WINDOWS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 24}
 WINDOWS |= {"tie_word_embeddings": True, "initializer_range": 0.05}
+TWO_BASES = {
+    "full_attention": {"rope_type": "default", "rope_theta": 500.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+}
 SAVED = {
     "llama": {"rope_parameters": LLAMA3_ROPE},
     "qwen2": {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}},
@@ -37,6 +42,9 @@ SAVED = {
     },
     "gemma4_text": WINDOWS | {"global_head_dim": 32, "vocab_size_per_layer_input": families.VOCAB},
     "falcon_h1": families.MAMBA | {"mamba_d_ssm": 128, "mamba_chunk_size": 16},
+    "granitemoehybrid": families.MAMBA
+    | {"layer_types": ["linear_attention", "full_attention"], "num_local_experts": 0}
+    | {"mamba_chunk_size": 16, "shared_intermediate_size": 128},
 }
 
 
@@ -130,6 +138,28 @@ def test_a_setting_that_mlx_lm_ignores_is_named(start, monkeypatch, family, over
     start(family, hf_overrides=overrides)
     (warning,) = records
     assert expected in warning.getMessage()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields", "expected"),
+    [
+        ("glm", {}, ["ignores a partial_rotary_factor of 0.5"]),
+        ("glm", {"partial_rotary_factor": 1.0}, []),
+        ("olmo3", WINDOWS | {"rope_parameters": TWO_BASES}, ["ignores a rope_theta of 50,"]),
+        ("gemma3_text", WINDOWS | {"rope_parameters": TWO_BASES}, []),
+    ],
+)
+def test_a_rope_differs_from_transformers_only_with_a_warning(
+    tmp_path, monkeypatch, model_type, fields, expected
+):
+    records = []
+    monkeypatch.setattr(loader.logger, "handle", records.append)
+    model = torch_model(model_type, **fields)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(AssertionError) if expected else nullcontext():
+        assert_same_as(model, add_tokenizer(tmp_path))
+    for record, text in zip(records, expected, strict=True):
+        assert text in record.getMessage()
 
 
 def as_official_gpt_oss(weights):

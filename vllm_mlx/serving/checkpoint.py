@@ -65,13 +65,30 @@ def warn_of_an_ignored_window(options: ModelConfig, model: ServedModel) -> None:
         )
 
 
-def warn_of_ignored_rope_scaling(options: ModelConfig, model: ServedModel) -> None:
+def warn_of_ignored_rope_settings(options: ModelConfig, model: ServedModel) -> None:
     """mlx-lm builds a plain RoPE for some families, such as Mixtral, whatever the configuration asks for."""
-    kind = (getattr(options.hf_text_config, "rope_parameters", None) or {}).get("rope_type", "default")
     ropes = [part for part in model.module.modules() if re.search("rope|rotary", type(part).__name__, re.I)]
-    if kind != "default" and ropes and all(type(rope) is RoPE and rope.scale == 1 for rope in ropes):
+    if not ropes or any(type(rope) is not RoPE for rope in ropes):
+        return
+    stated = getattr(options.hf_text_config, "rope_parameters", None) or {}
+    kinds = getattr(options.hf_text_config, "layer_types", None) or ()
+    by_layer_type = [stated[kind] for kind in dict.fromkeys(kinds) if stated.get(kind)]
+    ignored = []
+    for settings in by_layer_type or [stated]:
+        kind, share = settings.get("rope_type", "default"), settings.get("partial_rotary_factor", 1)
+        if kind != "default" and all(rope.scale == 1 for rope in ropes):
+            ignored.append(f"the {kind} RoPE scaling")
+        if share < 1 and all(rope.dims == options.get_head_size() for rope in ropes):
+            ignored.append(f"a partial_rotary_factor of {share:g}")
+        if (
+            by_layer_type
+            and (base := settings.get("rope_theta"))
+            and all(rope.base != base for rope in ropes)
+        ):
+            ignored.append(f"a rope_theta of {base:g}")
+    if ignored:
         logger.warning(
-            "mlx-lm's %s model ignores the %s RoPE scaling, so its output may differ from the original's.",
+            "mlx-lm's %s model ignores %s, so its output may differ from the original's.",
             family(model.module),
-            kind,
+            " and ".join(dict.fromkeys(ignored)),
         )

@@ -59,6 +59,8 @@ def translate(stated: dict[str, Any], resolved: Any, overrides: dict[str, Any]) 
         # A file from transformers 4 has these fields as mlx-lm knows them.
         is_newer = stated.get("rope_parameters") or overrides.keys() & derived.keys()
         config |= {key: value for key, value in derived.items() if is_newer or key not in stated}
+    if config.get("model_type") == "granitemoehybrid":
+        config |= _older_granite_fields(config)
     return _older_layer_fields(config) | config
 
 
@@ -116,3 +118,12 @@ def _older_layer_fields(config: dict[str, Any]) -> dict[str, Any]:
         "num_global_key_value_heads": own.get("num_key_value_heads"),
     }
     return {key: value for key, value in fields.items() if value is not None}
+
+
+def _older_granite_fields(config: dict[str, Any]) -> dict[str, Any]:
+    """transformers 5 renames the layers, and applies RoPE only if asked; mlx-lm, unless told not to."""
+    names = {"linear_attention": "mamba", "full_attention": "attention"}
+    return {
+        "layer_types": [names.get(kind, kind) for kind in config["layer_types"]],
+        "position_embedding_type": "rope" if config.get("position_embedding_type") == "rope" else "nope",
+    }
