@@ -74,6 +74,8 @@ def history(folder: Path) -> None:
         moment = (datetime(2020, 1, 1, tzinfo=UTC) + timedelta(hours=index)).isoformat()
         (runs / file_name(replace(run, time=moment))).write_text(text.replace(run.time, moment))
 
+    os.sync()  # or the disk would still be busy with them
+
     def consult() -> None:
         stored = open_history(runs, run, print)
         for result in run.results:

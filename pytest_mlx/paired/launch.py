@@ -113,7 +113,8 @@ class OwnImports:
 
     def _newly_loaded(self) -> Iterator[tuple[str, Path]]:
         for name, module in list(sys.modules.items()):
-            if name in self._checked or name.partition(".")[0] in (*self._shared, "__main__"):
+            # multiprocessing gives the main module a second name.
+            if name in self._checked or name.partition(".")[0] in (*self._shared, "__main__", "__mp_main__"):
                 continue
             self._checked.add(name)
             # Plain attribute access would load a lazy module.

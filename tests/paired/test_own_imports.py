@@ -138,6 +138,12 @@ def test_the_users_own_process_notices_a_stale_install(tmp_path, how, stale):
     assert layout.run("change", code)[0] is stale
 
 
+def test_a_main_module_in_the_working_tree_is_not_the_projects_code(tmp_path):
+    layout = Layout(tmp_path)
+    code = f"import sys; sys.modules['__main__'].__file__ = {str(layout.package / 'layers.py')!r}"
+    assert layout.run("base", code + "; import multiprocessing; found = None") == (None, None)
+
+
 def test_reaching_into_the_working_tree_is_refused(tmp_path):
     layout = Layout(tmp_path)
     load = f"""
