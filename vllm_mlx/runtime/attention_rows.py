@@ -94,7 +94,7 @@ class AttentionRows:
             return [shape.zeros(rows, self._width) for shape in self._shapes.values()]
         positions = np.add.outer(self._origins, np.arange(0, self._width, layout.page_size))
         filled = positions < np.array([span.start for span in self._spans])[:, None]
-        row_of = np.broadcast_to(np.arange(rows)[:, None], positions.shape)
+        row_of = np.broadcast_to(np.arange(rows, dtype=np.int32)[:, None], positions.shape)
         pages = _Pages(self._pool, self._spans, row_of[filled], positions[filled])
         indices: dict[object, list[mx.array]] = {}
         arrays = []

@@ -110,5 +110,5 @@ class StateRows:
         first = blocks[:, None] * layout.slab_cells[place.slab] + place.offset
         for array in self._shapes[index].arrays:
             count = layout.cells(array.nbytes)
-            yield array, first + np.arange(count, dtype=np.int32)
+            yield array, (first + np.arange(count)).astype(np.int32)
             first = first + count
