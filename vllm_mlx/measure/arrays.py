@@ -71,7 +71,10 @@ def attributes_of(one: object) -> Any:
     """Its __dict__, or None."""
     if issubclass(type(one), threading.local):
         return threading.local.__getattribute__(one, "__dict__")  # type: ignore[arg-type]
-    return object.__getattribute__(one, "__dict__") if type(one).__dictoffset__ else None
+    try:
+        return object.__getattribute__(one, "__dict__") if type(one).__dictoffset__ else None
+    except AttributeError:  # a C type, such as TypeVar, may have one that it does not show
+        return None
 
 
 def read_attribute(one: object, name: str) -> object:
