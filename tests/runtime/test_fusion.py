@@ -6,7 +6,6 @@ import mlx.core as mx
 import pytest
 
 from benchmarks.harness.models import LLAMA_TINY, build
-from vllm_mlx.measure.lockstep import lockstep
 from vllm_mlx.runtime import fusion
 from vllm_mlx.runtime.model import prepare
 
@@ -31,23 +30,14 @@ def test_a_layer_takes_three_products_fewer_for_the_same_logits(bits, bias, rows
 
 
 @pytest.mark.parametrize("bits", [None, 4])
-def test_a_long_pass_takes_no_more_memory_for_the_same_output(bits):
+def test_a_long_pass_keeps_its_products_apart_for_the_same_output(bits):
     mlp = build(LLAMA_TINY, bits=bits).layers[0].mlp
-    x = mx.random.normal((2, fusion.JOINT_TOKENS, LLAMA_TINY["hidden_size"]))
-    expected = mlp(x)
+    run = partial(mlp, mx.random.normal((2, fusion.JOINT_TOKENS, LLAMA_TINY["hidden_size"])))
+    expected, products = run(), count_products(run)
     fusion.fuse(mlp)
-    mx.eval(expected, mlp.parameters())
-
-    def peak():
-        with lockstep():
-            mx.reset_peak_memory()
-            mx.eval(mlp(x))
-            return mx.get_peak_memory()
-
-    stock = peak()
     with fusion.active():
-        assert peak() <= stock + x.nbytes // 2
-        assert mx.allclose(mlp(x), expected, atol=1e-4)
+        assert count_products(run) == products
+        assert mx.allclose(run(), expected, atol=1e-4)
 
 
 def test_layers_of_different_widths_stay_apart():
