@@ -5,43 +5,17 @@ With --gpu the benchmarks are bandwidth kernels that become 10% slower, and the 
 """
 
 import argparse
-import contextlib
 import json
-import multiprocessing
-import random
 import shutil
 import tempfile
-import time
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+from noise import neighbour
 from runs import bench
 
 SAVED_RUNS = 10
-
-
-def come_and_go() -> None:
-    """Burn a core and stream memory, for up to three seconds at a time."""
-    source, copy = bytearray(64 << 20), bytearray(64 << 20)
-    while True:
-        until = time.monotonic() + random.uniform(0.3, 3)
-        while time.monotonic() < until:
-            copy[:] = source
-            sum(range(200_000))
-        time.sleep(random.uniform(0.3, 3))
-
-
-@contextlib.contextmanager
-def neighbour(present: bool) -> Iterator[None]:
-    process = multiprocessing.Process(target=come_and_go, daemon=True)
-    if present:
-        process.start()
-    try:
-        yield
-    finally:
-        if present:
-            process.terminate()
 
 
 def one_history(scenarios: list[str], gpu: bool, pytest_flags: list[str]) -> Iterator[dict]:

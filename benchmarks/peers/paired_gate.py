@@ -6,10 +6,8 @@ is appended to the results file as it ends. With --runs=0, the file is only summ
 """
 
 import argparse
-import contextlib
 import json
 import math
-import multiprocessing
 import os
 import random
 import re
@@ -19,9 +17,9 @@ import sysconfig
 import tempfile
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 
+from noise import neighbour
 from runs import bench, run_pytest
 
 from pytest_mlx.analysis.pairs import MIN_PAIRS, paired_interval
@@ -72,28 +70,6 @@ ASV_SETTINGS = {
     "uninstall_command": [],
     "install_command": [f"python -c \"__import__('shutil').copy('{{build_dir}}/workloads.py', {_SITE})\""],
 }
-
-
-def come_and_go() -> None:
-    """Burn a core and stream memory, for up to three seconds at a time."""
-    source, copy = bytearray(64 << 20), bytearray(64 << 20)
-    while True:
-        until = time.monotonic() + random.uniform(0.3, 3)
-        while time.monotonic() < until:
-            copy[:] = source
-            sum(range(200_000))
-        time.sleep(random.uniform(0.3, 3))
-
-
-@contextlib.contextmanager
-def neighbour() -> Iterator[None]:
-    process = multiprocessing.Process(target=come_and_go, daemon=True)
-    process.start()
-    try:
-        yield
-    finally:
-        process.terminate()
-        process.join()
 
 
 class Study:
@@ -235,7 +211,7 @@ def main() -> None:
         for tool in arguments.tools * arguments.runs:
             if (start := time.monotonic()) > deadline:
                 break
-            with neighbour() if arguments.neighbour else contextlib.nullcontext():
+            with neighbour(arguments.neighbour):
                 rows = getattr(study, tool)()
             run = {"tool": tool, **settings, "seconds": time.monotonic() - start, "rows": rows}
             with arguments.results.open("a") as file:
