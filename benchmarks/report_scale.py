@@ -15,9 +15,9 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
+from pytest_mlx.hardware import detect_hardware
 from pytest_mlx.results.records import Result, Run
 from pytest_mlx.results.result_file import dump_run
-from vllm_mlx.hardware import detect_hardware
 
 RUNS, BENCHMARKS, SAMPLES = 1000, 100, 20
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]

@@ -6,7 +6,7 @@ import importlib.metadata
 
 @functools.cache
 def refuse_conflict() -> None:
-    """Raises ValueError. Call it before importing vllm_mlx, whose files may be the other project's."""
+    """Raise ValueError if both are installed, since one has then overwritten files of the other."""
     try:
         version = importlib.metadata.version("vllm-mlx")
     except importlib.metadata.PackageNotFoundError:

@@ -40,6 +40,10 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         from pytest_mlx.bench.start import start
 
         start(config)
+    if options.bench:
+        from pytest_mlx.suite.collection import SuiteCollection
+
+        config.pluginmanager.register(SuiteCollection(config), "mlx-suite")
     if options.against or options.against_python:
         from pytest_mlx.paired.start import start_pairing
 

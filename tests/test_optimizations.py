@@ -58,7 +58,7 @@ def test_status_is_true_of_this_machine(hardware):
 def test_it_needs_neither_pytest_nor_vllm_nor_torch():
     done = python(
         "import sys; from vllm_mlx.optimizations import *; get_optimization_status(); logger.debug('')\n"
-        "print(sorted({'pytest', 'pytest_mlx', 'vllm', 'torch'} & set(sys.modules)))"
+        "print(sorted({'pytest', 'vllm', 'torch'} & set(sys.modules)))"
     )
     assert (done.stdout, done.stderr) == ("[]\n", "")
 

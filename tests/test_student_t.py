@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.special import stdtrit
 
-from vllm_mlx.student_t import t_quantile
+from pytest_mlx.student_t import t_quantile
 
 
 @settings(derandomize=True, max_examples=200, deadline=None)

@@ -3,7 +3,7 @@
 import os
 from importlib.metadata import entry_points
 
-from vllm_mlx.hardware import detect_hardware, detect_host
+from pytest_mlx.hardware import detect_hardware, detect_host
 
 NAME = "mlx"
 PLATFORM = "vllm_mlx.vllm_platform.MLXPlatform"

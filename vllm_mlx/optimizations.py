@@ -3,9 +3,9 @@
 import logging
 from typing import Any
 
-from vllm_mlx.hardware import HardwareInfo, detect_hardware, detect_host
-from vllm_mlx.hardware.chips import builtin_chips, top_bin
-from vllm_mlx.json_file import MIB
+from pytest_mlx.hardware import HardwareInfo, detect_hardware, detect_host
+from pytest_mlx.hardware.chips import builtin_chips, top_bin
+from pytest_mlx.json_file import MIB
 
 __all__ = [
     "HARDWARE_PROFILES",
@@ -40,9 +40,9 @@ def measure_memory_bandwidth() -> dict[int, float]:
     hardware = detect_hardware()
     if hardware.backend is None:
         raise RuntimeError(f'{hardware.mlx_error}; install it with: pip install "pytest-mlx[cpu]"')
-    from vllm_mlx.measure.bandwidth import bandwidth_kernel
-    from vllm_mlx.measure.device import Target, default_device_name, measuring_on
-    from vllm_mlx.measure.kernel import measure_kernel
+    from pytest_mlx.measure.bandwidth import bandwidth_kernel
+    from pytest_mlx.measure.device import Target, default_device_name, measuring_on
+    from pytest_mlx.measure.kernel import measure_kernel
 
     target = Target(hardware, default_device_name())
     rates = {}

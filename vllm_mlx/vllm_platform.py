@@ -15,8 +15,8 @@ import vllm.version
 from vllm.logger import init_logger
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from vllm_mlx.hardware import detect_hardware, detect_host
-from vllm_mlx.hardware.info import GIB, UNKNOWN_CHIP
+from pytest_mlx.hardware import detect_hardware, detect_host
+from pytest_mlx.hardware.info import GIB, UNKNOWN_CHIP
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig

@@ -11,9 +11,9 @@ from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, DraftTokenIds, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
+from pytest_mlx.hardware.info import GIB
 from vllm_mlx.attention import MLXAttentionBackend
 from vllm_mlx.distributed import MLXCommunicator
-from vllm_mlx.hardware.info import GIB
 from vllm_mlx.runtime.drafting import NgramDrafter
 from vllm_mlx.runtime.layout import Layout
 from vllm_mlx.runtime.memory import Budget

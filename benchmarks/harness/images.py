@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.harness.models import llama, random_tokens
 from benchmarks.harness.scheduler import Request, Scheduler
-from vllm_mlx.measure.lockstep import lockstep
+from pytest_mlx.measure.lockstep import lockstep
 from vllm_mlx.runtime.images import Image
 from vllm_mlx.runtime.model import prepare
 from vllm_mlx.runtime.vision.families import ADAPTERS

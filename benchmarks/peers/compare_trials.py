@@ -4,11 +4,11 @@ import argparse
 
 import mlx.core as mx
 
-from vllm_mlx.hardware import detect_hardware
-from vllm_mlx.measure.comparison import Comparison, compare
-from vllm_mlx.measure.device import Target, default_device_name, measuring_on
-from vllm_mlx.measure.stopping import StoppingRule
-from vllm_mlx.measure.workload import Workload
+from pytest_mlx.hardware import detect_hardware
+from pytest_mlx.measure.comparison import Comparison, compare
+from pytest_mlx.measure.device import Target, default_device_name, measuring_on
+from pytest_mlx.measure.stopping import StoppingRule
+from pytest_mlx.measure.workload import Workload
 
 
 def trial(target: Target, baseline_steps: int, candidate_steps: int, max_seconds: float) -> Comparison:

@@ -8,10 +8,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from vllm_mlx.hardware import detect_hardware
-from vllm_mlx.measure.bandwidth import bandwidth_kernel
-from vllm_mlx.measure.device import Target, measuring_on
-from vllm_mlx.measure.kernel import measure_kernel
+from pytest_mlx.hardware import detect_hardware
+from pytest_mlx.measure.bandwidth import bandwidth_kernel
+from pytest_mlx.measure.device import Target, measuring_on
+from pytest_mlx.measure.kernel import measure_kernel
 
 TURNS = 15
 CALLS = 12

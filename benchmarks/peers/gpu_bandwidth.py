@@ -9,7 +9,7 @@ import torch
 from runs import bench
 from triton.testing import do_bench
 
-from vllm_mlx.hardware import detect_hardware
+from pytest_mlx.hardware import detect_hardware
 
 RUNS = 5
 

@@ -15,8 +15,8 @@ import torch
 from runs import bench
 from torch.nn import functional
 
-from vllm_mlx.hardware import detect_hardware
-from vllm_mlx.measure.operators import CACHE_STEP, CHAIN_LAYERS, GROUP_SIZE, OPERATORS, SHAPES
+from pytest_mlx.hardware import detect_hardware
+from pytest_mlx.measure.operators import CACHE_STEP, CHAIN_LAYERS, GROUP_SIZE, OPERATORS, SHAPES
 
 Layer = Callable[[], torch.Tensor]
 S = SHAPES["gpu"]

@@ -10,7 +10,7 @@ import time
 import mlx.core as mx
 from mlx import nn
 
-from vllm_mlx.measure.workload import Workload
+from pytest_mlx.measure.workload import Workload
 
 CALLS = 20
 

@@ -20,7 +20,7 @@ VARIANTS = {
     "requires_memory": "@pytest.mark.requires_memory(1)",
 }
 DETECT = (
-    "import time; start = time.perf_counter(); from vllm_mlx.hardware import detect_hardware;"
+    "import time; start = time.perf_counter(); from pytest_mlx.hardware import detect_hardware;"
     "detect_hardware(); print(time.perf_counter() - start)"
 )
 

@@ -43,8 +43,8 @@ def workloads():
 def one_process():
     import mlx.core as mx
 
-    from vllm_mlx.measure.memory import measure_memory
-    from vllm_mlx.measure.workload import Workload
+    from pytest_mlx.measure.memory import measure_memory
+    from pytest_mlx.measure.workload import Workload
 
     peaks = {}
     for name, fn in workloads().items():

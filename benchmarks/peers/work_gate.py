@@ -14,10 +14,10 @@ import mlx.core as mx
 from mlx import nn, optimizers
 
 from pytest_mlx.analysis.work import WorkChange, weights_for
+from pytest_mlx.counting.count import count_workload
+from pytest_mlx.hardware import detect_hardware
+from pytest_mlx.measure.workload import Workload
 from pytest_mlx.results.records import Run
-from vllm_mlx.hardware import detect_hardware
-from vllm_mlx.measure.counting.count import count_workload
-from vllm_mlx.measure.workload import Workload
 
 TOLERANCE = 0.05
 

@@ -9,7 +9,7 @@ import statistics
 from collections.abc import Sequence
 
 from pytest_mlx.analysis.verdicts import Interval
-from vllm_mlx.student_t import t_quantile
+from pytest_mlx.student_t import t_quantile
 
 MIN_PAIRS = 4  # the fewest that balance the order and give a usable spread
 # The low end fails tests, so one run in 100 may fail falsely with ten benchmarks, whatever the noise.

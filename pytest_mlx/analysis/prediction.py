@@ -8,7 +8,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from vllm_mlx.student_t import t_quantile
+from pytest_mlx.student_t import t_quantile
 
 # For each benchmark alone, so that no verdict depends on how many others ran.
 CONFIDENCE = 0.99

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from pytest_mlx.analysis.steps import find_steps, noise_of
+from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.machine.identity import machine_key
 from pytest_mlx.results.records import Past, Run, same_workload
-from vllm_mlx.hardware import HardwareInfo
 
 
 @dataclass(frozen=True)

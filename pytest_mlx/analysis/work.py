@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from pytest_mlx.counting.work import OperationWork, Work
 from pytest_mlx.results.records import Past, Result, Run
-from vllm_mlx.measure.work import OperationWork, Work
 
 NO_OPERATION = OperationWork(0, 0, 0)
 

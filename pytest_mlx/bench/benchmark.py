@@ -10,12 +10,12 @@ from pytest_mlx.analysis.verdicts import Verdict
 from pytest_mlx.bench.benchmark_options import BenchmarkOptions
 from pytest_mlx.bench.case import Case
 from pytest_mlx.bench.floors import Peak
-from vllm_mlx.measure.comparison import Comparison
-from vllm_mlx.measure.device import Target
-from vllm_mlx.measure.stopping import StoppingRule
-from vllm_mlx.measure.timing import Timing
-from vllm_mlx.measure.work import Work
-from vllm_mlx.measure.workload import FirstCall, Workload
+from pytest_mlx.counting.work import Work
+from pytest_mlx.measure.comparison import Comparison
+from pytest_mlx.measure.device import Target
+from pytest_mlx.measure.stopping import StoppingRule
+from pytest_mlx.measure.timing import Timing
+from pytest_mlx.measure.workload import FirstCall, Workload
 
 
 @dataclass(frozen=True)

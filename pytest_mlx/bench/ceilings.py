@@ -5,10 +5,10 @@ import functools
 from collections.abc import Callable
 
 from pytest_mlx.analysis.roofline import DispatchCost
-from vllm_mlx.measure.bandwidth import bandwidth_kernel, dispatch_kernel
-from vllm_mlx.measure.compute import MATMUL_DTYPES, matmul_kernel, uses_tf32
-from vllm_mlx.measure.device import CannotMeasureError, Target, measuring_on
-from vllm_mlx.measure.kernel import (
+from pytest_mlx.measure.bandwidth import bandwidth_kernel, dispatch_kernel
+from pytest_mlx.measure.compute import MATMUL_DTYPES, matmul_kernel, uses_tf32
+from pytest_mlx.measure.device import CannotMeasureError, Target, measuring_on
+from pytest_mlx.measure.kernel import (
     Kernel,
     KernelError,
     KernelMeasurement,
@@ -16,9 +16,9 @@ from vllm_mlx.measure.kernel import (
     measure_kernel,
     start_kernel,
 )
-from vllm_mlx.measure.memory import MemoryUse
-from vllm_mlx.measure.stopping import StoppingRule
-from vllm_mlx.measure.timing import time_workload
+from pytest_mlx.measure.memory import MemoryUse
+from pytest_mlx.measure.stopping import StoppingRule
+from pytest_mlx.measure.timing import time_workload
 
 _CHAIN_OPERATIONS = 64
 

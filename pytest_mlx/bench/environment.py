@@ -8,9 +8,9 @@ import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
+from pytest_mlx.hardware import HardwareInfo
+from pytest_mlx.hardware.gpu_load import gpu_load_percent
 from pytest_mlx.results.records import METHOD, Run, now
-from vllm_mlx.hardware import HardwareInfo
-from vllm_mlx.hardware.gpu_load import gpu_load_percent
 
 _GIT_TIMEOUT_SECONDS = 10
 _LIBRARIES = ("mlx-lm", "mlx-vlm", "pytest-mlx")

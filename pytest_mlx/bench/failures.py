@@ -7,6 +7,8 @@ from pytest_mlx.analysis.verdicts import Verdict
 from pytest_mlx.bench.benchmark import Benchmark
 from pytest_mlx.bench.benchmark_options import BenchmarkOptions
 from pytest_mlx.bench.floors import Peak
+from pytest_mlx.hardware import HardwareInfo
+from pytest_mlx.measure.timing import Timing
 from pytest_mlx.report.formatting import binding_limit, percent, significant, size
 from pytest_mlx.report.verdict_text import (
     accept_command,
@@ -17,8 +19,6 @@ from pytest_mlx.report.verdict_text import (
 )
 from pytest_mlx.report.work_text import describe_more_work, describe_reason
 from pytest_mlx.results.records import IMPOSSIBLE_SHARE, Run
-from vllm_mlx.hardware import HardwareInfo
-from vllm_mlx.measure.timing import Timing
 
 UNRESOLVED_RUNS_THAT_FAIL = 3
 

@@ -40,7 +40,7 @@ def _provide(request: pytest.FixtureRequest, benchmark: Any) -> Iterator[MLXBenc
     from pytest_mlx.bench.mlx_benchmark import MLXBenchmark
     from pytest_mlx.bench.subtests import attached
     from pytest_mlx.compat import pytest_benchmark
-    from vllm_mlx.measure.device import settings_kept
+    from pytest_mlx.measure.device import settings_kept
 
     item = request.node
     if session.timing and item.get_closest_marker("forked") and hasattr(item.config.option, "forked"):

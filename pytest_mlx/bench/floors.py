@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.options import Options
 from pytest_mlx.report.formatting import percent, significant
-from vllm_mlx.hardware import HardwareInfo
 
 # Healthy Apple GPUs reach 73 to 96% of peak; their CPUs, and VMs, may reach only a third.
 BEST_FLOOR = 0.6

@@ -13,9 +13,9 @@ from pytest_mlx.bench.benchmark import Benchmark
 from pytest_mlx.bench.failures import fails_on_time
 from pytest_mlx.bench.recorder import Recorder
 from pytest_mlx.compat import pytest_benchmark
+from pytest_mlx.measure.timing import Timing
 from pytest_mlx.options import Options
 from pytest_mlx.results.history import History, open_history
-from vllm_mlx.measure.timing import Timing
 
 _LEAST_MEASUREMENTS = 3
 # In units of --benchmark-max-time. A neighbour's burst of work commonly lasts a few seconds.

@@ -10,11 +10,11 @@ from pytest_mlx.bench.ceilings import Ceilings
 from pytest_mlx.bench.failures import find_failure
 from pytest_mlx.bench.session import Benchmarking
 from pytest_mlx.compat import pytest_benchmark
+from pytest_mlx.measure.kernel import kernel_memory
+from pytest_mlx.measure.timing import Timing, rounded, time_workload
 from pytest_mlx.report.verdict_text import known_slowdown_causes, to_change
 from pytest_mlx.report.work_text import work_fields
 from pytest_mlx.results.records import Result, Run
-from vllm_mlx.measure.kernel import kernel_memory
-from vllm_mlx.measure.timing import Timing, rounded, time_workload
 
 
 def measure(session: Benchmarking, benchmark: Benchmark) -> Result:

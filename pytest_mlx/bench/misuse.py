@@ -2,11 +2,11 @@
 
 from pytest_mlx.analysis.work import weights_for
 from pytest_mlx.bench.failures import describe_leak
+from pytest_mlx.counting.count import count_workload
+from pytest_mlx.measure.workload import FirstCall, Workload
 from pytest_mlx.report.formatting import rate, significant
 from pytest_mlx.report.work_text import describe_misdeclared
 from pytest_mlx.results.records import IMPOSSIBLE_SHARE, Result, Run
-from vllm_mlx.measure.counting.count import count_workload
-from vllm_mlx.measure.workload import FirstCall, Workload
 
 _BEYOND_CACHES_BYTES = 2**30
 _CONSTANTS_BYTES = 1024  # building a graph allocates its Python numbers

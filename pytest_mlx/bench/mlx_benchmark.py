@@ -20,17 +20,17 @@ from pytest_mlx.bench.session import Benchmarking
 from pytest_mlx.bench.workload_identity import identify
 from pytest_mlx.compat import pytest_benchmark
 from pytest_mlx.compat.items import skip_at_test
+from pytest_mlx.counting.count import count_workload
+from pytest_mlx.counting.work import Work
+from pytest_mlx.measure import comparison
+from pytest_mlx.measure.bandwidth import cache_flusher
+from pytest_mlx.measure.comparison import Comparison
+from pytest_mlx.measure.device import CannotMeasureError, Target, measuring_on
+from pytest_mlx.measure.memory import clear_caches, peak_of
+from pytest_mlx.measure.stopping import StoppingRule
+from pytest_mlx.measure.workload import FirstCall, Workload
 from pytest_mlx.report.formatting import one_line
 from pytest_mlx.results.records import Result
-from vllm_mlx.measure import comparison
-from vllm_mlx.measure.bandwidth import cache_flusher
-from vllm_mlx.measure.comparison import Comparison
-from vllm_mlx.measure.counting.count import count_workload
-from vllm_mlx.measure.device import CannotMeasureError, Target, measuring_on
-from vllm_mlx.measure.memory import clear_caches, peak_of
-from vllm_mlx.measure.stopping import StoppingRule
-from vllm_mlx.measure.work import Work
-from vllm_mlx.measure.workload import FirstCall, Workload
 
 P = ParamSpec("P")
 T = TypeVar("T")

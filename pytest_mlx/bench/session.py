@@ -14,9 +14,9 @@ from pytest_mlx.bench.history_judge import HistoryJudge
 from pytest_mlx.bench.recorder import Recorder
 from pytest_mlx.bench.vanished import Collected, Passed
 from pytest_mlx.machine.current import real_machine
+from pytest_mlx.measure.device import Target, default_device_name
+from pytest_mlx.measure.timing import Timing
 from pytest_mlx.options import SUITE_ID, WORKER_PLUGIN, get_options
-from vllm_mlx.measure.device import Target, default_device_name
-from vllm_mlx.measure.timing import Timing
 
 
 def is_benchmark(item: pytest.Item) -> bool:

@@ -34,10 +34,7 @@ def start(config: pytest.Config) -> None:
     if config.getoption("mlx_operators") and not options.bench:
         raise pytest.UsageError("--mlx-operators needs --mlx-bench, which runs the built-in suite")
     if options.bench:
-        session = benchmarking(config)
-        from pytest_mlx.bench.suite_collection import SuiteCollection
-
-        config.pluginmanager.register(SuiteCollection(config, session), "mlx-suite")
+        benchmarking(config)
     elif options.device != "auto" and not mlx_problem(real_machine(config)):
         benchmarking(config)  # it sets the default device
     if writes_files(config):

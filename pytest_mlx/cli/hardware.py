@@ -6,13 +6,13 @@ from dataclasses import asdict
 from pathlib import Path
 
 from pytest_mlx.cli.folders import project_setup
+from pytest_mlx.hardware import HardwareInfo
+from pytest_mlx.hardware.chips import ChipTable
+from pytest_mlx.hardware.detect import detect
+from pytest_mlx.hardware.probe import probe
+from pytest_mlx.hardware.snapshot import read_machine_file
 from pytest_mlx.machine.description import describe_peak, mlx_problem
 from pytest_mlx.machine.user_chips import extended_table
-from vllm_mlx.hardware import HardwareInfo
-from vllm_mlx.hardware.chips import ChipTable
-from vllm_mlx.hardware.detect import detect
-from vllm_mlx.hardware.probe import probe
-from vllm_mlx.hardware.snapshot import read_machine_file
 
 _UNKNOWN = "unknown"
 

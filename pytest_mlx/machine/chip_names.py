@@ -3,7 +3,7 @@
 import difflib
 import re
 
-from vllm_mlx.hardware.chips import TIERS, Chip, ChipTable, parse_chip
+from pytest_mlx.hardware.chips import TIERS, Chip, ChipTable, parse_chip
 
 _MAX_COMPARED_LENGTH = 200
 

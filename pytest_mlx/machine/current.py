@@ -1,4 +1,4 @@
-"""The machine of a pytest run, real or simulated. vllm_mlx is imported only after the conflict check."""
+"""The machine of a pytest run, real or simulated."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from pytest_mlx.machine.description import gpu_problem, mlx_problem
 from pytest_mlx.options import get_options
 
 if TYPE_CHECKING:
-    from vllm_mlx.hardware import HardwareInfo
-    from vllm_mlx.hardware.chips import ChipTable
+    from pytest_mlx.hardware import HardwareInfo
+    from pytest_mlx.hardware.chips import ChipTable
 
 _CHIPS: pytest.StashKey[ChipTable] = pytest.StashKey()
 _REAL: pytest.StashKey[HardwareInfo] = pytest.StashKey()
@@ -44,8 +44,8 @@ def chip_table(config: pytest.Config) -> ChipTable:
 def real_machine(config: pytest.Config) -> HardwareInfo:
     if _REAL not in config.stash:
         chips = chip_table(config)
-        from vllm_mlx.hardware.detect import detect
-        from vllm_mlx.hardware.probe import probe
+        from pytest_mlx.hardware.detect import detect
+        from pytest_mlx.hardware.probe import probe
 
         config.stash[_REAL] = detect(probe(), chips)
     return config.stash[_REAL]

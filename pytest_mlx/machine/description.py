@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from pytest_mlx.machine.identity import virtual_macos
 
 if TYPE_CHECKING:
-    from vllm_mlx.hardware import HardwareInfo
+    from pytest_mlx.hardware import HardwareInfo
 
 _NO_METAL_DEVICE = re.compile(r"no Metal device|Failed to load device", re.IGNORECASE)
 _OLD_MACOS = re.compile(r"1[1-3]\b")

@@ -7,7 +7,7 @@ import json
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from vllm_mlx.hardware import HardwareInfo
+    from pytest_mlx.hardware import HardwareInfo
 
 
 def machine_facts(hardware: HardwareInfo) -> dict[str, object]:

@@ -5,11 +5,11 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from pytest_mlx.hardware.chips import ChipTable
+from pytest_mlx.hardware.detect import detect
+from pytest_mlx.hardware.info import HardwareInfo
+from pytest_mlx.hardware.snapshot import Snapshot, read_machine_file
 from pytest_mlx.machine.chip_names import parse_name
-from vllm_mlx.hardware.chips import ChipTable
-from vllm_mlx.hardware.detect import detect
-from vllm_mlx.hardware.info import HardwareInfo
-from vllm_mlx.hardware.snapshot import Snapshot, read_machine_file
 
 _VIRTUAL = re.compile(r"\(\s*virtual\s*\)$", re.IGNORECASE)
 _LINUX = {

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from pytest_mlx import values
-from vllm_mlx.hardware.chips import Bin, ChipTable, builtin_chips, parse_chip
+from pytest_mlx.hardware.chips import Bin, ChipTable, builtin_chips, parse_chip
 
 _EXAMPLE = "M7 Max: bandwidth=700 gpu_cores=48 cpu_cores=18 memory=48|64"
 _KEYS = ("bandwidth", "gpu_cores", "cpu_cores", "memory")

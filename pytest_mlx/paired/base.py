@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 
+from pytest_mlx.json_file import BadFileError
 from pytest_mlx.options import Options
 from pytest_mlx.paired.repository import GitError, Repository
 from pytest_mlx.paired.sides import Side, find_interpreter
 from pytest_mlx.results.acceptance import FOLDER, read_acceptance
 from pytest_mlx.results.records import Acceptance, parse_time
-from vllm_mlx.json_file import BadFileError
 
 
 @dataclass(frozen=True)

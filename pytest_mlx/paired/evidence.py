@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 
 from pytest_mlx.analysis.pairs import paired_interval
 from pytest_mlx.analysis.verdicts import Interval, classify
+from pytest_mlx.counting.work import Work
 from pytest_mlx.paired.messages import Offer
 from pytest_mlx.paired.sides import Side
 from pytest_mlx.paired.turns import Pair
-from vllm_mlx.measure.work import Work
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,8 @@ from pytest_mlx.analysis.verdicts import TimeChange, Verdict, classify_memory
 from pytest_mlx.analysis.work import WorkChange, weights_for
 from pytest_mlx.bench.benchmark import Benchmark
 from pytest_mlx.bench.session import Benchmarking, is_benchmark
+from pytest_mlx.measure.memory import MemoryUse
+from pytest_mlx.measure.timing import Timing, rounded
 from pytest_mlx.options import INITIAL_ENVIRON, SUITE_ID
 from pytest_mlx.paired import explanations
 from pytest_mlx.paired.base import changed_requirements, find_base
@@ -22,8 +24,6 @@ from pytest_mlx.paired.process import Launcher, SideError, scratch_folder
 from pytest_mlx.paired.repository import GitError
 from pytest_mlx.paired.sides import Invocation, Side
 from pytest_mlx.results.records import Acceptance, Against
-from vllm_mlx.measure.memory import MemoryUse
-from vllm_mlx.measure.timing import Timing, rounded
 
 
 class PairedJudge:

@@ -13,9 +13,9 @@ A worker that has imported the wrong code answers Refused, at any point.
 import json
 from dataclasses import dataclass, field
 
+from pytest_mlx.counting.work import Work
 from pytest_mlx.results.codec import decode, encode
 from pytest_mlx.results.records import METHOD
-from vllm_mlx.measure.work import Work
 
 PROTOCOL = f"1.{METHOD}"  # two installations can be compared only if this is equal
 

@@ -10,10 +10,10 @@ import pytest
 
 from pytest_mlx.bench.benchmark import Benchmark
 from pytest_mlx.bench.session import Benchmarking
+from pytest_mlx.measure.kernel import kernel_memory
+from pytest_mlx.measure.memory import MemoryUse, clear_caches, measure_memory
+from pytest_mlx.measure.timing import Plan, Timing, warm_up
 from pytest_mlx.paired.messages import Memory, Offer, Reply, TakeTurn, Timed
-from vllm_mlx.measure.kernel import kernel_memory
-from vllm_mlx.measure.memory import MemoryUse, clear_caches, measure_memory
-from vllm_mlx.measure.timing import Plan, Timing, warm_up
 
 _SHARE_OF_MAX_TIME = 0.3  # for one pair's turns, so that the least four pairs take about --benchmark-max-time
 _LONG_TURN_SECONDS = 0.02  # one this long refills the caches in a negligible part of its time

@@ -15,12 +15,12 @@ from typing import Any
 import pytest
 
 from pytest_mlx.bench.start import benchmarking
+from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.machine.current import real_machine, reuse_machine
 from pytest_mlx.options import WORKER_PLUGIN, override_options
 from pytest_mlx.paired import messages
 from pytest_mlx.paired.messages import Collected, Finished, Memory, Refused, RunTest, Timed
 from pytest_mlx.results.codec import decode, encode
-from vllm_mlx.hardware import HardwareInfo
 
 # What would write the user's files a second time, wait for a keyboard, or start further processes.
 _SWITCHED_OFF: dict[str, object] = {

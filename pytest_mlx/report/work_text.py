@@ -5,9 +5,9 @@ from typing import Any
 
 from pytest_mlx.analysis.verdicts import Verdict
 from pytest_mlx.analysis.work import NO_OPERATION, OperationChange, WorkChange, estimates, is_steady
+from pytest_mlx.counting.work import Work
 from pytest_mlx.report.formatting import percent, signed_percent, significant, size
 from pytest_mlx.results.records import Result, Run
-from vllm_mlx.measure.work import Work
 
 _NAMED_OPERATIONS = 3
 _NAMED_MISSING = 3

@@ -6,9 +6,9 @@ import uuid
 from pathlib import Path
 
 from pytest_mlx.files import write_atomically
+from pytest_mlx.json_file import MIB, BadFileError, check_format, read_json_object
 from pytest_mlx.results.codec import decode
 from pytest_mlx.results.records import Acceptance, now, parse_time
-from vllm_mlx.json_file import MIB, BadFileError, check_format, read_json_object
 
 FOLDER = "accepted"
 FORMAT = 1

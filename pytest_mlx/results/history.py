@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pytest_mlx.json_file import BadFileError
 from pytest_mlx.machine.identity import hardware_key, machine_key
 from pytest_mlx.results.listing import Entry, Warn, list_runs, read_acceptances, regular_file
 from pytest_mlx.results.records import Acceptance, Past, Result, Run, same_workload
 from pytest_mlx.results.result_file import decode_header, decode_result, read_document
-from vllm_mlx.json_file import BadFileError
 
 # A benchmark that this many runs in a row of its machine do not have, counts as new.
 MAX_ABSENT_RUNS = 200

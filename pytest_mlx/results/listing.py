@@ -9,11 +9,11 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import NamedTuple
 
+from pytest_mlx.json_file import BadFileError
 from pytest_mlx.machine.identity import hardware_key
 from pytest_mlx.results import acceptance
 from pytest_mlx.results.records import Acceptance, Run, parse_time
 from pytest_mlx.results.result_file import decode_header, read_document
-from vllm_mlx.json_file import BadFileError
 
 Warn = Callable[[str], None]
 

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+from pytest_mlx.hardware.chips import parse_chip
+from pytest_mlx.hardware.info import UNKNOWN_CHIP
+from pytest_mlx.json_file import BadFileError
 from pytest_mlx.results.records import FORMAT
-from vllm_mlx.hardware.chips import parse_chip
-from vllm_mlx.hardware.info import UNKNOWN_CHIP
-from vllm_mlx.json_file import BadFileError
 
 
 def is_pytest_benchmark(document: dict[str, Any]) -> bool:

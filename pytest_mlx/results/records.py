@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from vllm_mlx.hardware import HardwareInfo
-from vllm_mlx.measure.work import Work
+from pytest_mlx.counting.work import Work
+from pytest_mlx.hardware import HardwareInfo
 
 FORMAT = 1
 # How benchmarks are measured. Raise it when times, peaks or counts of unchanged code may move.

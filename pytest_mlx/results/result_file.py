@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from pytest_mlx.hardware.info import UNKNOWN_CHIP
+from pytest_mlx.json_file import MIB, BadFileError, check_format, read_json_object
 from pytest_mlx.results.codec import decode, encode
 from pytest_mlx.results.pytest_benchmark_import import from_pytest_benchmark, is_pytest_benchmark
 from pytest_mlx.results.records import FORMAT, Result, Run, parse_time
-from vllm_mlx.hardware.info import UNKNOWN_CHIP
-from vllm_mlx.json_file import MIB, BadFileError, check_format, read_json_object
 
 MAX_FILE_BYTES = 64 * MIB
 # Nothing real is outside these, and inside them no ratio or square of two times overflows.

@@ -7,13 +7,13 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
+from pytest_mlx.counting.work import Work
+from pytest_mlx.json_file import BadFileError
 from pytest_mlx.machine.identity import machine_key
 from pytest_mlx.results.history import StoredRun, read_newest_first, read_stored
 from pytest_mlx.results.listing import Entry, Warn, future_warning, in_order, list_runs
 from pytest_mlx.results.records import Result, Run
 from pytest_mlx.results.result_file import decode_result, decode_run, read_document
-from vllm_mlx.json_file import BadFileError
-from vllm_mlx.measure.work import Work
 
 _TREND_KEYS = ("id", "seconds", "device", "outcome", "kind", "name", "verdict", "reason", "work_reason")
 _WITHOUT_DEFAULT = [

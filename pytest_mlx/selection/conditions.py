@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import pytest
 
+from pytest_mlx.hardware import HardwareInfo
+from pytest_mlx.hardware.chips import ChipTable
 from pytest_mlx.selection.requirements import parse_reason, shortfall
-from vllm_mlx.hardware import HardwareInfo
-from vllm_mlx.hardware.chips import ChipTable
 
 CONDITIONS = ("chip", "backend", "device", "virtual", "macos", "mlx")
 XFAIL_OPTIONS = ("raises", "run", "strict")

@@ -10,7 +10,7 @@ import pytest
 if TYPE_CHECKING:
     import mlx.core as mx
 
-    from vllm_mlx.hardware import HardwareInfo
+    from pytest_mlx.hardware import HardwareInfo
 
 
 @pytest.fixture(scope="session")

@@ -53,7 +53,7 @@ def evaluate(config: pytest.Config, items: Iterable[pytest.Item], marker_names: 
 def _reason(config: pytest.Config, mark: pytest.Mark, device: str | None) -> str | None:
     """Why the marker skips a test or expects it to fail; None if it does neither."""
     hardware, chips = machine(config), chip_table(config)
-    # They import vllm_mlx, which the two calls above have checked.
+    # Late, since only a test with a hardware marker needs them.
     from pytest_mlx.selection.conditions import reason_if_matched
     from pytest_mlx.selection.requirements import shortfall
 
@@ -73,7 +73,7 @@ def _own_device(item: pytest.Item) -> str | None:
 def _run_device(config: pytest.Config) -> str:
     hardware = machine(config)
     if hardware.has_gpu and not hardware.simulated and "mlx.core" in sys.modules:
-        from vllm_mlx.measure.device import default_device_name
+        from pytest_mlx.measure.device import default_device_name
 
         return default_device_name()  # a conftest.py may have set it
     return get_options(config).device

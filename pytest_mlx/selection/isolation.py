@@ -21,7 +21,7 @@ class Isolation:
         if real_machine(config).backend:
             import mlx.core as mx
 
-            from vllm_mlx.measure.device import settings_kept
+            from pytest_mlx.measure.device import settings_kept
 
             self._seeders.append(mx.random.seed)
             self._settings_kept = settings_kept

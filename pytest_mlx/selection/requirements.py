@@ -10,11 +10,11 @@ from collections.abc import Callable
 import pytest
 
 from pytest_mlx import values
+from pytest_mlx.hardware import HardwareInfo
+from pytest_mlx.hardware.chips import ChipTable
 from pytest_mlx.machine.description import gpu_problem, short_name
 from pytest_mlx.selection.specs import parse_specs
 from pytest_mlx.selection.versions import parse_specifier, satisfies
-from vllm_mlx.hardware import HardwareInfo
-from vllm_mlx.hardware.chips import ChipTable
 
 BACKENDS = ("metal", "cuda", "cpu", "gpu")
 # More than any machine has in the marker's unit: the author meant bytes, and the test would never run.

@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from pytest_mlx.hardware.chips import TIERS, Chip, ChipTable, parse_chip
 from pytest_mlx.machine.chip_names import known_tiers, squeezed, suggestion
-from vllm_mlx.hardware.chips import TIERS, Chip, ChipTable, parse_chip
 
 MAX_SPEC_LENGTH = 200
 _BOUNDS: dict[str, Callable[[int, int], bool]] = {

@@ -10,9 +10,9 @@ from pytest_mlx.analysis.baseline import find_baseline
 from pytest_mlx.analysis.history_verdict import judge
 from pytest_mlx.bench.failures import fails_on_time
 from pytest_mlx.bench.history_judge import measure_until_settled
+from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.report.verdict_text import to_change
 from pytest_mlx.results.records import METHOD, Past, Result, Run
-from vllm_mlx.hardware import HardwareInfo
 
 MAC = HardwareInfo("M3 Max", 64, 400, 40, backend="metal", virtual=False, cpu_cores=16, model="Mac15,9")
 GUEST = replace(MAC, virtual=True)

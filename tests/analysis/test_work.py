@@ -9,14 +9,14 @@ from hypothesis import strategies as st
 from pytest_mlx.analysis.baseline import find_baseline
 from pytest_mlx.analysis.verdicts import Interval, TimeChange, Verdict
 from pytest_mlx.analysis.work import against_history, cost_shares, weights_for
+from pytest_mlx.counting.work import OperationWork, Work
+from pytest_mlx.hardware import HardwareInfo
+from pytest_mlx.json_file import BadFileError
 from pytest_mlx.report import findings
 from pytest_mlx.report.verdict_text import to_change
 from pytest_mlx.report.work_text import describe_reason, work_fields
 from pytest_mlx.results.records import Past, Result, Run
 from pytest_mlx.results.result_file import dump_run, read_run
-from vllm_mlx.hardware import HardwareInfo
-from vllm_mlx.json_file import BadFileError
-from vllm_mlx.measure.work import OperationWork, Work
 
 RUN = Run(HardwareInfo("M3 Max", 128, 400, 40, backend="metal"), versions={"MLX": "0.32.5"})
 

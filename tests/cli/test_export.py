@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from pytest_mlx.cli import main
+from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.results.records import Result, Run
 from pytest_mlx.results.result_file import dump_run
-from vllm_mlx.hardware import HardwareInfo
 
 
 def save(name, day, chip, *results):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from pytest_mlx.cli import main
-from vllm_mlx.hardware import detect_hardware
+from pytest_mlx.hardware import detect_hardware
 
 MACHINES = Path(__file__).parents[1] / "data" / "machines"
 

@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vllm_mlx.hardware import detect_hardware
-from vllm_mlx.measure import bandwidth, compute
-from vllm_mlx.measure.counting.costs import RULES
-from vllm_mlx.measure.counting.count import count_work
-from vllm_mlx.measure.device import Target, default_device_name
+from pytest_mlx.counting.costs import RULES
+from pytest_mlx.counting.count import count_work
+from pytest_mlx.hardware import detect_hardware
+from pytest_mlx.measure import bandwidth, compute
+from pytest_mlx.measure.device import Target, default_device_name
 
 
 def ones(*shape, dtype=mx.float32):

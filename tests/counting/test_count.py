@@ -24,10 +24,10 @@ from mlx import nn, optimizers
 from mlx.core import eval as evaluate
 from mlx.utils import tree_flatten
 
-from vllm_mlx.measure.counting import trace
-from vllm_mlx.measure.counting.count import count_work, count_workload
-from vllm_mlx.measure.counting.graph import list_operations
-from vllm_mlx.measure.workload import Workload
+from pytest_mlx.counting import trace
+from pytest_mlx.counting.count import count_work, count_workload
+from pytest_mlx.counting.graph import list_operations
+from pytest_mlx.measure.workload import Workload
 
 MATMUL = 2 * 8**3
 

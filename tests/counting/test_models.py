@@ -7,7 +7,7 @@ import pytest
 from mlx import nn, optimizers
 
 from benchmarks.harness.models import LLAMA_1B, llama
-from vllm_mlx.measure.counting.count import count_work
+from pytest_mlx.counting.count import count_work
 
 cache = pytest.importorskip("mlx_lm.models.cache")
 WIDE = llama(layers=2, hidden=2048, intermediate=8192, heads=16, kv_heads=4, vocab=32000)

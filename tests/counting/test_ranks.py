@@ -7,8 +7,8 @@ from benchmarks.harness.ranks import loopback_addresses, rank_process, write_hos
 PROGRAM = """
 import itertools
 import mlx.core as mx
-from vllm_mlx.measure.counting.count import count_workload
-from vllm_mlx.measure.workload import Workload
+from pytest_mlx.counting.count import count_workload
+from pytest_mlx.measure.workload import Workload
 
 group, calls = mx.distributed.init(backend="ring"), itertools.count(1)
 

@@ -4,10 +4,10 @@ import mlx.core as mx
 import pytest
 from mlx import nn
 
-from vllm_mlx.measure.counting.count import count_work
-from vllm_mlx.measure.counting.graph import Graph, Node, export
-from vllm_mlx.measure.counting.matching import match
-from vllm_mlx.measure.counting.stand_ins import exportable
+from pytest_mlx.counting.count import count_work
+from pytest_mlx.counting.graph import Graph, Node, export
+from pytest_mlx.counting.matching import match
+from pytest_mlx.counting.stand_ins import exportable
 
 MASKS = {"boolean": lambda: mx.tri(128, dtype=mx.bool_), "additive": lambda: mx.tri(128, dtype=mx.bfloat16)}
 

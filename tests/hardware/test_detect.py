@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from vllm_mlx.hardware import HardwareInfo
-from vllm_mlx.hardware.chips import Chip
-from vllm_mlx.hardware.detect import detect
-from vllm_mlx.hardware.snapshot import Snapshot, read_machine_file
+from pytest_mlx.hardware import HardwareInfo
+from pytest_mlx.hardware.chips import Chip
+from pytest_mlx.hardware.detect import detect
+from pytest_mlx.hardware.snapshot import Snapshot, read_machine_file
 
 DATA = Path(__file__).parents[1] / "data"
 EXPECTED = json.loads((DATA / "machines_expected.json").read_text())

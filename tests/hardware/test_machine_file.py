@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vllm_mlx.hardware.detect import detect
-from vllm_mlx.hardware.snapshot import SYSCTL_TYPES, read_machine_file
-from vllm_mlx.json_file import BadFileError
+from pytest_mlx.hardware.detect import detect
+from pytest_mlx.hardware.snapshot import SYSCTL_TYPES, read_machine_file
+from pytest_mlx.json_file import BadFileError
 
 MACHINES = Path(__file__).parents[1] / "data" / "machines"
 SAMPLE = MACHINES / "m4-max-32-cores.json"

@@ -9,10 +9,10 @@ import mlx.core as mx
 import psutil
 import pytest
 
-from vllm_mlx.hardware import available_memory_bytes, detect_hardware, probe_mlx
-from vllm_mlx.hardware.detect import detect
-from vllm_mlx.hardware.probe import probe, probe_host
-from vllm_mlx.hardware.snapshot import Snapshot
+from pytest_mlx.hardware import available_memory_bytes, detect_hardware, probe_mlx
+from pytest_mlx.hardware.detect import detect
+from pytest_mlx.hardware.probe import probe, probe_host
+from pytest_mlx.hardware.snapshot import Snapshot
 
 
 def test_detection_agrees_with_mlx_and_the_system():
@@ -29,7 +29,7 @@ def test_a_process_probes_once():
 def test_no_path_is_needed_and_mlx_stays_out_of_the_process(monkeypatch):
     monkeypatch.setenv("PATH", "")
     script = (
-        "import json, sys; from vllm_mlx.hardware import detect_hardware; found = detect_hardware();"
+        "import json, sys; from pytest_mlx.hardware import detect_hardware; found = detect_hardware();"
         "print(json.dumps([found.chip_name, found.backend, found.gpu_cores, 'mlx.core' in sys.modules]))"
     )
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout

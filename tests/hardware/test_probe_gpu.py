@@ -2,10 +2,10 @@
 
 import pytest
 
+from pytest_mlx.hardware import probe_mlx
+from pytest_mlx.hardware.detect import detect
+from pytest_mlx.hardware.snapshot import Snapshot
 from pytest_mlx.machine.description import mlx_problem
-from vllm_mlx.hardware import probe_mlx
-from vllm_mlx.hardware.detect import detect
-from vllm_mlx.hardware.snapshot import Snapshot
 
 METAL_BUILD = """
 import contextlib, os, types

@@ -1,6 +1,6 @@
 import pytest
 
-from vllm_mlx.hardware import probe_linux
+from pytest_mlx.hardware import probe_linux
 
 GIB = 2**30
 

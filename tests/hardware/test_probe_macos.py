@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from vllm_mlx.hardware import probe_macos
-from vllm_mlx.hardware.detect import detect
-from vllm_mlx.hardware.probe_macos import IOREG, POWER_SETTINGS, POWER_SOURCE
-from vllm_mlx.hardware.snapshot import Snapshot
+from pytest_mlx.hardware import probe_macos
+from pytest_mlx.hardware.detect import detect
+from pytest_mlx.hardware.probe_macos import IOREG, POWER_SETTINGS, POWER_SOURCE
+from pytest_mlx.hardware.snapshot import Snapshot
 
 RECORDED = json.loads((Path(__file__).parents[1] / "data" / "macos_tool_output.json").read_text())
 SYSCTL = {

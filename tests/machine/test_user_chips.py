@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pytest_mlx.hardware.chips import Bin, builtin_chips
 from pytest_mlx.machine.user_chips import extended_table
-from vllm_mlx.hardware.chips import Bin, builtin_chips
 
 
 def bins(name, *lines):

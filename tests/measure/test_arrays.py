@@ -7,8 +7,8 @@ import mlx.core as mx
 import pytest
 from mlx import nn
 
-from vllm_mlx.measure import arrays
-from vllm_mlx.measure.arrays import drain, find_arrays, pending_operations
+from pytest_mlx.measure import arrays
+from pytest_mlx.measure.arrays import drain, find_arrays, pending_operations
 
 Pair = collections.namedtuple("Pair", "first second")
 

@@ -3,13 +3,13 @@ import dataclasses
 import mlx.core as mx
 import pytest
 
-from vllm_mlx.hardware import HardwareInfo
-from vllm_mlx.measure import device
-from vllm_mlx.measure.arrays import find_arrays, pending_operations
-from vllm_mlx.measure.bandwidth import DEFINITIONS, bandwidth_kernel, dispatch_kernel
-from vllm_mlx.measure.compute import MATMUL_DTYPES, matmul_kernel, quantized_kernel
-from vllm_mlx.measure.device import CannotMeasureError, Target, default_device_name, measuring_on
-from vllm_mlx.measure.kernel import WrongOutputError, measure_kernel
+from pytest_mlx.hardware import HardwareInfo
+from pytest_mlx.measure import device
+from pytest_mlx.measure.arrays import find_arrays, pending_operations
+from pytest_mlx.measure.bandwidth import DEFINITIONS, bandwidth_kernel, dispatch_kernel
+from pytest_mlx.measure.compute import MATMUL_DTYPES, matmul_kernel, quantized_kernel
+from pytest_mlx.measure.device import CannotMeasureError, Target, default_device_name, measuring_on
+from pytest_mlx.measure.kernel import WrongOutputError, measure_kernel
 
 MIB = 2**20
 BUILDERS = {

@@ -7,10 +7,10 @@ import time
 import mlx.core as mx
 import pytest
 
-from vllm_mlx.measure.memory import measure_memory, peak_of
-from vllm_mlx.measure.stopping import StoppingRule
-from vllm_mlx.measure.timing import time_workload
-from vllm_mlx.measure.workload import Workload
+from pytest_mlx.measure.memory import measure_memory, peak_of
+from pytest_mlx.measure.stopping import StoppingRule
+from pytest_mlx.measure.timing import time_workload
+from pytest_mlx.measure.workload import Workload
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a process order its threads")
 

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vllm_mlx.measure.comparison import compare, estimate_speedup
-from vllm_mlx.measure.memory import clear_caches, measure_memory
-from vllm_mlx.measure.stopping import StoppingRule, relative_spread
-from vllm_mlx.measure.timing import time_workload
-from vllm_mlx.measure.workload import Workload
+from pytest_mlx.measure.comparison import compare, estimate_speedup
+from pytest_mlx.measure.memory import clear_caches, measure_memory
+from pytest_mlx.measure.stopping import StoppingRule, relative_spread
+from pytest_mlx.measure.timing import time_workload
+from pytest_mlx.measure.workload import Workload
 
 MIB = 2**20
 NOISY = [1.0, 1.5] * 30

@@ -9,8 +9,8 @@ import mlx.core as mx
 import pytest
 from mlx import nn
 
-from vllm_mlx.measure.arrays import find_arrays, pending_operations
-from vllm_mlx.measure.workload import Workload
+from pytest_mlx.measure.arrays import find_arrays, pending_operations
+from pytest_mlx.measure.workload import Workload
 
 
 class Watcher:

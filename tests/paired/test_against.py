@@ -250,7 +250,7 @@ def test_what_does_not_fit_twice_takes_turns_by_process(project, git, tmp_path):
     conftest = f"""
 import os, psutil, pytest
 import mlx.core as mx
-from vllm_mlx.measure.device import Target
+from pytest_mlx.measure.device import Target
 
 Target.free_bytes = lambda self: 2**22
 

@@ -1,7 +1,7 @@
+from pytest_mlx.hardware.info import HardwareInfo
 from pytest_mlx.report.page import render_html
 from pytest_mlx.report.page.changes import changes_plot
 from pytest_mlx.results.records import Against, Change, Result, Run
-from vllm_mlx.hardware.info import HardwareInfo
 
 BASE = Against("a" * 40, seconds=1.0, ratios=(1.0,) * 4)
 

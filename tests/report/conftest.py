@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
+from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.results.records import Change, Result, Run
-from vllm_mlx.hardware import HardwareInfo
 
 AWKWARD_NAMES = (
     "</script><script>window.injected = 1</script>",

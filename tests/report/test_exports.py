@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
+from pytest_mlx.counting.work import Work
 from pytest_mlx.report import exports
-from vllm_mlx.measure.work import Work
 
 
 def test_github_action_benchmark_rates(run):

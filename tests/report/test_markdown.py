@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
+from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.report.formatting import one_line
 from pytest_mlx.report.markdown import render_markdown
 from pytest_mlx.results.records import Requirements, Result, Run
-from vllm_mlx.hardware import HardwareInfo
 
 OUR_TAGS = {
     "body",

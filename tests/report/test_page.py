@@ -9,12 +9,12 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from playwright.sync_api import Error, sync_playwright
 
+from pytest_mlx.counting.work import OperationWork, Work
 from pytest_mlx.report.formatting import one_line
 from pytest_mlx.report.page import render_html
 from pytest_mlx.results.records import Result
 from pytest_mlx.results.result_file import dump_run
 from pytest_mlx.results.sources import load_for_trends
-from vllm_mlx.measure.work import OperationWork, Work
 
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 SHOWN = "section.machine:not([hidden])"

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from pytest_mlx.analysis.baseline import find_baseline
 from pytest_mlx.files import write_atomically
+from pytest_mlx.json_file import BadFileError
 from pytest_mlx.machine.identity import machine_key
 from pytest_mlx.results import history as history_module
 from pytest_mlx.results.history import open_history
@@ -19,7 +20,6 @@ from pytest_mlx.results.result_file import decode_run, dump_run, read_run
 from pytest_mlx.results.run_writer import RunWriter
 from pytest_mlx.results.sources import load_for_trends, load_runs
 from tests.analysis.series import GUEST, ID, MAC, Series, result, run
-from vllm_mlx.json_file import BadFileError
 
 RELEASED = Path(__file__).parents[1] / "data" / "history-format-1"
 

@@ -2,8 +2,8 @@ from importlib.metadata import EntryPoint, entry_points
 
 import pytest
 
+from pytest_mlx.hardware import HardwareInfo
 from vllm_mlx import activation
-from vllm_mlx.hardware import HardwareInfo
 
 MAC = HardwareInfo("M3 Max", 36, 300, 30, backend="metal")
 BROKEN_MAC = HardwareInfo("M3 Max", 36, 300, 30)

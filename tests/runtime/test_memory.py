@@ -3,7 +3,7 @@ import re
 import mlx.core as mx
 import pytest
 
-from vllm_mlx.hardware.info import GIB
+from pytest_mlx.hardware.info import GIB
 from vllm_mlx.runtime.memory import Budget, DeviceMemory, Needs, around_pool, device_memory, from_utilization
 
 NEEDS = Needs(weights=3 * GIB, activations=GIB, longest_sequence=GIB)

@@ -2,9 +2,9 @@
 
 import pytest
 
+from pytest_mlx.hardware import HardwareInfo
+from pytest_mlx.hardware.chips import builtin_chips
 from pytest_mlx.selection.conditions import reason_if_matched
-from vllm_mlx.hardware import HardwareInfo
-from vllm_mlx.hardware.chips import builtin_chips
 
 skipif = pytest.mark.mlx_skipif
 GUEST = HardwareInfo(

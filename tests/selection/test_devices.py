@@ -2,9 +2,9 @@
 
 import pytest
 
+from pytest_mlx.hardware import HardwareInfo, detect_hardware
 from pytest_mlx.machine import current as machine
 from pytest_mlx.selection import devices
-from vllm_mlx.hardware import HardwareInfo, detect_hardware
 
 MAC_WITHOUT_METAL = HardwareInfo("M1", 7, 68.25, None, backend="cpu", system="Darwin")
 

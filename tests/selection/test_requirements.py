@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
+from pytest_mlx.hardware import HardwareInfo
+from pytest_mlx.hardware.chips import builtin_chips
 from pytest_mlx.selection.requirements import shortfall
-from vllm_mlx.hardware import HardwareInfo
-from vllm_mlx.hardware.chips import builtin_chips
 
 mark = pytest.mark
 MAX = HardwareInfo("M3 Max", 36, 300, 30, backend="metal", virtual=False)

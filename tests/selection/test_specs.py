@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pytest_mlx.hardware.chips import builtin_chips, parse_chip
 from pytest_mlx.selection.specs import parse_specs
-from vllm_mlx.hardware.chips import builtin_chips, parse_chip
 
 FLEET = ["M1", "M1 Max", "M2 Pro", "M2 Ultra", "M3", "M3 Max", "M4 Pro", "M10", "A18 Pro"]
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from vllm_mlx.hardware import available_memory_bytes, detect_host
-from vllm_mlx.hardware.info import GIB
+from pytest_mlx.hardware import available_memory_bytes, detect_host
+from pytest_mlx.hardware.info import GIB
 from vllm_mlx.runtime.prefill import PASS_TOKENS, SCORED_PASS_TOKENS
 
 # Of the memory for keys and values, what decoding rows may take to stay dense. The pool gets the rest.

@@ -1,0 +1,181 @@
+"""Finding the shapes of the operations that will run, in an export of the same work with nothing fused."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from pytest_mlx.counting.costs import FUSABLE
+from pytest_mlx.counting.graph import Graph, Node, UnreadableError
+from pytest_mlx.counting.stand_ins import MARKED, RESULT, marked_inputs
+
+# Compiling and exporting add and drop these freely. They cost nothing.
+_TRANSPARENT = frozenset({"Broadcast", "BroadcastAxes", "Copy", "StopGradient"})
+_CONSTANT_UNLESS_SHAPELESS = "NumberOfElements"
+_STAND_INS = {"Contiguous": "Depends"}
+_MAX_STEPS_PER_REGION = 20_000
+
+
+class Match(NamedTuple):
+    """An operation that will run, in the export's terms."""
+
+    node: Node
+    fused: tuple[Node, ...] = ()  # what a compiled region computes
+
+
+class MismatchError(UnreadableError):
+    def __init__(self) -> None:
+        super().__init__("the shapes, as a second call with nothing compiled built another graph")
+
+
+def match(listed: Graph, exported: Graph) -> list[Match]:
+    """Walk both graphs from their roots. Operations that cost nothing are left out."""
+    return _Matcher(listed, exported).matches()
+
+
+class _Walk(NamedTuple):
+    """A partial depth-first walk through a compiled region."""
+
+    todo: tuple[str | Node, ...]  # arrays to visit, and operations whose inputs come first
+    label: str  # the part that is still to be explained
+    seen: frozenset[str] = frozenset()
+    fused: tuple[Node, ...] = ()
+    reads: tuple[str, ...] = ()  # the twins of the region's inputs, in order
+
+
+class _Matcher:
+    def __init__(self, listed: Graph, exported: Graph) -> None:
+        self._listed, self._exported = listed, exported
+        self._twins: dict[str, str] = {}
+        self._forward_passes: dict[
+            Node, dict[int, str]
+        ] = {}  # their results may be of use only to their VJPs
+
+    def matches(self) -> list[Match]:
+        roots = [one for one in self._listed.roots if self._listed_origin(one)]
+        twins = [one for one in self._exported.roots if self._exported_origin(one)]
+        if list(map(self._listed.specs.get, roots)) != list(map(self._exported.specs.get, twins)):
+            raise MismatchError
+        self._pair(roots, twins)
+        found = []
+        for node in reversed(self._listed.nodes):
+            if node.kind == "Compiled":
+                found.append(self._region(node))
+            elif node.name not in _TRANSPARENT and node.name != _CONSTANT_UNLESS_SHAPELESS:
+                found.append(self._marked(node) or self._single(node))
+        return found
+
+    def _listed_origin(self, name: str) -> str | None:
+        """The computed array behind any broadcasts; None behind an input or a constant."""
+        name = self._listed.origin(name, _TRANSPARENT)
+        computed = self._listed.is_computed(name)
+        return name if computed and self._listed.producers[name].name != _CONSTANT_UNLESS_SHAPELESS else None
+
+    def _exported_origin(self, name: str) -> str | None:
+        name = self._exported.origin(name, _TRANSPARENT)
+        return name if self._exported.is_computed(name) else None
+
+    def _pair(self, listed: list[str], exported: list[str]) -> None:
+        if len(listed) != len(exported):
+            raise MismatchError
+        for name, twin in zip(listed, exported, strict=True):
+            if origin := self._listed_origin(name):
+                self._twins[origin] = twin
+
+    def _single(self, node: Node) -> Match:
+        name = next((self._twins[one] for one in node.outputs if one in self._twins), "")
+        twin = self._exported.producers.get(self._exported.origin(name, _TRANSPARENT))
+        if twin and twin.name == _STAND_INS.get(node.name):
+            twin.name = node.name
+        elif (
+            name and node.name == "Contiguous"
+        ):  # made inside a fused kernel, of an array that it has just written
+            self._pair(node.inputs, [name])
+            return Match(replace(node, inputs=[name], outputs=[name]))
+        if twin is None or twin.name != node.name:
+            raise MismatchError
+        self._pair(node.inputs, twin.inputs)
+        return Match(twin)
+
+    def _marked(self, node: Node) -> Match | None:
+        """A fused kernel, or its VJP, if a stand-in took its place."""
+        kernel = node.name.removesuffix("VJP")
+        if kernel not in MARKED:
+            return None
+        twins = [self._twins[one] for one in node.outputs if one in self._twins]
+        marked = self._forward_passes.get(node) or marked_inputs(self._exported, twins)
+        if not marked:
+            return None
+        operands = [marked[position] for position in sorted(marked) if position != RESULT]
+        if node.name == kernel:
+            self._pair(node.inputs, operands)
+            return Match(replace(node, inputs=operands, outputs=[marked.get(RESULT) or twins[0]]))
+        if RESULT not in marked or len(operands) < len(node.outputs):
+            raise MismatchError
+        # A VJP takes the kernel's operands first and the result's gradient last.
+        self._pair([*node.inputs[: len(operands)], node.inputs[-1]], [*operands, marked[RESULT]])
+        for forward in map(self._listed.producers.get, node.inputs[len(operands) : -1]):
+            if forward and forward.name == kernel:
+                self._forward_passes[forward] = marked
+        return Match(replace(node, inputs=[*operands, marked[RESULT]], outputs=operands[: len(node.outputs)]))
+
+    def _region(self, node: Node) -> Match:
+        """A region's label lists its operations depth first, and its inputs come in the same order."""
+        last = self._twins.get(node.outputs[-1])
+        if last is None:
+            raise MismatchError
+        inputs = list(dict.fromkeys(self._listed.origin(one, _TRANSPARENT) for one in node.inputs))
+        start = _Walk((last,), _label(node))
+        # The export may have merged two arrays that the region keeps apart. Then one must be visited twice.
+        walk = self._search(start, inputs, revisit=False) or self._search(start, inputs, revisit=True)
+        if walk is None or not walk.fused:
+            raise MismatchError
+        self._pair(inputs, list(walk.reads))
+        written = last if node.name.endswith("Broadcast") else walk.fused[-1].outputs[0]
+        others = [self._exported_origin(self._twins.get(one, last)) or written for one in node.outputs[:-1]]
+        return Match(replace(node, inputs=list(walk.reads), outputs=[*others, written]), walk.fused)
+
+    def _search(self, start: _Walk, inputs: list[str], revisit: bool) -> _Walk | None:
+        walks = [start]
+        for _ in range(_MAX_STEPS_PER_REGION):
+            if not walks:
+                break
+            walk = walks.pop()
+            if walk.todo:
+                walks += self._steps(walk, inputs, revisit)
+            elif not walk.label and len(walk.reads) == len(inputs):
+                return walk
+        return None
+
+    def _steps(self, walk: _Walk, inputs: list[str], revisit: bool) -> Iterator[_Walk]:
+        """The ways to go on, the likeliest last."""
+        step, walk = walk.todo[0], walk._replace(todo=walk.todo[1:])
+        if isinstance(step, Node):
+            if walk.label.startswith(step.name):
+                yield walk._replace(label=walk.label.removeprefix(step.name), fused=(*walk.fused, step))
+            return
+        name = self._exported.origin(step, _TRANSPARENT)
+        if revisit or name not in walk.seen:
+            onward = walk._replace(seen=walk.seen | {name})
+            producer = self._exported.producers[name] if self._exported.is_computed(name) else None
+            if producer and producer.name in FUSABLE and producer.name in walk.label:
+                yield onward._replace(todo=(*producer.inputs, producer, *walk.todo))
+            if len(walk.reads) < len(inputs) and self._could_be(inputs[len(walk.reads)], name):
+                yield onward._replace(reads=(*walk.reads, step))
+        if name in walk.seen:
+            yield walk
+
+    def _could_be(self, listed: str, exported: str) -> bool:
+        if not (self._listed_origin(listed) and self._exported.is_computed(exported)):
+            return not (self._listed_origin(listed) or self._exported.is_computed(exported))
+        if listed in self._twins:
+            return self._exported_origin(self._twins[listed]) == exported
+        node, name = self._listed.producers[listed], self._exported.producers[exported].name
+        if node.kind == "Compiled":
+            return _label(node).endswith(name) if listed == node.outputs[-1] else name in node.name
+        if node.name.removesuffix("VJP") in MARKED and marked_inputs(self._exported, [exported]):
+            return True
+        return name in (node.name, _STAND_INS.get(node.name))
+
+
+def _label(node: Node) -> str:
+    return node.name.removeprefix("Compiled").replace("BroadcastAxes", "").replace("Broadcast", "")

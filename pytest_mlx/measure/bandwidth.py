@@ -1,0 +1,153 @@
+"""The bandwidth kernels, and the bytes that each moves."""
+
+import functools
+import mmap
+import secrets
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from pytest_mlx.json_file import MIB
+from pytest_mlx.measure.arrays import pending_operations
+from pytest_mlx.measure.cuda_fill import cuda_fill
+from pytest_mlx.measure.device import CannotMeasureError, Target
+from pytest_mlx.measure.kernel import Kernel
+
+# Every array is rows of this many four-byte numbers. A row holds small whole numbers, so checks are exact.
+WIDTH = 4096
+_ROW_BYTES = 4 * WIDTH
+_SCALAR = 3
+_OUTPUTS_IN_FLIGHT = 3
+_FLUSH_BYTES = 256 * MIB
+# A smaller share costs more to hand to a stream than it saves.
+_BYTES_PER_STREAM = {"cpu": MIB, "gpu": 256 * MIB}
+
+
+class _Definition(NamedTuple):
+    reads: int  # arrays
+    writes: int
+    operation: Callable[..., mx.array]  # of the arrays read, or of the shape if there are none
+    expected: Callable[[int, int], int]  # of one number from each input
+    dtype: mx.Dtype = mx.float32
+
+
+def _fill(shape: tuple[int, int]) -> mx.array:
+    if mx.default_device().type == mx.gpu and not mx.metal.is_available():
+        return cuda_fill(shape, _SCALAR)
+    return mx.full(shape, _SCALAR, mx.float32)
+
+
+@functools.cache
+def _fused_triad() -> Callable[..., mx.array]:
+    # Uncompiled, this is two kernels that move five arrays.
+    return mx.compile(lambda a, b: a + _SCALAR * b)
+
+
+DEFINITIONS = {
+    # On a CPU, a sum of floats is bound by the chain of additions rather than by memory.
+    "read": _Definition(1, 0, lambda a: a.sum(axis=1), lambda a, b: a, mx.uint32),
+    "write": _Definition(0, 1, _fill, lambda a, b: _SCALAR),
+    # MLX's copy shares the buffer and moves nothing.
+    "scale": _Definition(1, 1, lambda a: a * _SCALAR, lambda a, b: a * _SCALAR),
+    "add": _Definition(2, 1, lambda a, b: a + b, lambda a, b: a + b),
+    "triad": _Definition(2, 1, lambda a, b: _fused_triad()(a, b), lambda a, b: a + _SCALAR * b),
+}
+_ROWS = ([1 + index % 251 for index in range(WIDTH)], [1 + index % 127 for index in range(WIDTH)])
+
+
+class _Share(NamedTuple):
+    """One stream's part of a kernel."""
+
+    stream: mx.Stream
+    arguments: list[Any]
+    gaps: list[bytes]  # held, so that no output comes to lie against an input
+
+
+def _gap(array_bytes: int) -> bytes:
+    """While it is held, the next array of that size starts at a random distance from the one before.
+
+    On a CPU, arrays that lie end to end can compete for the same cache lines, which costs up to 15%. The gap
+    is as large as the array, or it would go into some smaller hole. It uses no pages.
+    """
+    # Not `random`, whose state belongs to the user's tests.
+    return bytes(array_bytes + mmap.PAGESIZE * secrets.randbelow(256))
+
+
+def _share(stream: mx.Stream, definition: _Definition, shape: tuple[int, int]) -> _Share:
+    inputs, gaps = [], []
+    for row in _ROWS[: definition.reads]:
+        with mx.stream(stream):
+            inputs.append(mx.contiguous(mx.broadcast_to(mx.array(row, definition.dtype), shape)))
+        mx.eval(inputs)
+        if stream.device.type == mx.cpu:
+            gaps.append(_gap(inputs[-1].nbytes))
+    return _Share(stream, inputs or [shape], gaps)
+
+
+def _require_fusion(target: Target) -> None:
+    """Without a working compiler, MLX leaves the triad as two kernels and says nothing."""
+    row = mx.array(_ROWS[0], mx.float32)
+    with mx.stream(target.device):
+        if pending_operations([_fused_triad()(row, row)]) > 1:
+            raise CannotMeasureError(
+                "MLX did not fuse the triad into one kernel: that needs a C++ compiler on the CPU, "
+                "and MLX_DISABLE_COMPILE unset"
+            )
+
+
+def bandwidth_kernel(name: str, target: Target, array_bytes: int, *, parallel: bool = True) -> Kernel:
+    definition = DEFINITIONS[name]
+    if name == "triad":
+        _require_fusion(target)
+    target.require_free((definition.reads + definition.writes * _OUTPUTS_IN_FLIGHT) * array_bytes)
+
+    streams = target.streams() if parallel else [mx.default_stream(target.device)]
+    streams = streams[: max(1, array_bytes // _BYTES_PER_STREAM[target.name])]
+    shape = (array_bytes // _ROW_BYTES // len(streams), WIDTH)
+    shares = [_share(stream, definition, shape) for stream in streams]
+
+    def run() -> list[mx.array]:
+        outputs = []
+        for share in shares:
+            with mx.stream(share.stream):
+                outputs.append(definition.operation(*share.arguments))
+                if len(streams) > 1:  # evaluated together, the streams would wait for each other
+                    mx.async_eval(outputs[-1])
+        return outputs
+
+    def is_right(outputs: list[mx.array]) -> bool:
+        row = [definition.expected(a, b) for a, b in zip(*_ROWS, strict=True)]
+        expected = mx.array(row if definition.writes else sum(row), definition.dtype)
+        wanted = shape if definition.writes else shape[:1]
+        return all(output.shape == wanted and mx.all(output == expected).item() for output in outputs)
+
+    exact_bytes = len(streams) * shape[0] * _ROW_BYTES
+    moved = (definition.reads + definition.writes) * exact_bytes
+    return Kernel(run, is_right, bytes=moved, array_bytes=array_bytes)
+
+
+def sweep_sizes(target: Target) -> list[int]:
+    """From arrays whose cost is the launch, through the caches, towards the large arrays."""
+    sizes = [64 * 1024, MIB, 4 * MIB, 16 * MIB, 64 * MIB]
+    return sizes if target.name == "cpu" else [*sizes, 256 * MIB]
+
+
+def dispatch_kernel(operations: int = 1) -> Kernel:
+    """A chain of additions so small that only their dispatch takes time."""
+    one = mx.ones((4,))
+    mx.eval(one)
+
+    def run() -> mx.array:
+        total = one
+        for _ in range(operations):
+            total = total + one
+        return total
+
+    return Kernel(run, lambda total: total.tolist() == [operations + 1] * 4, pipelined=False)
+
+
+def cache_flusher(target: Target) -> Callable[[], None]:
+    """Reading, unlike writing, leaves no dirty lines for the timed call to write back."""
+    kernel = bandwidth_kernel("read", target, min(_FLUSH_BYTES, target.array_bytes))
+    return lambda: mx.eval(kernel.run())

@@ -1,0 +1,284 @@
+"""The operations that models spend their time in, in real models' shapes and with plain references."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import mlx.core as mx
+
+from pytest_mlx.hardware.info import GIB
+from pytest_mlx.json_file import MIB
+from pytest_mlx.measure.compute import rows_agree
+from pytest_mlx.measure.device import Target
+from pytest_mlx.measure.kernel import Kernel
+
+GROUP_SIZE, BITS = 64, 4
+ACTIVE_EXPERTS = 8
+CHAIN_LAYERS = 32
+CACHE_STEP = 256  # mlx-lm grows a KV cache by this many tokens, and attends to a slice of it
+_EPSILON = 1e-5
+_ROPE_BASE = 500_000.0
+_BEYOND_CACHES_BYTES = 512 * MIB
+_NEEDED_BYTES = {"gpu": 2 * GIB, "cpu": GIB // 2}  # inputs, outputs in flight and the reference
+
+
+@dataclass(frozen=True)
+class Shapes:
+    dtype: mx.Dtype
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    prompt: int  # this and the next two are in tokens
+    context: int
+    long_context: int
+    experts: tuple[int, int, int]  # their number, outputs and inputs
+    audio: tuple[int, int]  # frames and channels
+    small_hidden: int
+
+
+# Changing a shape starts the history of its benchmarks anew.
+SHAPES = {
+    # Llama 3.1 8B; the experts of Qwen3 30B-A3B; Whisper large; the width of Qwen3 0.6B.
+    "gpu": Shapes(
+        mx.float16, 4096, 14336, 32, 8, 128, 2048, 4096, 32768, (128, 768, 2048), (3000, 1280), 1024
+    ),
+    # SmolLM2 135M; the experts of Granite 3.0 1B-A400M; Whisper tiny, on a quarter of its window.
+    "cpu": Shapes(mx.float32, 576, 1536, 9, 3, 64, 256, 2048, 8192, (32, 512, 1024), (750, 384), 576),
+}
+
+
+@dataclass(frozen=True)
+class Operator:
+    """One layer's use of an operation."""
+
+    apply: Callable[..., mx.array]
+    reference: Callable[..., mx.array]  # the same result from other operations, given float32 inputs
+    inputs: tuple[mx.array, ...]
+    flops: int
+    extra_bytes: int = 0  # what it moves, less the size of its inputs and its output
+    # The devices on which it is bound by memory, so that one layer would be read from a cache.
+    layered_on: tuple[str, ...] = ("gpu",)
+
+
+def operator_kernel(name: str, target: Target) -> Kernel:
+    """One call goes through enough layers, each with arrays of its own, to outgrow the caches."""
+    target.require_free(_NEEDED_BYTES[target.name])
+    operator = OPERATORS[name](SHAPES[target.name])
+    mx.eval(operator.inputs)
+    arrays = (*operator.inputs, operator.apply(*operator.inputs))
+    layer_bytes = sum(one.nbytes for one in arrays) + operator.extra_bytes
+    layers = [operator.inputs]
+    if target.name in operator.layered_on:
+        count = math.ceil(min(target.array_bytes, _BEYOND_CACHES_BYTES) / layer_bytes)
+        # MLX's own copy shares the buffer.
+        layers += [tuple(one * 1 for one in operator.inputs) for _ in range(count - 1)]
+        mx.eval(layers)
+
+    def is_right(outputs: list[mx.array]) -> bool:
+        wanted = operator.reference(*map(_widened, operator.inputs))
+        return len(outputs) == len(layers) and all(rows_agree(output, wanted) for output in outputs)
+
+    return Kernel(
+        lambda: [operator.apply(*inputs) for inputs in layers],
+        is_right,
+        bytes=len(layers) * layer_bytes,
+        flops=len(layers) * operator.flops,
+    )
+
+
+def _widened(array: mx.array) -> mx.array:
+    return array.astype(mx.float32) if mx.issubdtype(array.dtype, mx.floating) else array
+
+
+def _normal(shapes: Shapes, *shape: int, seed: int, scale: float = 1.0) -> mx.array:
+    # An explicit key leaves the user's random state alone.
+    return mx.random.normal(shape, shapes.dtype, scale=scale, key=mx.random.key(seed))
+
+
+def _weight(shapes: Shapes, outputs: int, inputs: int, seed: int) -> mx.array:
+    """Scaled so that a layer's output is as large as its input."""
+    return _normal(shapes, outputs, inputs, seed=seed, scale=inputs**-0.5)
+
+
+def _quantized_weight(shapes: Shapes, outputs: int, inputs: int, seed: int) -> tuple[mx.array, ...]:
+    parts = tuple(mx.quantize(_weight(shapes, outputs, inputs, seed), GROUP_SIZE, BITS))
+    mx.eval(parts)  # now, so that only one unquantized weight is alive at a time
+    return parts
+
+
+def _quantized_product(x: mx.array, packed: mx.array, scales: mx.array, biases: mx.array) -> mx.array:
+    return mx.quantized_matmul(x, packed, scales, biases, group_size=GROUP_SIZE, bits=BITS)
+
+
+def _dequantized_product(x: mx.array, packed: mx.array, scales: mx.array, biases: mx.array) -> mx.array:
+    product = x @ mx.dequantize(packed, scales, biases, GROUP_SIZE, BITS).T
+    mx.eval(product)
+    return product
+
+
+def _attention(shapes: Shapes, queries: int, context: int, spare: int = 0) -> Operator:
+    """Causal attention to the first `context` tokens of a cache that has room for `spare` more."""
+    scale = shapes.head_size**-0.5
+    mask = "causal" if queries > 1 else None
+
+    def apply(query: mx.array, keys: mx.array, values: mx.array) -> mx.array:
+        if spare:
+            keys, values = keys[:, :, :context], values[:, :, :context]
+        return mx.fast.scaled_dot_product_attention(query, keys, values, scale=scale, mask=mask)
+
+    def reference(query: mx.array, keys: mx.array, values: mx.array) -> mx.array:
+        visible = mx.arange(context - queries, context)[:, None] >= mx.arange(context)
+        heads = []
+        for head in range(shapes.heads):
+            shared = head * shapes.kv_heads // shapes.heads
+            scores = mx.where(visible, scale * query[0, head] @ keys[0, shared, :context].T, -math.inf)
+            heads.append(mx.softmax(scores, axis=-1) @ values[0, shared, :context])
+            mx.eval(heads[-1])
+        return mx.stack(heads)[None]
+
+    query = _normal(shapes, 1, shapes.heads, queries, shapes.head_size, seed=1)
+    keys, values = (
+        _normal(shapes, 1, shapes.kv_heads, context + spare, shapes.head_size, seed=seed) for seed in (2, 3)
+    )
+    visible_pairs = queries * context - queries * (queries - 1) // 2
+    return Operator(
+        apply,
+        reference,
+        (query, keys, values),
+        flops=4 * shapes.heads * shapes.head_size * visible_pairs,
+        extra_bytes=-2 * keys[:, :, context:].nbytes,
+        layered_on=("gpu",) if queries == 1 else (),
+    )
+
+
+def _matvec(shapes: Shapes) -> Operator:
+    weight = _weight(shapes, shapes.intermediate, shapes.hidden, seed=2)
+    return Operator(
+        lambda x, weight: x @ weight.T,
+        lambda x, weight: (x * weight).sum(axis=1)[None],
+        (_normal(shapes, 1, shapes.hidden, seed=1), weight),
+        flops=2 * weight.size,
+        layered_on=("gpu", "cpu"),
+    )
+
+
+def _quantized_matmul(shapes: Shapes, rows: int) -> Operator:
+    weight = _quantized_weight(shapes, shapes.intermediate, shapes.hidden, seed=2)
+    return Operator(
+        _quantized_product,
+        _dequantized_product,
+        (_normal(shapes, rows, shapes.hidden, seed=1), *weight),
+        flops=2 * rows * shapes.intermediate * shapes.hidden,
+    )
+
+
+def _gather_qmm(shapes: Shapes) -> Operator:
+    """Decoding a batch in which each expert is chosen once, so that each weight is read once."""
+    experts, outputs, inputs = shapes.experts
+    weights = [_quantized_weight(shapes, outputs, inputs, seed=2 + expert) for expert in range(experts)]
+    chosen = mx.random.permutation(experts, key=mx.random.key(0)).reshape(-1, ACTIVE_EXPERTS)
+
+    def apply(
+        x: mx.array, chosen: mx.array, packed: mx.array, scales: mx.array, biases: mx.array
+    ) -> mx.array:
+        return mx.gather_qmm(x, packed, scales, biases, rhs_indices=chosen, group_size=GROUP_SIZE, bits=BITS)
+
+    def reference(x: mx.array, chosen: mx.array, *weight: mx.array) -> mx.array:
+        products = [
+            _dequantized_product(x[slot // ACTIVE_EXPERTS, 0], *(part[expert] for part in weight))
+            for slot, expert in enumerate(chosen.flatten())
+        ]
+        return mx.stack(products).reshape(*chosen.shape, 1, outputs)
+
+    x = _normal(shapes, len(chosen), 1, 1, inputs, seed=1)
+    stacked = (mx.stack(list(parts)) for parts in zip(*weights, strict=True))
+    return Operator(apply, reference, (x, chosen, *stacked), flops=2 * experts * outputs * inputs)
+
+
+def _rms_norm(shapes: Shapes) -> Operator:
+    x = _normal(shapes, shapes.prompt, shapes.hidden, seed=1, scale=3.0)
+    return Operator(
+        lambda x, weight: mx.fast.rms_norm(x, weight, _EPSILON),
+        lambda x, weight: weight * x / mx.sqrt((x * x).mean(axis=-1, keepdims=True) + _EPSILON),
+        (x, _normal(shapes, shapes.hidden, seed=2)),
+        flops=4 * x.size,  # a square, a sum and two products
+    )
+
+
+def _rope(shapes: Shapes) -> Operator:
+    size = shapes.head_size
+
+    def reference(x: mx.array) -> mx.array:
+        angles = mx.arange(shapes.prompt)[:, None] * _ROPE_BASE ** (-mx.arange(0, size, 2) / size)
+        first, second = mx.split(x, 2, axis=-1)
+        cos, sin = mx.cos(angles), mx.sin(angles)
+        return mx.concatenate([first * cos - second * sin, first * sin + second * cos], axis=-1)
+
+    x = _normal(shapes, 1, shapes.heads, shapes.prompt, size, seed=1)
+    return Operator(
+        lambda x: mx.fast.rope(x, size, traditional=False, base=_ROPE_BASE, scale=1.0, offset=0),
+        reference,
+        (x,),
+        flops=3 * x.size,  # two products and a sum; the angles are not counted
+    )
+
+
+def _convolution(shapes: Shapes) -> Operator:
+    """The second layer of Whisper's encoder."""
+    (frames, channels), width, stride = shapes.audio, 3, 2
+
+    def reference(x: mx.array, weight: mx.array) -> mx.array:
+        padded = mx.pad(x, [(0, 0), (1, 1), (0, 0)])
+        taps = [padded[:, tap : tap + frames : stride] @ weight[:, tap].T for tap in range(width)]
+        return mx.stack(taps).sum(axis=0)
+
+    weight = _weight(shapes, channels, width * channels, seed=2).reshape(channels, width, channels)
+    return Operator(
+        lambda x, weight: mx.conv1d(x, weight, stride=stride, padding=1),
+        reference,
+        (_normal(shapes, 1, frames, channels, seed=1), weight),
+        flops=2 * (frames // stride) * weight.size,
+        layered_on=(),
+    )
+
+
+def _quantized_chain(shapes: Shapes) -> Operator:
+    """Small layers that each wait for the one before, so that the cost of a launch shows."""
+
+    def through(product: Callable[..., mx.array], x: mx.array, *parts: mx.array) -> mx.array:
+        for start in range(0, len(parts), 3):
+            x = product(x, *parts[start : start + 3])
+        return x
+
+    size = shapes.small_hidden
+    x = _normal(shapes, 1, size, seed=1)
+    weights = [_quantized_weight(shapes, size, size, seed=2 + layer) for layer in range(CHAIN_LAYERS)]
+    return Operator(
+        functools.partial(through, _quantized_product),
+        functools.partial(through, _dequantized_product),
+        (x, *itertools.chain(*weights)),
+        flops=2 * CHAIN_LAYERS * size * size,
+        extra_bytes=2 * (CHAIN_LAYERS - 1) * x.nbytes,
+        layered_on=(),
+    )
+
+
+# The names are ids in stored histories: never rename one.
+OPERATORS: dict[str, Callable[[Shapes], Operator]] = {
+    "attention-prefill": lambda shapes: _attention(shapes, shapes.prompt, shapes.prompt),
+    "attention-long": lambda shapes: _attention(shapes, 1, shapes.long_context),
+    "attention-strided": lambda shapes: _attention(shapes, 1, shapes.context, spare=CACHE_STEP),
+    "matvec": _matvec,
+    "qmm-1": lambda shapes: _quantized_matmul(shapes, 1),
+    "qmm-8": lambda shapes: _quantized_matmul(shapes, 8),
+    "qmm-512": lambda shapes: replace(_quantized_matmul(shapes, 512), layered_on=()),
+    "gather_qmm": _gather_qmm,
+    "rms_norm": _rms_norm,
+    "rope": _rope,
+    "conv1d": _convolution,
+    "qmm-chain": _quantized_chain,
+}
