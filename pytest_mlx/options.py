@@ -22,6 +22,7 @@ DEFAULT_AGAINST_SECONDS = 120.0
 
 _SWITCHES = {
     "bench": "Run the built-in suite, time mlx_benchmark tests, and judge both against profile and history.",
+    "count-only": "With --mlx-bench: judge work and memory, and time nothing.",
     "save": "Add this run to the history.",
     "operators": "Add attention, quantized matmul and other operators of real models to the built-in suite.",
     "isolate": "Seed MLX, NumPy and random before each test; restore MLX's device, streams and limits after.",
@@ -50,6 +51,7 @@ _ENVIRONMENT = {"device": "PYTEST_MLX_DEVICE", "simulate": "PYTEST_MLX_SIMULATE"
 # Not a dataclass: this module loads in every pytest run, and a NamedTuple is quicker to define.
 class Options(NamedTuple):
     bench: bool
+    count_only: bool
     save: bool
     operators: bool
     isolate: bool
@@ -131,6 +133,7 @@ def _parse(config: pytest.Config) -> Options:
     against_seconds = read("against-time", values.parse_number)
     return Options(
         bench=switches["bench"],
+        count_only=switches["count-only"] and switches["bench"],
         save=switches["save"],
         operators=switches["operators"],
         isolate=switches["isolate"],

@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Protocol
 
 from pytest_mlx.analysis.baseline import Baseline
@@ -22,7 +23,7 @@ class Measured(Protocol):
     """A new timing, or a stored result."""
 
     @property
-    def seconds(self) -> float: ...
+    def seconds(self) -> float | None: ...
     @property
     def samples(self) -> Sequence[float]: ...
     @property
@@ -31,7 +32,8 @@ class Measured(Protocol):
 
 def judge(now: Measured, run: Run, baseline: Baseline, tolerance: float) -> Verdict:
     """Compare the fastest round with those of the baseline's runs."""
-    if not baseline.runs:
+    baseline = replace(baseline, runs=tuple(past for past in baseline.runs if past.result.seconds))
+    if not baseline.runs or now.seconds is None:
         memory = classify_memory(now.peak_memory_bytes, None, tolerance)
         return Verdict(
             None, memory, acceptances=baseline.acceptances, accepted_reason=baseline.accepted_reason
@@ -88,16 +90,17 @@ def judge(now: Measured, run: Run, baseline: Baseline, tolerance: float) -> Verd
 
 def fastest_seconds(measured: Measured) -> float:
     """Noise only ever adds time, so the fastest round varies least between runs."""
-    return measured.seconds * (min(measured.samples) / statistics.median(measured.samples))
+    return _median_seconds(measured) * (min(measured.samples) / statistics.median(measured.samples))
 
 
 def _median_seconds(measured: Measured) -> float:
+    assert measured.seconds is not None
     return measured.seconds
 
 
 def _scatter(measured: Measured) -> float:
     """Return how far nine in ten rounds were from the fastest, as a logarithm."""
-    ordered = sorted(measured.samples or [measured.seconds])
+    ordered = sorted(measured.samples or [_median_seconds(measured)])
     return math.log(ordered[int(0.9 * (len(ordered) - 1))] / ordered[0])
 
 

@@ -37,7 +37,8 @@ def build_trends(oldest_first: Iterable[Run]) -> list[Trend]:
     for run in oldest_first:
         machine = machine_key(run.hardware)
         for result in () if run.hardware.simulated else run.results:
-            series.setdefault((machine, result.id, result.device), []).append(Past(result, run))
+            if result.seconds is not None:
+                series.setdefault((machine, result.id, result.device), []).append(Past(result, run))
     return [
         Trend(machine, points[-1].run.hardware, result_id, device, tuple(points), _levels(points))
         for (machine, result_id, device), points in series.items()
@@ -46,6 +47,7 @@ def build_trends(oldest_first: Iterable[Run]) -> list[Trend]:
 
 def _levels(points: Sequence[Past]) -> tuple[Level, ...]:
     starts: list[int] = []
+    times = [point.result.seconds for point in points if point.result.seconds is not None]
     workloads = itertools.pairwise(point.result.workload for point in points)
     restarts = [index for index, pair in enumerate(workloads, 1) if not same_workload(*pair)]
     for offset, stop in itertools.pairwise([0, *restarts, len(points)]):
@@ -53,10 +55,10 @@ def _levels(points: Sequence[Past]) -> tuple[Level, ...]:
         confirmed = results[-1].verdict in ("slower", "faster") or (
             results[-1].verdict == "new" and bool(results[-1].acceptances)
         )
-        starts += [offset + step for step in (0, *find_steps([one.seconds for one in results], confirmed))]
+        starts += [offset + step for step in (0, *find_steps(times[offset:stop], confirmed))]
     levels = []
     for start, stop in itertools.pairwise([*starts, len(points)]):
-        seconds = [point.result.seconds for point in points[start:stop]]
+        seconds = times[start:stop]
         noise = min(0.99, -math.expm1(-2 * noise_of(seconds)))
         levels.append(Level(start, stop, statistics.median(seconds), noise))
     return tuple(levels)

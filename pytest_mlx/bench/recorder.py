@@ -137,7 +137,8 @@ class Recorder:
     def _keep(self, result: Result, benchmark: Any) -> None:
         self._results.pop(result.id, None)  # a plugin that reruns a test gives it a second result
         self._results[result.id] = result
-        if result.outcome == "passed" or result.failure:
+        has_call_times = result.seconds is not None and not result.rate_of
+        if has_call_times and (result.outcome == "passed" or result.failure):
             pytest_benchmark.hand_over(benchmark, result)
         if self._writing:
             so_far = replace(self.run, results=self.results)

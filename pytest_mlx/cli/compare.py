@@ -137,9 +137,14 @@ def _is_same_run(stored: StoredRun, new: Run) -> bool:
     return (
         bool(shared)
         and apart <= timedelta(minutes=30 * imported)
-        and all(isinstance(raw.get("seconds"), int | float) for raw, _ in shared)
-        and all(math.isclose(raw["seconds"], one.seconds) for raw, one in shared)
+        and all(_same_time(raw.get("seconds"), one.seconds) for raw, one in shared)
     )
+
+
+def _same_time(stored: object, seconds: float | None) -> bool:
+    if isinstance(stored, int | float) and seconds is not None:
+        return math.isclose(stored, seconds)
+    return stored is None and seconds is None
 
 
 def _machine_differences(old: Run, new: Run) -> list[str]:
@@ -175,7 +180,7 @@ def _print(new: Run, verdicts: dict[str, Verdict], earlier_ids: set[str]) -> Non
         verdict, details = verdicts[result.id], []
         print(f"{verdict.time:<13}{one_line(result.id)}")
         if change := changes.get(result.id):
-            times = verdict_text.describe_times(change, result.seconds)
+            times = verdict_text.describe_times(change, result)
             details.append(f"{times}, {verdict_text.describe_interval(change)}")
         elif verdict.accepted_reason:
             details.append(f"accepted: {verdict.accepted_reason}")

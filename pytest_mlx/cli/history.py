@@ -9,7 +9,7 @@ from pathlib import Path
 from pytest_mlx.analysis.trends import Trend, build_trends
 from pytest_mlx.cli.folders import default_history
 from pytest_mlx.machine.description import machine_label
-from pytest_mlx.report.formatting import duration, one_line, rate, signed_percent
+from pytest_mlx.report.formatting import duration, one_line, rate, signed_percent, time_per_call
 from pytest_mlx.report.verdict_text import describe_step
 from pytest_mlx.results.records import same_workload
 from pytest_mlx.results.sources import load_for_trends
@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _print_trend(trend: Trend) -> None:
     latest, count = trend.points[-1].result, len(trend.points)
-    figures = ", ".join(filter(None, [duration(latest.seconds), rate(latest), latest.verdict]))
+    figures = ", ".join(filter(None, [time_per_call(latest), rate(latest), latest.verdict]))
     print(f"  {one_line(trend.id)}" + (f" ({trend.device})" if trend.device else ""))
     print(f"    {_sparkline(trend)}  {count} run{'s' * (count != 1)}; last {one_line(figures)}")
     for before, level in itertools.pairwise(trend.levels):
@@ -72,7 +72,7 @@ def _print_trend(trend: Trend) -> None:
 
 
 def _sparkline(trend: Trend) -> str:
-    seconds = [point.result.seconds for point in trend.points]
+    seconds = [point.result.seconds for point in trend.points if point.result.seconds]
     width = min(_SPARK_WIDTH, len(seconds))
     edges = [index * len(seconds) // width for index in range(width + 1)]
     medians = [statistics.median(seconds[start:stop]) for start, stop in itertools.pairwise(edges)]

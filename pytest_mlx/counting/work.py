@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+FIGURES = ("operations", "flops", "bytes")  # "operations" covers the waits too
+
 
 class OperationWork(NamedTuple):
     """The total of all the operations of one name. A tuple, which takes little room in a stored run."""
@@ -26,3 +28,9 @@ class Work:
     complete: bool = True
     missing: tuple[str, ...] = ()
     repeatable: bool | None = None  # whether a second call gave the same count; None if there was none
+    unknown: frozenset[str] = frozenset()  # the FIGURES that are not fully counted
+
+    def knows(self, figure: str) -> bool:
+        """Return whether "operations", "flops" or "bytes" is fully counted."""
+        # An incomplete count from an earlier release does not say which figures it lacks.
+        return figure not in self.unknown if self.unknown else self.complete

@@ -10,6 +10,7 @@ from decimal import Decimal
 
 from pytest_mlx.analysis.work import is_steady
 from pytest_mlx.machine.description import describe
+from pytest_mlx.report.formatting import per_second
 from pytest_mlx.results.records import Result, Run
 
 BENCHER_MAX_NAME_BYTES = 1024
@@ -35,13 +36,15 @@ def github_action_benchmark(run: Run, results: Iterable[Result], metric: str) ->
     """A file has one direction: "time" is customSmallerIsBetter, "rate" is customBiggerIsBetter."""
     entries = []
     for result in results:
-        figures = _rates(result) if metric == "rate" else {"ns": result.seconds * _NANOSECONDS}
+        figures = _rates(result) if metric == "rate" else _time(result)
         if figures:
             unit, value = next(iter(figures.items()))
             spread = {} if result.spread is None else {"range": f"± {value * result.spread:.3g}"}
             entries.append(
                 {"name": result.id, "unit": unit, "value": value, **spread, "extra": describe(run.hardware)}
             )
+    if not entries and metric == "time":
+        raise ValueError("no result has a time: export --format=bencher or csv for counts and memory")
     if not entries:
         raise ValueError("no result has a rate: declare bytes, flops or tokens, or export --metric=time")
     return _json(entries)
@@ -50,19 +53,20 @@ def github_action_benchmark(run: Run, results: Iterable[Result], metric: str) ->
 def bencher(results: Iterable[Result]) -> str:
     benchmarks = {}
     for result in results:
-        latency = {"value": result.seconds * _NANOSECONDS}
-        if result.spread is not None:
+        latency = {"value": time["ns"]} if (time := _time(result)) else {}
+        if latency and result.spread is not None:
             latency["lower_value"] = latency["value"] * max(0, 1 - result.spread)
             latency["upper_value"] = latency["value"] * (1 + result.spread)
         others = {
             "bandwidth": result.bandwidth_gbs,
             "gflops": result.gflops,
             "tokens-per-second": result.tokens_per_second,
+            "items-per-second": result.items_per_second,
             "peak-memory": result.peak_memory_bytes,
             **{f"work-{name}": count for name, count in _counts(result).items()},
         }
         measures = {name: {"value": value} for name, value in others.items() if value is not None}
-        benchmarks[_bencher_name(result.id)] = {"latency": latency, **measures}
+        benchmarks[_bencher_name(result.id)] = ({"latency": latency} if latency else {}) | measures
     return _json(benchmarks)
 
 
@@ -113,8 +117,14 @@ def _counts(result: Result) -> dict[str, int | None]:
     return {name: getattr(result.work, name) if steady else None for name in _COUNTS}
 
 
+def _time(result: Result) -> dict[str, float]:
+    return {} if result.seconds is None or result.rate_of else {"ns": result.seconds * _NANOSECONDS}
+
+
 def _rates(result: Result) -> dict[str, float]:
     rates = {"tokens/s": result.tokens_per_second, "GB/s": result.bandwidth_gbs, "GFLOP/s": result.gflops}
+    if result.items_per_second:
+        return {per_second(result): result.items_per_second}
     # Not by what bounds the work, which may differ from run to run: a series must keep its unit.
     return {unit: rate for unit, rate in rates.items() if rate is not None}
 

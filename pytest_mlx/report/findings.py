@@ -164,7 +164,7 @@ def differences(run: Run) -> list[str]:
 
 def _cells(result: Result) -> dict[str, str]:
     return {
-        "Time": formatting.duration(result.seconds),
+        "Time": formatting.time_per_call(result),
         "Rate": formatting.rate(result),
         "Of peak": "" if result.efficiency is None else formatting.percent(result.efficiency),
         "Time change": verdict_text.describe_interval(result.change) if result.change else "",
@@ -204,7 +204,7 @@ def _title(result: Result) -> str:
 def _explanation(result: Result) -> str:
     parts = []
     if result.verdict == "slower" and (change := result.change):
-        times = verdict_text.describe_times(change, result.seconds)
+        times = verdict_text.describe_times(change, result)
         parts += [f"{times}, {verdict_text.describe_interval(change)}", *change.versions, *change.conditions]
     if result.memory_verdict == "larger" and result.peak_memory_bytes:
         before = formatting.size(result.baseline_memory_bytes or 0)

@@ -28,6 +28,16 @@ def duration(seconds: float) -> str:
     return f"{significant(seconds / scale)} {unit}"
 
 
+def time_per_call(result: Result) -> str:
+    """Empty for a benchmark that was only counted, and for a rate, which is no call's time."""
+    return "" if result.seconds is None or result.rate_of else duration(result.seconds)
+
+
+def per_second(result: Result) -> str:
+    """Return the unit of its items' rate, like "images/s"."""
+    return f"{one_line(result.unit or '')}/s"
+
+
 def size(size_bytes: float) -> str:
     for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if size_bytes >= scale:
@@ -51,6 +61,8 @@ class Rate(NamedTuple):
 
 def rates(result: Result) -> list[Rate]:
     """Every rate that applies, the most telling first."""
+    if result.seconds is None:
+        return []
     moved, flops = (one or 0 for one in estimates(result))
     bandwidth = Rate(moved / result.seconds / 1e9, "GB/s", estimated=True)
     compute = Rate(flops / result.seconds / 1e9, "GFLOP/s", estimated=True)
@@ -62,7 +74,8 @@ def declared_rates(result: Result) -> list[Rate]:
     tokens = Rate(result.tokens_per_second or 0, "tokens/s")
     bandwidth, compute = Rate(result.bandwidth_gbs or 0, "GB/s"), Rate(result.gflops or 0, "GFLOP/s")
     ordered = (tokens, compute, bandwidth) if result.bound == "compute" else (tokens, bandwidth, compute)
-    return [one for one in ordered if one.value]
+    items = Rate(result.items_per_second or 0, per_second(result))
+    return [rate for rate in (items, *ordered) if rate.value]
 
 
 def rate(result: Result) -> str:

@@ -40,14 +40,14 @@ class Sweep:
     def figures(self, time: str = "Time", ratio: str = "Ratio") -> dict[str, list[str]]:
         """Times in one unit, each over the shortest of them, and rates in one unit."""
         # A test that failed its own assertions may be fast because it is wrong.
-        shortest = min(
-            one.seconds for one in list(filter(findings.is_credible, self.results)) or self.results
-        )
-        unit, scale = time_unit(shortest)
-        columns = {
-            f"{time} ({unit})": [significant(one.seconds / scale) for one in self.results],
-            ratio: [f"{significant(one.seconds / shortest)}x" for one in self.results],
-        }
+        credible = list(filter(findings.is_credible, self.results)) or self.results
+        columns = {}
+        if shortest := min((one.seconds for one in credible if one.seconds), default=None):
+            unit, scale = time_unit(shortest)
+            times = [one.seconds for one in self.results]
+            if not all(one.rate_of for one in self.results):
+                columns[f"{time} ({unit})"] = [significant(one / scale) if one else "" for one in times]
+            columns[ratio] = [f"{significant(one / shortest)}x" if one else "" for one in times]
         if rate_unit := self.rate_unit():
             found = [rate_in(rate_unit, one) for one in self.results]
             columns[rate_unit] = [rate.number() if rate else "" for rate in found]

@@ -18,6 +18,7 @@ from pytest_mlx.report.formatting import (
     rate,
     rates,
     size,
+    time_per_call,
     with_precision,
 )
 from pytest_mlx.report.sweeps import split_sweeps
@@ -102,7 +103,7 @@ def _names(results: Sequence[Result]) -> list[str]:
 
 
 def _time_and_rate(results: Sequence[Result]) -> Columns:
-    return {"median": [duration(one.seconds) for one in results], "rate": list(map(rate, results))}
+    return {"median": list(map(time_per_call, results)), "rate": list(map(rate, results))}
 
 
 def _table(results: Sequence[Result], names: Columns, figures: Columns, width: int | None) -> list[str]:
@@ -164,7 +165,7 @@ def _details(result: Result) -> Iterator[str]:
         if result.first_call_seconds and result.warmup_seconds:
             yield f"first call {duration(result.first_call_seconds)}"
             yield f"warm-up {duration(result.warmup_seconds)}"
-        if result.dispatch_seconds and result.dispatch_seconds > result.seconds / 20:
+        if result.seconds and result.dispatch_seconds and result.dispatch_seconds > result.seconds / 20:
             yield f"dispatch alone takes {duration(result.dispatch_seconds)}"
 
 

@@ -6,8 +6,16 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from pytest_mlx.analysis.differences import Difference, condition_differences, version_differences
 from pytest_mlx.analysis.verdicts import Interval, TimeChange
-from pytest_mlx.report.formatting import duration, percent, signed_percent, significant, size
-from pytest_mlx.results.records import Against, Change, Past, same_workload, typeable
+from pytest_mlx.report.formatting import (
+    Rate,
+    duration,
+    per_second,
+    percent,
+    signed_percent,
+    significant,
+    size,
+)
+from pytest_mlx.results.records import Against, Change, Past, Result, same_workload, typeable
 
 
 def to_change(change: TimeChange) -> Change:
@@ -40,9 +48,14 @@ def describe_interval(change: Change | Interval) -> str:
     )
 
 
-def describe_times(change: Change, median_seconds: float) -> str:
-    """Like "1.00 ms -> 1.12 ms": the two times of which the change is the ratio."""
-    times = f"{duration(change.baseline_seconds)} -> {duration(change.seconds or median_seconds)}"
+def describe_times(change: Change, result: Result) -> str:
+    """Like "1.00 ms -> 1.12 ms": the two times of which the change is the ratio, or the two rates."""
+    before = change.baseline_seconds
+    after = change.seconds or result.seconds or before * (1 + change.estimate)
+    times = " -> ".join(
+        str(Rate(1 / seconds, per_second(result))) if result.rate_of else duration(seconds)
+        for seconds in (before, after)
+    )
     return f"fastest round {times}" if change.statistic == "fastest" else times
 
 

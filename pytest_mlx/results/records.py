@@ -11,7 +11,8 @@ from pytest_mlx.hardware import HardwareInfo
 FORMAT = 1
 # How benchmarks are measured. Raise it when times, peaks or counts of unchanged code may move.
 # 1: control workloads between rounds, large inputs moved about, and peaks that counted MLX running ahead.
-METHOD = 2
+# 2: peak memory alone, and sorting counted as a copy.
+METHOD = 3
 EVERYTHING = "*"  # among an acceptance's ids
 IN_FULL = " in full"  # ends the name of a fact about a workload that method 1 did not record
 IMPOSSIBLE_SHARE = 1.05  # an efficiency above this is a measuring error
@@ -58,10 +59,14 @@ class Against:
 
 @dataclass(frozen=True)
 class Result:
-    """One benchmark in one run. A figure that does not apply is None."""
+    """One benchmark in one run. A figure that does not apply is None.
+
+    A rate that the function measures itself is a result too, with `rate_of` set. Its `seconds` and `samples`
+    are the inverse of the rate, so that it is judged like any time. It has no work or memory of its own.
+    """
 
     id: str
-    seconds: float  # the median per call
+    seconds: float | None  # the median per call; None if the benchmark was only counted
     device: str | None = None  # "gpu" or "cpu"
     outcome: str = "passed"  # or "failed", "xfailed"
     # Built in: "bandwidth", "sweep", "dispatch", "matmul", "quantized" or "operator". None for a user's test.
@@ -73,6 +78,7 @@ class Result:
     test: str | None = None  # the id without its parameters, if it has any
     parameters: dict[str, str] = field(default_factory=dict, hash=False)  # as short text, like "float16"
     group: str | None = None  # from pytest-benchmark's marker
+    rate_of: str | None = None  # for a rate `TEST::name`, the id of the benchmark whose calls gave it
 
     samples: tuple[float, ...] = ()  # seconds per call, one a round
     rounds: int | None = None
@@ -82,13 +88,16 @@ class Result:
     warmup_seconds: float | None = None
     dispatch_seconds: float | None = None  # what an almost empty call costs on this device
 
-    bytes: int | None = None  # this and the next two are per call
+    bytes: int | None = None  # this and the next three are per call
     flops: int | None = None
     tokens: int | None = None
+    items: int | None = None
+    unit: str | None = None  # what the items are, like "images"
     array_bytes: int | None = None  # the size of each array of a built-in kernel
     bandwidth_gbs: float | None = None
     gflops: float | None = None
     tokens_per_second: float | None = None
+    items_per_second: float | None = None
     peak_bandwidth_gbs: float | None = None
     efficiency: float | None = None  # of peak_bandwidth_gbs
     ceiling_bandwidth_gbs: float | None = None  # the ceilings are measured, in the same run
@@ -97,7 +106,10 @@ class Result:
     bound: str | None = None  # "memory", "compute" or "dispatch"
     tf32: bool | None = None  # whether this float32 matmul, or the one behind ceiling_gflops, ran as TF32
 
-    peak_memory_bytes: int | None = None
+    peak_memory_bytes: int | None = None  # the rise during a call
+    input_memory_bytes: int | None = None  # the arrays that a call is given, weights included
+    retained_memory_bytes: int | None = None  # still in use after a call, while its output lives
+    cache_memory_bytes: int | None = None  # MLX's buffer cache after a call that began with it empty
     peak_memory_wander: float | None = None  # method 1 only
     leak_bytes_per_call: int | None = None
 
@@ -112,7 +124,8 @@ class Result:
     change: Change | None = None
     against: Against | None = None  # set if the verdicts come from a paired run, not from the history
     memory_verdict: str | None = None  # "new", "same", "smaller" or "larger"
-    baseline_memory_bytes: int | None = None
+    baseline_memory_bytes: int | None = None  # the baseline's peak
+    memory_reason: str | None = None  # which figures grew or shrank
     work: Work | None = None
     work_verdict: str | None = None  # "new", "same", "less" or "more"
     work_change: float | None = None  # in estimated cost: 0.1 is 10% more

@@ -72,8 +72,10 @@ def decode_result(path: Path, raw: object) -> Result:
         result = decode(Result, raw)
     except ValueError as error:
         raise BadFileError(path, f'is damaged: "results": {error}') from None
-    times = [result.seconds, *result.samples, *([result.anchor.seconds] if result.anchor else [])]
-    if not _SECONDS[0] < min(times) <= max(times) < _SECONDS[1]:
+    if isinstance(raw, dict) and "seconds" not in raw:  # an untimed result has null
+        raise BadFileError(path, 'is damaged: "results": "seconds" is missing')
+    times = [result.seconds, *result.samples, result.anchor.seconds if result.anchor else None]
+    if not all(time is None or _SECONDS[0] < time < _SECONDS[1] for time in times):
         raise BadFileError(
             path, f"is damaged: {result.id!r:.80} has a time that is zero, negative or out of range"
         )

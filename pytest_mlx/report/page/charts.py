@@ -67,7 +67,7 @@ def _roofline(results: list[Result], best: Result | None) -> dict[str, Any]:
 def _point(result: Result) -> dict[str, Any] | None:
     counted_bytes, counted_flops = estimates(result)
     moved, flops = result.bytes or counted_bytes, result.flops or counted_flops
-    if not (moved and flops):
+    if not (moved and flops and result.seconds):
         return None
     return {
         "id": result.id,
@@ -80,15 +80,16 @@ def _point(result: Result) -> dict[str, Any] | None:
 
 
 def _scaling(sweep: Sweep) -> dict[str, Any] | None:
-    if (scaling := sweep.scaling()) is None:
+    shortest = min((one.seconds for one in sweep.results if one.seconds), default=None)
+    if shortest is None or (scaling := sweep.scaling()) is None:
         return None
-    unit, scale = formatting.time_unit(min(one.seconds for one in sweep.results))
+    unit, scale = formatting.time_unit(shortest)
     rate_unit = sweep.rate_unit() or ""
     lines = []
     for line in scaling.lines:
         x, labels, results = zip(*line.points, strict=True)
         rates = [rate.value if (rate := rate_in(rate_unit, one)) else None for one in results]
-        times = [one.seconds / scale for one in results]
+        times = [one.seconds and one.seconds / scale for one in results]
         lines.append({"name": line.name, "x": x, "labels": labels, "figures": {"time": times, "rate": rates}})
     estimated = any(rate.estimated for one in sweep.results if (rate := rate_in(rate_unit, one)))
     units = {"time": f"{unit.replace('u', 'µ')} per call", "rate": rate_unit + " (estimated)" * estimated}
