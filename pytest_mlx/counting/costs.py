@@ -8,6 +8,9 @@ import mlx.core as mx
 
 from pytest_mlx.counting.layout import RESHAPES, Operand
 
+# Stored with each count. Raise it when a change here or in layout.py gives the same graph other figures.
+RULES_VERSION = 2
+
 
 class Call(NamedTuple):
     inputs: list[Operand]
@@ -99,6 +102,34 @@ def _hadamard(call: Call) -> int:
     return round(call.size * math.log2(max(1, call.outputs[0].shape[-1])))
 
 
+def _halvings(length: int) -> int:
+    return max(0, length - 1).bit_length()
+
+
+def _sorted_flops(call: Call) -> int:
+    """A merge sort makes log2(n) passes over a row of n, and each compares every element once."""
+    return call.size * _halvings(call.inputs[0].shape[call.arguments[-1]])
+
+
+def _sorted_bytes(with_indices: bool) -> Callable[[Call], int]:
+    """Each pass reads and writes every element, and the index that travels with it."""
+
+    def moved(call: Call) -> int:
+        element = call.inputs[0].dtype.size + (call.outputs[0].dtype.size if with_indices else 0)
+        return max(2 * element * _sorted_flops(call), _all_operands(call))
+
+    return moved
+
+
+def _searched_flops(call: Call) -> int:
+    """A binary search reads and compares log2(n) elements for each value."""
+    return call.size * _halvings(call.inputs[0].size + 1)
+
+
+def _searched_bytes(call: Call) -> int:
+    return _searched_flops(call) * call.inputs[0].dtype.size + call.inputs[1].nbytes + call.written
+
+
 class Rule(NamedTuple):
     flops: Callable[[Call], int] = _per_output(0)
     bytes: Callable[[Call], int] = _all_operands
@@ -109,14 +140,18 @@ _ARITHMETIC = """
     Abs Add ArcCos ArcCosh ArcSin ArcSinh ArcTan ArcTan2 ArcTanh BitwiseAnd BitwiseInvert BitwiseOr BitwiseXor
     Ceil Conjugate Cos Cosh Divide DivMod Equal Erf ErfInv Exp Expm1 Floor FloorDivide Greater GreaterEqual
     LeftShift Less LessEqual Log Log10 Log1p Log2 LogAddExp LogicalAnd LogicalNot LogicalOr Maximum Minimum
-    Multiply NaNEqual Negative NotEqual Power Remainder RightShift Round Rsqrt Sigmoid Sign Sin Sinh Sqrt
-    Square Subtract Tan Tanh
+    Multiply NaNEqual Negative NotEqual Power Remainder RightShift Round Rsqrt Sigmoid Sign SignBit Sin Sinh
+    Sqrt Square Subtract Tan Tanh
 """
 _CONVERSIONS = "AsType Full Imag Real Select ToFP8 FromFP8"
 _TABLE = {
     _ARITHMETIC: Rule(_per_output(1)),
     _CONVERSIONS: Rule(),
-    "Arange RandomBits Concatenate Pad Sort ArgSort Partition ArgPartition SearchSorted": Rule(),
+    "Arange RandomBits Concatenate Pad": Rule(),
+    # On a GPU, MLX partitions by sorting, and a count made on a CPU must gate those too.
+    "Sort Partition": Rule(_sorted_flops, _sorted_bytes(with_indices=False)),
+    "ArgSort ArgPartition": Rule(_sorted_flops, _sorted_bytes(with_indices=True)),
+    "SearchSorted": Rule(_searched_flops, _searched_bytes),
     "Broadcast Transpose Slice Split AsStrided View Depends Contiguous": Rule(bytes=_unless_a_view),
     " ".join(RESHAPES): Rule(bytes=_unless_a_view),
     "Gather GatherAxis DynamicSlice": Rule(bytes=_taken),

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import mlx.core as mx
 
-from pytest_mlx.counting.costs import RULES, Call, Rule
+from pytest_mlx.counting.costs import RULES, RULES_VERSION, Call, Rule
 from pytest_mlx.counting.graph import Graph, Node, UnreadableError
 from pytest_mlx.counting.layout import Operand, operands
 from pytest_mlx.counting.matching import MismatchError, match
@@ -89,6 +89,7 @@ class _Totals:
             waits=waits,
             dtypes=frozenset(dtype for one in self.dtypes.values() for dtype in one),
             by_operation=by_operation,
+            rules=RULES_VERSION,
             complete=not self.missing,
             missing=tuple(sorted(set(self.missing))),
         )

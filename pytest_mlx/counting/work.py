@@ -29,6 +29,8 @@ class Work:
     missing: tuple[str, ...] = ()
     repeatable: bool | None = None  # whether a second call gave the same count; None if there was none
     unknown: frozenset[str] = frozenset()  # the FIGURES that are not fully counted
+    # The version of the cost rules, costs.RULES_VERSION. Counts under different rules cannot be compared.
+    rules: int = field(default=1, compare=False)
 
     def knows(self, figure: str) -> bool:
         """Return whether "operations", "flops" or "bytes" is fully counted."""

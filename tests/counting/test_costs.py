@@ -1,5 +1,6 @@
 """Counts against arithmetic."""
 
+import hashlib
 import math
 import re
 from pathlib import Path
@@ -9,8 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_mlx.counting.costs import RULES
+from pytest_mlx.counting.costs import RULES, RULES_VERSION, Call
 from pytest_mlx.counting.count import count_work
+from pytest_mlx.counting.layout import Operand
 from pytest_mlx.hardware import detect_hardware
 from pytest_mlx.measure import bandwidth, compute
 from pytest_mlx.measure.device import Target, default_device_name
@@ -39,6 +41,9 @@ def test_equal_operations_count_as_often_as_they_run():
         (lambda x, w: mx.conv_transpose1d(x, w, stride=2), [(1, 10, 4), (6, 2, 4)], 2 * 10 * 4 * 6 * 2),
         (lambda x: x.sum(axis=0), [(4, 8)], 32),
         (lambda x: mx.fft.fft(x.astype(mx.complex64)), [(4, 8)], 5 * 32 * 3),
+        (mx.sort, [(4, 8)], 32 * 3),
+        (lambda x: mx.argsort(x, axis=0), [(5, 8)], 40 * 3),
+        (lambda x: mx.topk(x, 2), [(4, 16)], 64 * 4),
         (lambda x: x.astype(mx.int32) + 1, [(4, 8)], 0),
     ],
 )
@@ -76,6 +81,9 @@ def test_a_gathered_product_reads_only_the_chosen_experts():
         (lambda a: mx.take(a, mx.array([3, 4]), axis=0), 2 * 64 + 2),
         (lambda a: a.__setitem__(3, a[4:5] * 2), 4 * 32),
         (lambda a: a.at[3].add(1), 2 * 2048 + 32),
+        (mx.sort, 5 * 2 * 2048),
+        (lambda a: mx.argpartition(a, 3, axis=0), 6 * 4 * 2048),
+        (lambda a: mx.sort(a[..., None]), 2 * 2048),
     ],
 )
 def test_bytes(fn, elements):
@@ -129,5 +137,32 @@ def test_each_rule_names_an_operation_of_mlx():
     headers = "".join(path.read_text() for path in Path(mx.__file__).parent.glob("include/mlx/*primitives.h"))
     if not headers:
         pytest.skip("this build of MLX has no headers")
-    newer = {"CrossEntropy", "CrossEntropyVJP", "FloorDivide", "SearchSorted", "ToFP8", "FromFP8"}
+    newer = {"CrossEntropy", "CrossEntropyVJP", "FloorDivide", "SearchSorted", "SignBit", "ToFP8", "FromFP8"}
     assert set(RULES) - set(re.findall(r"\w+", headers)) <= newer
+
+
+def test_inverting_a_permutation_costs_more_by_sorting_than_by_scattering():
+    order = mx.argsort(mx.random.uniform(shape=(1, 32_000)))
+    places = mx.arange(32_000, dtype=order.dtype)[None]
+    scattered = count_work(lambda: mx.put_along_axis(mx.zeros_like(order), order, places, axis=-1))
+    assert count_work(mx.argsort, order).bytes > 5 * scattered.bytes
+
+
+@pytest.mark.skipif(not hasattr(mx, "searchsorted"), reason="MLX has no searchsorted")
+def test_a_search_reads_a_few_elements_for_each_value():
+    work = count_work(mx.searchsorted, ones(1023), ones(6))
+    assert (work.flops, work.bytes) == (6 * 10, 4 * 6 * (10 + 2))
+
+
+def test_changed_rules_have_a_new_version():
+    operands = [Operand((2, 3, 5 + place, 64), mx.float16, (1, 1, 1, 1), str(place)) for place in range(5)]
+    arguments = {"FFT": [[3], False, True], "Convolution": [None] * 4 + [[2]]}
+    figures = [
+        (name, rule.flops(call), rule.bytes(call))
+        for name, rule in sorted(RULES.items())
+        for kept in (False, True)
+        for call in [Call(operands[:4], operands[4:], arguments.get(name, [3]), kept)]
+    ]
+    digest = hashlib.sha256(repr(figures).encode()).hexdigest()[:12]
+    assert (RULES_VERSION, digest) == (2, "2dfc97651ff8"), "raise RULES_VERSION, then put both here"
+    assert count_work(mx.sort, ones(4)).rules == RULES_VERSION
