@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from pytest_mlx.results.records import Run
 
+VALUE_WITHHELD = "set"  # stored for a variable whose value could be a secret
 # Readings that never repeat, with the least change that is worth naming.
 _LOADS = {"load": 1.0, "GPU load": 10.0}
 # Runs of the first measuring method recorded no other MLX_ variable, so their silence means nothing.
@@ -37,5 +38,7 @@ def _differs(pair: Difference, same_method: bool) -> bool:
         except ValueError:  # one of the runs could not read it
             return False
         return abs(after - before) >= _LOADS[pair.name]
+    if VALUE_WITHHELD in pair and None not in pair:  # the other is a value that an earlier release stored
+        return False
     recorded_by_both = same_method or pair.name in _ALWAYS_RECORDED or not pair.name.startswith("MLX_")
     return pair.before != pair.after and (recorded_by_both or None not in pair)

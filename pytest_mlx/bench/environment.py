@@ -8,6 +8,7 @@ import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
+from pytest_mlx.analysis.differences import VALUE_WITHHELD
 from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.hardware.gpu_load import gpu_load_percent
 from pytest_mlx.results.records import METHOD, Run, now
@@ -17,7 +18,19 @@ _LIBRARIES = ("mlx-lm", "mlx-vlm", "pytest-mlx")
 # The wheels that hold MLX's compiled library; a build from source has it in "mlx" itself.
 _MLX_BUILDS = ("mlx-metal", "mlx-cuda-13", "mlx-cuda-12", "mlx-cuda", "mlx-cpu", "mlx")
 _METAL_SETTINGS = ("METAL_DEVICE_WRAPPER_TYPE", "MTL_DEBUG_LAYER")
-_SECRET_WORDS = {"TOKEN", "KEY", "SECRET", "PASSWORD"}  # result files are committed and shared
+# Result files are committed and shared, so only these values are stored: the variables that MLX itself
+# reads, less those that hold a path or an address. Projects keep keys in other MLX_ variables.
+_MLX_SETTINGS = """
+    BFS_MAX_WIDTH COMPILE_RECOMPUTE CONV_UNFOLD_TILE_ROWS CONV_WINOGRAD CONV_WINOGRAD_TILE_BATCH
+    CONV_WINOGRAD_WORKING_SET CUDA_CONV_CACHE_SIZE CUDA_FFT_CACHE_SIZE CUDA_GRAPH_CACHE_SIZE
+    CUDA_SDPA_BACKWARD_CACHE_SIZE CUDA_SDPA_CACHE_SIZE CUDA_USE_CUDNN_SDPA DISABLE_COMPILE
+    ENABLE_CACHE_THRASHING_CHECK ENABLE_TF32 GATED_DELTA_CHUNK GATED_DELTA_CHUNK_VJP GATED_DELTA_CKPT
+    GATED_DELTA_FALLBACK GATED_DELTA_VJP_FALLBACK JACCL_RING MAX_FUSE_DISTANCE MAX_MB_PER_BUFFER
+    MAX_OPS_PER_BUFFER METAL_FAST_SYNCH METAL_GPU_ARCH METAL_RESIDENCY_REFRESH_INTERVAL_MS NCCL_TIMEOUT RANK
+    RESIDENCY_DEBUG RESIDENCY_SET_MAX_PCT RING_VERBOSE SDPA_BLOCKS SDPA_D512_MIN_KL SDPA_PAD_HEAD_DIM
+    SDPA_VJP_BK SDPA_VJP_BLOCK SDPA_VJP_BQ SDPA_VJP_FALLBACK USE_CUDA_GRAPHS WORLD_SIZE
+"""
+_STORED_VARIABLES = frozenset(f"MLX_{name}" for name in _MLX_SETTINGS.split())
 
 
 def start_run(hardware: HardwareInfo, folder: Path, environ: Mapping[str, str], timing: bool = False) -> Run:
@@ -86,14 +99,17 @@ def _mlx_build() -> str | None:
 
 def _conditions(hardware: HardwareInfo, environ: Mapping[str, str], timing: bool) -> dict[str, str]:
     gpu_load = gpu_load_percent(hardware) if timing and not hardware.simulated else None
-    settings = [
-        name for name in environ if name.startswith("MLX_") and _SECRET_WORDS.isdisjoint(name.split("_"))
-    ]
+    settings = {
+        name: value if name in _STORED_VARIABLES else VALUE_WITHHELD
+        for name, value in sorted(environ.items())
+        if name.startswith("MLX_") and value
+    }
     conditions = {
         "load": f"{os.getloadavg()[0]:.2f}" if hasattr(os, "getloadavg") else None,
         "GPU load": None if gpu_load is None else f"{gpu_load}%",
         "power": hardware.power_source,
         "low power mode": "on" if hardware.low_power_mode else None,
-        **{name: environ.get(name) for name in (*_METAL_SETTINGS, *sorted(settings))},
+        **{name: environ.get(name) for name in _METAL_SETTINGS},
+        **settings,
     }
     return {name: value for name, value in conditions.items() if value}

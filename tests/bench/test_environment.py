@@ -54,13 +54,21 @@ def test_settings_that_distort_timings_are_recorded(tmp_path, value, known):
     )
 
 
-def test_libraries_and_every_mlx_setting_but_secrets_are_recorded(tmp_path, monkeypatch, hardware):
+def test_libraries_are_recorded(tmp_path, monkeypatch, hardware):
     (tmp_path / "mlx_lm-9.9.dist-info").mkdir()
     (tmp_path / "mlx_lm-9.9.dist-info" / "METADATA").write_text("Name: mlx-lm\nVersion: 9.9\n")
     monkeypatch.syspath_prepend(tmp_path)
-    found = start_run(hardware, tmp_path, {"MLX_MAX_OPS_PER_BUFFER": "4", "MLX_API_KEY": "k", "HOME": "/"})
+    found = start_run(hardware, tmp_path, {})
     assert (found.versions["mlx-lm"], found.versions["MLX build"][:3]) == ("9.9", "mlx")
-    assert [name for name in found.conditions if name.isupper()] == ["MLX_MAX_OPS_PER_BUFFER"]
+
+
+def test_only_mlxs_own_variables_are_stored_with_their_values(tmp_path):
+    others = ["MLX_APIKEY", "MLX_DATABASE_URL", "MLX_METAL_TOKEN", "MLX_HOSTFILE"]
+    environ = {"MLX_MAX_OPS_PER_BUFFER": "4", "HOME": "/", **dict.fromkeys(others, "private")}
+    stored = {
+        name: value for name, value in start_run(MAC, tmp_path, environ).conditions.items() if name.isupper()
+    }
+    assert stored == {"MLX_MAX_OPS_PER_BUFFER": "4", **dict.fromkeys(others, "set")}
 
 
 @pytest.mark.parametrize(
@@ -68,6 +76,7 @@ def test_libraries_and_every_mlx_setting_but_secrets_are_recorded(tmp_path, monk
     [
         ({}, {"MLX_X": "1"}, 2, ["MLX_X"]),
         ({}, {"MLX_X": "1", "MLX_ENABLE_TF32": "0"}, 1, ["MLX_ENABLE_TF32"]),
+        ({"MLX_X": "private"}, {"MLX_X": "set", "MLX_Y": "set"}, 2, ["MLX_Y"]),
         ({"power": "ac", "load": "0.1"}, {"power": "battery", "load": "0.4"}, 2, ["power"]),
         ({"GPU load": "2%"}, {"GPU load": "40%", "load": "9"}, 2, ["GPU load"]),
     ],
