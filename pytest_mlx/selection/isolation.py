@@ -2,7 +2,9 @@
 
 import contextlib
 import random
+import zlib
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import pytest
@@ -10,8 +12,6 @@ import pytest
 from pytest_mlx.machine.current import real_machine
 
 TEST_SEED = 0
-# Another, or a test would draw the very numbers that its module's fixture drew.
-WIDER_FIXTURE_SEED = 1
 
 
 class Isolation:
@@ -27,8 +27,11 @@ class Isolation:
             self._settings_kept = settings_kept
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_setup(self) -> None:
-        self._seed(WIDER_FIXTURE_SEED)
+    def pytest_fixture_setup(self, fixturedef: "pytest.FixtureDef[Any]", request: Any) -> None:
+        """Seed a wider fixture by its name, so that its numbers are its own, whichever test asks first."""
+        if request.scope != "function":
+            name = f"{fixturedef.baseid}::{fixturedef.argname}[{request.param_index}]"
+            self._seed(zlib.crc32(name.encode(errors="replace")))
 
     # A fixture, so that it comes after those of wider scope, whose settings must last, and before the rest.
     @pytest.fixture(autouse=True)

@@ -44,6 +44,30 @@ def test_isolated_tests_start_alike_in_any_order_and_wider_fixtures_keep_their_s
     assert len({line for line in together.outlines + alone.outlines if line.startswith("drawn")}) == 1
 
 
+def test_each_wider_fixture_draws_its_own_numbers_whichever_test_asks_first(project):
+    project.write("""
+        @pytest.fixture(scope="module")
+        def queries():
+            return mx.random.uniform().item()
+
+        @pytest.fixture(scope="module", params="ab")
+        def keys():
+            return mx.random.uniform().item()
+
+        def test_first(queries):
+            pass
+
+        def test_second(queries, keys):
+            print("\\ndrawn", queries, keys, mx.random.uniform().item())
+    """)
+    together, alone = (
+        [line for line in project.run("--mlx-isolate", "-sk", tests).outlines if line.startswith("drawn")]
+        for tests in ("first or second", "second")
+    )
+    assert together == alone
+    assert len({number for line in together for number in line.split()[1:]}) == 4
+
+
 def test_isolation_needs_no_mlx(project, broken_mlx):
     project.pytester.makepyfile(
         "import random\ndef test_it(): assert random.random() == random.Random(0).random()"
