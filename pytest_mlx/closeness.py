@@ -6,6 +6,7 @@ import numbers
 import os
 import sys
 from collections.abc import Iterator, Mapping
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ _DOUBLE_TOLERANCE = (1e-7, 1e-7)
 _TF32_ERROR = 2**-7
 _SHOWN_DIFFERENCES = 5
 _NUMBER_KINDS = "biufc"
+_EXACT_IN_DOUBLE = 2**53
 
 
 class _Array(NamedTuple):
@@ -63,8 +65,9 @@ def _differences(
     elif len(kinds) > 1 or kinds == {"array"}:
         yield f"{path} is of type {_type_name(actual)}, expected {_type_name(expected)}"
     else:
-        parts, wanted = _parts(actual), _parts(expected)
-        if kinds == {"sequence"} and len(parts) != len(wanted):
+        by_name = all(isinstance(side, tuple) and hasattr(side, "_fields") for side in (actual, expected))
+        parts, wanted = _parts(actual, by_name), _parts(expected, by_name)
+        if kinds == {"sequence"} and not by_name and len(parts) != len(wanted):
             yield f"{path} has {len(parts)} items, expected {len(wanted)}"
             return
         yield from (f"{path}{step} is missing" for step in wanted if step not in parts)
@@ -91,8 +94,10 @@ def _kind(value: object) -> str:
     )
 
 
-def _parts(container: Any) -> dict[str, object]:
-    """By the text that reaches each, such as "['bias']"."""
+def _parts(container: Any, named_tuple: bool) -> dict[str, object]:
+    """Return the parts by the text that reaches each, such as "['bias']"."""
+    if named_tuple:
+        return {f".{name}": part for name, part in zip(container._fields, container, strict=True)}
     if isinstance(container, Mapping):
         return {f"[{key!r}]": part for key, part in container.items()}
     if isinstance(container, list | tuple):
@@ -126,7 +131,10 @@ def _array(value: Any) -> _Array | None:
             values = np.asarray(value)
         except ValueError:  # lists of unequal lengths
             return None
-        return _Array(values if values.dtype.kind in _NUMBER_KINDS else values.astype(float), None)
+        exact = np.asarray(value, object)
+        if any(isinstance(number, int) and abs(number) > _EXACT_IN_DOUBLE for number in exact.flat):
+            values = exact  # NumPy may have rounded them
+        return _Array(values, None)
     return None
 
 
@@ -142,15 +150,22 @@ def _array_difference(actual: _Array, expected: _Array, rtol: float | None, atol
         return f"the shape is {ours.shape}, expected {theirs.shape}"
     if actual.dtype and expected.dtype and actual.dtype != expected.dtype:
         return f"the dtype is {actual.dtype}, expected {expected.dtype}"
-    dtype = actual.dtype or expected.dtype or np.result_type(ours, theirs).name
+    dtype = (
+        actual.dtype
+        or expected.dtype
+        or np.result_type(*{*map(type, ours.flat), *map(type, theirs.flat), bool}).name
+    )
     exact = dtype.startswith(("bool", "int", "uint"))
     default_rtol, default_atol = (0, 0) if exact else _TOLERANCES.get(dtype, _DOUBLE_TOLERANCE)
     rtol, atol = default_rtol if rtol is None else rtol, default_atol if atol is None else atol
 
     # Only unequal elements are widened, which also lets equal infinities pass.
-    unequal = np.flatnonzero(ours != theirs)
+    if ours.dtype != theirs.dtype:  # NumPy would round a large integer to compare it with a float
+        unequal = np.flatnonzero(ours.astype(object) != theirs.astype(object))
+    else:
+        unequal = np.flatnonzero(ours != theirs)
     with np.errstate(all="ignore"):
-        found, wanted = _widened(ours.flat[unequal]), _widened(theirs.flat[unequal])
+        found, wanted = _widened(ours.flat[unequal], theirs.flat[unequal])
         error, size = np.abs(found - wanted).astype(float), np.abs(wanted).astype(float)
         wrong = ~(np.isfinite(error) & (error <= atol + rtol * size))
         places, error, relative = unequal[wrong], error[wrong], (error / size)[wrong]
@@ -171,7 +186,7 @@ def _array_difference(actual: _Array, expected: _Array, rtol: float | None, atol
         largest("absolute", error),
         largest("relative", relative),
     ]
-    if dtype == "float32" and _could_be_tf32(error, theirs):
+    if dtype == "float32" and _could_be_tf32(error, theirs.astype(complex)):
         lines.append(
             "  If this ran on an M5 or NVIDIA GPU, TF32 could be the cause: float32 products there keep "
             "about 3 digits. --mlx-tf32=off turns it off."
@@ -179,11 +194,15 @@ def _array_difference(actual: _Array, expected: _Array, rtol: float | None, atol
     return "\n".join(lines)
 
 
-def _widened(values: NDArray[Any]) -> NDArray[Any]:
-    """In a type where a difference cannot overflow. Python's integers keep all 64 bits."""
-    if values.dtype.kind in "iu" and values.itemsize == 8:
-        return values.astype(object)
-    return values.astype(np.result_type(values, np.float64))
+def _widened(*sides: NDArray[Any]) -> list[NDArray[Any]]:
+    """Return both sides in a type in which their difference neither overflows nor loses a large integer."""
+    if any(side.dtype.kind in "iuO" and side.itemsize == 8 for side in sides):
+        return [np.array([_unrounded(number) for number in side.tolist()], object) for side in sides]
+    return [side.astype(np.result_type(side, np.float64)) for side in sides]
+
+
+def _unrounded(number: complex) -> complex | Fraction:
+    return Fraction(number) if isinstance(number, float) and math.isfinite(number) else number
 
 
 def _could_be_tf32(errors: NDArray[Any], expected: NDArray[Any]) -> bool:

@@ -1,3 +1,4 @@
+import collections
 import dataclasses
 
 import mlx.core as mx
@@ -9,6 +10,8 @@ from hypothesis.extra import numpy as hnp
 from mlx import nn
 
 from pytest_mlx import assert_close
+
+KV, VK = collections.namedtuple("KV", "k v"), collections.namedtuple("VK", "v k")
 
 
 @dataclasses.dataclass
@@ -72,6 +75,12 @@ def test_close(actual, expected):
         (mx.array([1.0]), mx.array([np.inf]), "1 of 1 elements"),
         (mx.array([1], mx.uint8), mx.array([2], mx.uint8), "absolute error: 1 "),
         (np.array([2**62]), np.array([2**62 + 1]), "absolute error: 1 "),
+        (mx.array(2**53 + 1), float(2**53), "absolute error: 1:"),
+        (mx.array([2**53, 1]), [2**53 + 1, 1.0], "absolute error: 1 "),
+        (2**70, 2**70 + 1, "absolute error: 1:"),
+        (mx.array([1.0, 2.0]), [2**70, np.inf], "2 of 2 elements"),
+        (KV(k=1, v=2), VK(k=2, v=1), "actual.k: 1 of 1"),
+        (KV(1, 2), collections.namedtuple("KW", "k w")(1, 2), "actual.w is missing"),
         (mx.array([1]), [1.5], "absolute error: 0.5 "),
         (mx.array([True]), mx.array([False]), "True, expected False"),
         ([mx.ones(1)], [], "actual has 1 items, expected 0"),
@@ -85,6 +94,16 @@ def test_close(actual, expected):
 )
 def test_not_close(actual, expected, message):
     assert message in failure(actual, expected)
+
+
+def test_named_tuples_match_by_name_and_plain_ones_by_position():
+    assert_close(KV(k=1, v=2), VK(k=1, v=2))
+    assert_close(KV(k=1, v=2), (1, 2))
+
+
+def test_large_integers_match_equal_floats():
+    assert_close(mx.array([2**60, 1]), [float(2**60), 1])
+    assert_close(mx.array(2.0**70), 2**70 + 1)
 
 
 def test_tf32_is_named_only_where_it_could_be_the_cause(monkeypatch):
