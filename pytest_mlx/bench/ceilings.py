@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable
 
 from pytest_mlx.analysis.roofline import DispatchCost
-from pytest_mlx.measure.bandwidth import bandwidth_kernel, dispatch_kernel
+from pytest_mlx.measure.bandwidth import DEFINITIONS, bandwidth_kernel, dispatch_kernel
 from pytest_mlx.measure.compute import MATMUL_DTYPES, matmul_kernel, uses_tf32
 from pytest_mlx.measure.device import CannotMeasureError, Target, measuring_on
 from pytest_mlx.measure.kernel import (
@@ -26,17 +26,18 @@ _CHAIN_OPERATIONS = 64
 class Ceilings:
     def __init__(self, target: Target) -> None:
         self._target = target
-        self.bandwidth_by_kernel: dict[str, float] = {}
+        self.bandwidth_by_kernel: dict[str, float | None] = {}  # None: it gave no usable figure
         self.gflops_by_dtype: dict[str, float] = {}
 
     def bandwidth_gbs(self) -> float | None:
-        target = self._target
-        if not self.bandwidth_by_kernel:
-            for name in ("read", "add"):
+        """Return the best of all the bandwidth kernels, whichever of them the run has selected."""
+        for name in DEFINITIONS:
+            if name not in self.bandwidth_by_kernel:
+                self.bandwidth_by_kernel[name] = None
+                build = functools.partial(bandwidth_kernel, name, self._target, self._target.array_bytes)
                 with contextlib.suppress(CannotMeasureError, KernelError):
-                    found = self._measure(lambda: bandwidth_kernel(name, target, target.array_bytes))  # noqa: B023
-                    self.bandwidth_by_kernel[name] = found.bandwidth_gbs
-        return max(self.bandwidth_by_kernel.values(), default=None)
+                    self.bandwidth_by_kernel[name] = self._measure(build).bandwidth_gbs
+        return max(filter(None, self.bandwidth_by_kernel.values()), default=None)
 
     def gflops(self, dtype: str | None) -> float | None:
         name = dtype if dtype is not None and dtype in MATMUL_DTYPES else "float32"

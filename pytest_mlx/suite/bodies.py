@@ -61,7 +61,8 @@ class Suite:
     def check_best(self, fixture: Any) -> None:
         """Check the best kernel against its floor. Run alone, as under --lf, it measures for itself."""
         pytest_benchmark.claim(fixture)
-        self._ceilings.bandwidth_gbs()
+        if self._best() is None:
+            self._ceilings.bandwidth_gbs()
         if (best := self._best()) is None:
             pytest.fail("no bandwidth kernel could run, or fit in the memory that is free", pytrace=False)
         recorder, name = self._session.recorder, f"the best kernel, {best[0]},"
@@ -100,12 +101,14 @@ class Suite:
         elif case.kind == "bandwidth":
             if (result.efficiency or 0) > IMPOSSIBLE_SHARE:
                 self._impossible = True
+                self._ceilings.bandwidth_by_kernel[case.name] = None
             else:
                 self._ceilings.bandwidth_by_kernel[case.name] = result.bandwidth_gbs or 0
             self._describe()
 
     def _best(self) -> tuple[str, float] | None:
-        return max(self._ceilings.bandwidth_by_kernel.items(), key=lambda pair: pair[1], default=None)
+        measured = [(name, gbs) for name, gbs in self._ceilings.bandwidth_by_kernel.items() if gbs]
+        return max(measured, key=lambda pair: pair[1], default=None)
 
     def _describe(self) -> None:
         sentence = describe_bandwidth(self.floors, self._best(), self._passed)

@@ -43,6 +43,26 @@ def test_a_floor_fails_as_a_test_and_reruns_alone(project):
     again.stdout.fnmatch_lines(["*passes the floor*"])
 
 
+def test_the_ceiling_is_the_best_of_all_kernels_whichever_are_selected(project):
+    project.write(
+        """
+        import types
+        from pytest_mlx.bench import ceilings
+
+        ceilings.bandwidth_kernel = lambda name, *_: name
+        ceilings.measure_kernel = lambda name, _: types.SimpleNamespace(bandwidth_gbs=1e6 * (name == "scale"))
+        """,
+        "conftest.py",
+    )
+    project.write("""
+        @pytest.mark.mlx_benchmark(bytes=64)
+        def test_user(mlx_benchmark):
+            mlx_benchmark(mx.sin, mx.ones(8))
+    """)
+    outcome = project.record("--mlx-bench", "--benchmark-max-time=0.02", "-k", "read or user")
+    assert outcome.results["test_user"]["ceiling_bandwidth_gbs"] == 1e6
+
+
 def test_a_rate_above_the_peak_is_a_measuring_error_and_lf_finds_it(project):
     project.write("def test_user():\n    assert False")
     outcome = project.record("--mlx-bench", "--mlx-peak-bandwidth=0.01", "-k", "read or user")
