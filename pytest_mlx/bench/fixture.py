@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import types
 from collections.abc import Generator, Iterator
@@ -38,20 +39,44 @@ def _provide(request: pytest.FixtureRequest, benchmark: Any) -> Iterator[MLXBenc
         session = benchmarking(request.config)
     from pytest_mlx.bench.case import Case
     from pytest_mlx.bench.mlx_benchmark import MLXBenchmark
-    from pytest_mlx.bench.subtests import attached
     from pytest_mlx.compat import pytest_benchmark
     from pytest_mlx.measure.device import settings_kept
 
     item = request.node
-    if session.timing and item.get_closest_marker("forked") and hasattr(item.config.option, "forked"):
+    if session.measuring and item.get_closest_marker("forked") and hasattr(item.config.option, "forked"):
         pytest.fail("mlx_benchmark: a forked test's results end with its process: remove `forked`", False)
     fixture = MLXBenchmark(Case.of(item), benchmark, session)
-    with settings_kept(), attached(fixture, request.instance if _is_unittest(item) else None):
+    with settings_kept(), _attached(fixture, request.instance if _is_unittest(item) else None):
         yield fixture
     # A TestCase's marker gives the fixture to every method, whether it has a benchmark or not.
     if fixture._parts or (_is_unittest(item) and not _has_own_marker(item)):
         pytest_benchmark.mark_used(benchmark)
     fixture._warn_of_unapplied_options()
+
+
+@contextlib.contextmanager
+def _attached(fixture: MLXBenchmark, test_case: Any) -> Iterator[None]:
+    """Give `test_case`, unless it is None, `self.mlx_benchmark`, and each subTest a benchmark of its own."""
+    if test_case is None:
+        yield
+        return
+    original = test_case.subTest
+
+    @contextlib.contextmanager
+    def sub_test(*message: object, **parameters: object) -> Iterator[None]:
+        outer = test_case.mlx_benchmark
+        described = dict(zip(["msg"], message, strict=False)) | parameters
+        with original(*message, **parameters), outer._subtest(described) as test_case.mlx_benchmark:
+            try:
+                yield
+            finally:
+                test_case.mlx_benchmark = outer
+
+    test_case.mlx_benchmark, test_case.subTest = fixture, sub_test
+    try:
+        yield
+    finally:
+        del test_case.mlx_benchmark, test_case.subTest
 
 
 @pytest.fixture

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_mlx.bench.rootdir import check_rootdir
 from pytest_mlx.compat import pytest_benchmark
+from pytest_mlx.compat.rootdir import find_setup
 from pytest_mlx.files import check_writable_file, check_writable_folder
 from pytest_mlx.machine.current import benchmark_device, check_no_conflict, real_machine
 from pytest_mlx.machine.description import mlx_problem
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from pytest_mlx.bench.recorder import Recorder
     from pytest_mlx.bench.session import Benchmarking
 
+_PATH_FLAGS = ("--mlx-history", "--mlx-json", "--mlx-markdown", "--mlx-html", "--mlx-simulate")
 _RECORDER: pytest.StashKey[Recorder] = pytest.StashKey()
 _BENCHMARKING: pytest.StashKey[Benchmarking] = pytest.StashKey()
 
@@ -26,7 +28,7 @@ def start(config: pytest.Config) -> None:
     """For a run with one of our flags."""
     options = get_options(config)
     check_no_conflict()
-    check_rootdir(config)
+    _check_rootdir(config)
     if options.bench and (cause := pytest_benchmark.why_off(config)):
         raise pytest.UsageError(f"--mlx-bench would time nothing, because {cause}")
     if config.getoption("mlx_save") and not is_timing(config):
@@ -93,3 +95,26 @@ def _check_paths(options: Options, saving: bool) -> None:
             (check_writable_folder if name == "history" else check_writable_file)(path)
         except OSError as error:
             raise pytest.UsageError(f"--mlx-{name}: cannot write {path}: {error.strerror}") from None
+
+
+def _check_rootdir(config: pytest.Config) -> None:
+    """Refuse a run in which pytest took a flag's path for a test path.
+
+    pytest picks its rootdir and ini file before it knows our flags, and test ids follow from them.
+    """
+    words = [str(word) for word in config.invocation_params.args]
+    spaced = [(flag, value) for flag, value in itertools.pairwise(words) if flag in _PATH_FLAGS]
+    if not spaced or hasattr(config, "workerinput"):
+        return
+    given = (config.getoption(name) for name in ("file_or_dir", "inifilename", "rootdir"))
+    if (found := find_setup(config.invocation_params.dir, *given)) is None:
+        return
+    rootdir, inifile, _ = found
+    if (rootdir, inifile) != (config.rootpath, config.inipath):
+        moved = (
+            f"moved its rootdir from {rootdir} to {config.rootpath}, which changes every test id"
+            if rootdir != config.rootpath
+            else f"did not read {inifile}"
+        )
+        fixed = " ".join(f"{flag}={value}" for flag, value in spaced)
+        raise pytest.UsageError(f"pytest took a flag's path for a test path and {moved}. Write {fixed}")

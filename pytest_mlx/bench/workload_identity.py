@@ -1,9 +1,12 @@
 """A workload's identity as text that is the same in every process."""
 
+import ast
+import contextlib
 import dataclasses
 import enum
 import functools
 import hashlib
+import linecache
 import re
 import types
 from collections.abc import Callable, Mapping
@@ -14,7 +17,6 @@ import mlx.core as mx
 from mlx.nn.layers.base import Module
 
 from pytest_mlx.bench.benchmark_options import BenchmarkOptions
-from pytest_mlx.bench.function_identity import bound_values, lambda_source
 from pytest_mlx.results.records import IN_FULL
 
 _MAX_LENGTH = 120
@@ -70,8 +72,8 @@ def _describe(value: Any, depth: int = _MAX_DEPTH, in_full: bool = False) -> str
     # By its code, not its type: mx.compile wraps a function in an object that passes attributes on.
     if in_full and hasattr(value, "__code__") and "<" in value.__qualname__:
         # Every lambda has one name, and so has every function that one factory makes.
-        name = lambda_source(value.__code__) if value.__code__.co_name == "<lambda>" else value.__qualname__
-        bound = [one for one in bound_values(value) if isinstance(one, _SETTLED)]
+        name = _lambda_source(value.__code__) if value.__code__.co_name == "<lambda>" else value.__qualname__
+        bound = [one for one in _bound_values(value) if isinstance(one, _SETTLED)]
         return name + (inner(bound) if bound else "")
     if hasattr(value, "__qualname__"):
         return str(value.__qualname__)
@@ -100,3 +102,38 @@ def _shortened(text: str) -> str:
         return text
     digest = hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]
     return f"{text[: _MAX_LENGTH - 20]}... {digest}"
+
+
+def _lambda_source(code: types.CodeType) -> str:
+    """Return a lambda's text in a standard form; for one without a file, its bytecode."""
+    with contextlib.suppress(SyntaxError, ValueError):
+        spans = [(line, column) for line, _, column, end in code.co_positions() if line and column and end]
+        on_its_line = _lambdas("".join(linecache.getlines(code.co_filename))).get(code.co_firstlineno, [])
+        # Of lambdas inside one another, the outermost comes first.
+        holding = [node for node in on_its_line if all(_holds(node.body, span) for span in spans)]
+        if len(on_its_line) == 1 or (holding and spans):
+            return ast.unparse((holding or on_its_line)[-1])
+    constants = [one for one in code.co_consts if not isinstance(one, types.CodeType)]
+    return f"lambda {code.co_names} {constants} {code.co_code.hex()}"
+
+
+def _bound_values(function: types.FunctionType) -> list[object]:
+    """Return its defaults and the contents of its closure."""
+    values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # not assigned yet
+            values.append(cell.cell_contents)
+    return values
+
+
+@functools.lru_cache(maxsize=8)
+def _lambdas(source: str) -> dict[int, list[ast.Lambda]]:
+    by_line: dict[int, list[ast.Lambda]] = {}
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Lambda):
+            by_line.setdefault(node.lineno, []).append(node)
+    return by_line
+
+
+def _holds(node: ast.expr, position: tuple[int, int]) -> bool:
+    return (node.lineno, node.col_offset) <= position < (node.end_lineno or 0, node.end_col_offset or 0)
