@@ -131,14 +131,20 @@ def _parse(config: pytest.Config) -> Options:
 
     tolerance = read("tolerance", values.parse_percent)
     against_seconds = read("against-time", values.parse_number)
+    count_only = switches["count-only"] and switches["bench"]
+    suite = read("suite", lambda text: values.parse_choice(text, SUITES)) or "on"
+    if count_only and (suite == "only" or config.getoption("mlx_operators")):
+        raise pytest.UsageError(
+            "the built-in suite times the machine, so it cannot run with --mlx-count-only"
+        )
     return Options(
         bench=switches["bench"],
-        count_only=switches["count-only"] and switches["bench"],
+        count_only=count_only,
         save=switches["save"],
         operators=switches["operators"],
         isolate=switches["isolate"],
         tf32=read("tf32", _parse_on_off),
-        suite=read("suite", lambda text: values.parse_choice(text, SUITES)) or "on",
+        suite="off" if count_only else suite,
         device=read("device", lambda text: values.parse_choice(text, DEVICES)) or "auto",
         min_efficiency=read("min-efficiency", values.parse_share),
         peak_bandwidth_gbs=read("peak-bandwidth", values.parse_bandwidth),

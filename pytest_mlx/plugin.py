@@ -1,13 +1,17 @@
 """The hooks that run in every pytest run. All else is imported once a flag, marker or fixture is used."""
 
 import os
+from typing import TYPE_CHECKING, cast
 
 import pytest
 
 from pytest_mlx.bench import fixture
-from pytest_mlx.options import INITIAL_ENVIRON, SUITE_ID, add_options, get_options
+from pytest_mlx.options import INITIAL_ENVIRON, SUITE_ID, WORKER_PLUGIN, add_options, get_options
 from pytest_mlx.selection import fixtures
 from pytest_mlx.selection import hooks as selection
+
+if TYPE_CHECKING:
+    from pytest_mlx.bench.session import MakeJudge
 
 
 def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
@@ -25,8 +29,8 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "mlx_benchmark(bytes=, flops=, tokens=, setup=, cold=, pipelined=, warmup=, tolerance=, "
-        "min_efficiency=, max_memory=, workload=): options for the mlx_benchmark fixture. On a "
+        "mlx_benchmark(bytes=, flops=, tokens=, items=, rates=, setup=, cold=, pipelined=, warmup=, "
+        "tolerance=, min_efficiency=, max_memory=, workload=): options for the mlx_benchmark fixture. On a "
         "unittest.TestCase, it also provides self.mlx_benchmark.",
     )
 
@@ -36,15 +40,25 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     options = get_options(config)
     if not options.bench and any(f"{SUITE_ID}::" in argument for argument in config.args):
         raise pytest.UsageError(f"{SUITE_ID} is pytest-mlx's built-in suite: add --mlx-bench to run it")
+    if options.count_only and any(f"{SUITE_ID}::" in argument for argument in config.args):
+        raise pytest.UsageError(f"{SUITE_ID} times the machine, so it cannot run with --mlx-count-only")
     if options.given:
         from pytest_mlx.bench.start import start
 
-        start(config)
-    if options.bench:
+        start(config, _choose_judge(config))
+    if options.bench and not options.count_only:
         from pytest_mlx.suite.collection import SuiteCollection
 
         config.pluginmanager.register(SuiteCollection(config), "mlx-suite")
-    if options.against or options.against_python:
-        from pytest_mlx.paired.start import start_pairing
 
-        start_pairing(config)
+
+def _choose_judge(config: pytest.Config) -> "MakeJudge | None":
+    """Return what makes this run's judge; None leaves the verdicts to the history."""
+    options = get_options(config)
+    if worker := config.pluginmanager.get_plugin(WORKER_PLUGIN):
+        return cast("MakeJudge", worker.turn_taker)
+    if options.against or options.against_python:
+        from pytest_mlx.paired.start import pairing
+
+        return pairing(config)
+    return None

@@ -44,8 +44,12 @@ class Benchmark:
     built_in: BuiltIn | None = None
     comparison: Comparison | None = None
     case: Case | None = None  # a user's benchmark has one
+    rate_of: str | None = None  # set if this is a rate from the calls of the benchmark with that id
 
 
 class Judge(Protocol):
     def __call__(self, benchmark: Benchmark, time: Callable[[], Timing]) -> tuple[Timing, Verdict | None]:
-        """Call `time` once or more. Return the timing that stands, and its verdict if it gets one."""
+        """Call `time` once or more. Return the timing that stands, and its verdict if it gets one.
+
+        Under --mlx-count-only, a timing has memory figures and no samples.
+        """

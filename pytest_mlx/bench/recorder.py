@@ -3,8 +3,9 @@
 from __future__ import annotations  # pytest 8.1 does not export TerminalReporter
 
 import functools
+import json
 import os
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Collection, Generator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from pytest_mlx.report.formatting import one_line
 from pytest_mlx.report.outputs import write_reports
 from pytest_mlx.results.listing import file_name
 from pytest_mlx.results.records import Result, Run
+from pytest_mlx.results.result_file import decode_result, dump_result
 from pytest_mlx.results.run_writer import RunWriter
 from pytest_mlx.selection.hooks import requirements_log
 
@@ -35,12 +37,13 @@ class _Held:
 
 
 _HELD = pytest.StashKey[_Held]()
+_FROM_WORKER = "mlx_recorded"  # the name under which xdist carries a worker's findings to its controller
 
 
 class Recorder:
-    def __init__(self, config: pytest.Config, timing: bool, writing: bool) -> None:
+    def __init__(self, config: pytest.Config, measuring: bool, writing: bool) -> None:
         self._config, self._options = config, get_options(config)
-        self._timing, self._writing = timing, writing
+        self._measuring, self._writing = measuring, writing
         self._results: dict[str, Result] = {}
         self._warnings: dict[str, None] = {}  # a set that keeps its order
         self._errors: dict[Path | str, str] = {}
@@ -49,7 +52,8 @@ class Recorder:
 
     @functools.cached_property
     def run(self) -> Run:
-        return start_run(machine(self._config), self._config.rootpath, os.environ, self._timing)
+        timing = self._measuring and not self._options.count_only
+        return start_run(machine(self._config), self._config.rootpath, os.environ, timing)
 
     @property
     def results(self) -> tuple[Result, ...]:
@@ -87,7 +91,7 @@ class Recorder:
 
     @functools.cached_property
     def _history_file(self) -> Path | None:
-        saving = self._options.save and self._timing and not self.run.hardware.simulated
+        saving = self._options.save and self._measuring and not self.run.hardware.simulated
         return self._options.history / file_name(self.run) if saving else None
 
     # Gates fail a test after its body, so that its own assertions on the output come first.
@@ -130,16 +134,34 @@ class Recorder:
                     held.results[key] = replace(result, outcome=outcome), fixture
         if held and report.when == "teardown":
             del item.stash[_HELD]
-            for result, fixture in held.results.values() if held.survived else ():
-                self._keep(result, fixture)
+            kept = list(held.results.values()) if held.survived else []
+            for result, fixture in kept:
+                self._keep(result)
+                has_call_times = result.seconds is not None and not result.rate_of
+                if has_call_times and (result.outcome == "passed" or result.failure):
+                    pytest_benchmark.hand_over(fixture, result)
+            if hasattr(self._config, "workerinput"):
+                setattr(report, _FROM_WORKER, [dump_result(result) for result, _ in kept])
         return report
 
-    def _keep(self, result: Result, benchmark: Any) -> None:
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """Under xdist, keep the results that a worker has attached to its report."""
+        for text in getattr(report, _FROM_WORKER, ()) if self._writing else ():
+            self._keep(decode_result(Path(report.fspath), json.loads(text)))
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        if output := getattr(node, "workeroutput", {}).get(_FROM_WORKER):
+            self._warnings.update(dict.fromkeys(output["warnings"]))
+            self.add_vanished(output["vanished"])
+
+    def add_vanished(self, ids: Collection[str]) -> None:
+        if ids:
+            self.run = replace(self.run, vanished=tuple(sorted({*self.run.vanished, *ids})))
+
+    def _keep(self, result: Result) -> None:
         self._results.pop(result.id, None)  # a plugin that reruns a test gives it a second result
         self._results[result.id] = result
-        has_call_times = result.seconds is not None and not result.rate_of
-        if has_call_times and (result.outcome == "passed" or result.failure):
-            pytest_benchmark.hand_over(benchmark, result)
         if self._writing:
             so_far = replace(self.run, results=self.results)
             self._write(lambda writer: writer.add(result, so_far))
@@ -159,6 +181,9 @@ class Recorder:
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         options = self._options
+        if hasattr(self._config, "workeroutput") and self._measuring:
+            found = {"warnings": list(self._warnings), "vanished": list(self.run.vanished)}
+            self._config.workeroutput[_FROM_WORKER] = found
         wanted = self._results or options.json or options.markdown or options.html or options.bench
         if not self._writing or not wanted or exitstatus == pytest.ExitCode.USAGE_ERROR:
             return
@@ -174,7 +199,11 @@ class Recorder:
             self._errors[message] = message
         timed = self._results or self.judged_without_result
         if options.bench and not timed and exitstatus == pytest.ExitCode.OK:
-            self._errors[""] = "--mlx-bench timed nothing: every benchmark was skipped (-rs says why)"
+            self._errors[""] = (
+                "--mlx-count-only counted nothing: no test that uses mlx_benchmark ran (-rs shows skips)"
+                if options.count_only
+                else "--mlx-bench timed nothing: every benchmark was skipped (-rs says why)"
+            )
         if self._errors and exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
             session.exitstatus = pytest.ExitCode.USAGE_ERROR
 

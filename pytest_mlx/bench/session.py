@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Generator
-from dataclasses import replace
+from typing import Final
 
 import mlx.core as mx
 import pytest
@@ -18,23 +18,35 @@ from pytest_mlx.measure.device import Target, default_device_name
 from pytest_mlx.measure.timing import Timing
 from pytest_mlx.options import SUITE_ID, WORKER_PLUGIN, get_options
 
+MakeJudge = Callable[["Benchmarking"], Judge]
+
 
 def is_benchmark(item: pytest.Item) -> bool:
     return "mlx_benchmark" in getattr(item, "fixturenames", ()) or item.nodeid.startswith(f"{SUITE_ID}::")
 
 
 class Benchmarking:
-    def __init__(self, config: pytest.Config, recorder: Recorder, device: str | None, timing: bool) -> None:
+    def __init__(
+        self,
+        config: pytest.Config,
+        recorder: Recorder,
+        device: str | None,
+        timing: bool,
+        make_judge: MakeJudge | None,
+    ) -> None:
         self.recorder, self.timing = recorder, timing
         self.options = get_options(config)
+        self.measuring = timing or self.options.count_only  # whether benchmarks leave results
         self.hardware = real_machine(config)
         self.target = Target(self.hardware, device or default_device_name())
         self._ceilings: dict[str, Ceilings] = {}
         self._collected, self._passed = Collected(config), Passed()
         self._known_ids: set[str] = set()  # to the history
-        tracking = timing and (self.options.bench or self.options.save) and self.options.simulate is None
+        tracking = (
+            self.measuring and (self.options.bench or self.options.save) and self.options.simulate is None
+        )
         self._history_judge = HistoryJudge(self.options, recorder) if tracking else None
-        self.judge: Judge = self._history_judge or _no_verdict
+        self.default_judge: Judge = self._history_judge or _no_verdict
         # A side of a paired run leaves rooflines and gates to the user's own run.
         self.is_side = config.pluginmanager.has_plugin(WORKER_PLUGIN)
         # The base is checked out elsewhere, which must not change an id or a workload that holds a path.
@@ -42,6 +54,7 @@ class Benchmarking:
         if self.options.device != "auto":
             config.add_cleanup(functools.partial(mx.set_default_device, mx.default_device()))
             mx.set_default_device(self.target.device)
+        self.judge: Final = make_judge(self) if make_judge else self.default_judge
 
     def current_target(self) -> Target:
         """A test, or the mlx_device fixture, may have chosen another device than the run's."""
@@ -63,16 +76,15 @@ class Benchmarking:
     def pytest_collection_finish(self) -> None:
         if self._history_judge:
             self._known_ids = self._history_judge.history.recent_ids()
-            self.recorder.run = replace(self.recorder.run, vanished=self._collected.vanished(self._known_ids))
+            self.recorder.add_vanished(self._collected.vanished(self._known_ids))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._passed.add(report)
 
     @pytest.hookimpl(tryfirst=True)  # before the recorder writes
     def pytest_sessionfinish(self) -> None:
-        if gone := self._passed.vanished(self._known_ids - {one.id for one in self.recorder.results}):
-            run = self.recorder.run
-            self.recorder.run = replace(run, vanished=tuple(sorted({*run.vanished, *gone})))
+        unmeasured = self._known_ids - {result.id for result in self.recorder.results}
+        self.recorder.add_vanished(self._passed.vanished(unmeasured))
 
 
 def _no_verdict(benchmark: Benchmark, time: Callable[[], Timing]) -> tuple[Timing, None]:

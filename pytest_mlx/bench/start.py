@@ -17,30 +17,34 @@ from pytest_mlx.options import WORKER_PLUGIN, Options, get_options
 
 if TYPE_CHECKING:
     from pytest_mlx.bench.recorder import Recorder
-    from pytest_mlx.bench.session import Benchmarking
+    from pytest_mlx.bench.session import Benchmarking, MakeJudge
 
 _PATH_FLAGS = ("--mlx-history", "--mlx-json", "--mlx-markdown", "--mlx-html", "--mlx-simulate")
 _RECORDER: pytest.StashKey[Recorder] = pytest.StashKey()
 _BENCHMARKING: pytest.StashKey[Benchmarking] = pytest.StashKey()
 
 
-def start(config: pytest.Config) -> None:
-    """For a run with one of our flags."""
+def start(config: pytest.Config, make_judge: MakeJudge | None) -> None:
+    """Check a run that has one of our flags. Without `make_judge`, the history gives the verdicts."""
     options = get_options(config)
     check_no_conflict()
     _check_rootdir(config)
-    if options.bench and (cause := pytest_benchmark.why_off(config)):
+    if config.getoption("mlx_count_only") and not options.bench:
+        raise pytest.UsageError("--mlx-count-only needs --mlx-bench, which judges the benchmarks")
+    if options.count_only and config.getoption("forked", False):
+        raise pytest.UsageError("--forked runs each test in a process whose results are lost: remove it")
+    if options.bench and not options.count_only and (cause := pytest_benchmark.why_off(config)):
         raise pytest.UsageError(f"--mlx-bench would time nothing, because {cause}")
-    if config.getoption("mlx_save") and not is_timing(config):
+    if config.getoption("mlx_save") and not is_measuring(config):
         raise pytest.UsageError("--mlx-save needs --mlx-bench: without it there is nothing to save")
     if config.getoption("mlx_operators") and not options.bench:
         raise pytest.UsageError("--mlx-operators needs --mlx-bench, which runs the built-in suite")
     if options.bench:
-        benchmarking(config)
+        benchmarking(config, make_judge)
     elif options.device != "auto" and not mlx_problem(real_machine(config)):
         benchmarking(config)  # it sets the default device
     if writes_files(config):
-        _check_paths(options, saving=options.save and is_timing(config) and options.simulate is None)
+        _check_paths(options, saving=options.save and is_measuring(config) and options.simulate is None)
         if options.json or options.markdown or options.html:
             recorder(config)
 
@@ -49,7 +53,12 @@ def is_timing(config: pytest.Config) -> bool:
     asked = get_options(config).bench or any(
         config.getoption(name, False) for name in ("benchmark_only", "benchmark_enable")
     )
-    return asked and pytest_benchmark.why_off(config) is None
+    return asked and not get_options(config).count_only and pytest_benchmark.why_off(config) is None
+
+
+def is_measuring(config: pytest.Config) -> bool:
+    """Return whether benchmarks leave results: timed ones, or counted ones under --mlx-count-only."""
+    return get_options(config).count_only or is_timing(config)
 
 
 def writes_files(config: pytest.Config) -> bool:
@@ -64,22 +73,23 @@ def recorder(config: pytest.Config) -> Recorder:
     if _RECORDER not in config.stash:
         from pytest_mlx.bench.recorder import Recorder
 
-        config.stash[_RECORDER] = Recorder(config, timing=is_timing(config), writing=writes_files(config))
+        config.stash[_RECORDER] = Recorder(config, is_measuring(config), writing=writes_files(config))
         config.pluginmanager.register(config.stash[_RECORDER], "mlx-recorder")
     return config.stash[_RECORDER]
 
 
-def benchmarking(config: pytest.Config) -> Benchmarking:
+def benchmarking(config: pytest.Config, make_judge: MakeJudge | None = None) -> Benchmarking:
     if _BENCHMARKING not in config.stash:
         # MLX is imported here only once a child process has shown that it starts.
         if problem := mlx_problem(real_machine(config)):
             raise pytest.UsageError(problem)
-        timing = is_timing(config)
-        device = benchmark_device(config) if timing or get_options(config).device != "auto" else None
+        needs_device = is_measuring(config) or get_options(config).device != "auto"
+        device = benchmark_device(config) if needs_device else None
         from pytest_mlx.bench.session import Benchmarking
 
-        config.stash[_BENCHMARKING] = Benchmarking(config, recorder(config), device, timing)
-        config.pluginmanager.register(config.stash[_BENCHMARKING], "mlx-benchmarking")
+        session = Benchmarking(config, recorder(config), device, is_timing(config), make_judge)
+        config.stash[_BENCHMARKING] = session
+        config.pluginmanager.register(session, "mlx-benchmarking")
     return config.stash[_BENCHMARKING]
 
 

@@ -31,7 +31,7 @@ class PairedJudge:
         self._config, self._session, self._options = config, session, session.options
         self._base = find_base(self._options, config.rootpath)
         self._change = Side("the change", self._base.working_tree)
-        self._history_judge = session.judge
+        self._history_judge = session.default_judge
         self._experiment: Experiment | None = None
         self._acceptances = list(self._base.new_acceptances(self._options.history))
 

@@ -25,7 +25,6 @@ class TurnTaker:
         """`notes` is a file that lasts from one of this side's workers to the next."""
         self._session, self._exchange, self._notes = session, exchange, notes
         self.wanted: tuple[str, ...] | None = None
-        session.judge = self
 
     def __call__(self, benchmark: Benchmark, time: Callable[[], Timing]) -> tuple[Timing, None]:
         workload = benchmark.workload

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Generator, Mapping
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -21,6 +21,10 @@ from pytest_mlx.options import WORKER_PLUGIN, override_options
 from pytest_mlx.paired import messages
 from pytest_mlx.paired.messages import Collected, Finished, Memory, Refused, RunTest, Timed
 from pytest_mlx.results.codec import decode, encode
+
+if TYPE_CHECKING:
+    from pytest_mlx.bench.session import Benchmarking
+    from pytest_mlx.paired.turn_taker import TurnTaker
 
 # What would write the user's files a second time, wait for a keyboard, or start further processes.
 _SWITCHED_OFF: dict[str, object] = {
@@ -88,6 +92,13 @@ class Worker:
         yield
         notes.write_text(json.dumps(real_machine(session.config), default=encode))
 
+    def turn_taker(self, session: "Benchmarking") -> "TurnTaker":
+        """Make this process's judge."""
+        from pytest_mlx.paired.turn_taker import TurnTaker
+
+        self._turns = TurnTaker(session, self._exchange, self._scratch / "memory.json")
+        return self._turns
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._reports.append(report)
 
@@ -95,14 +106,13 @@ class Worker:
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         # MLX is imported only now, after any conftest.py that sets its environment variables.
         from pytest_mlx.bench.session import is_benchmark
-        from pytest_mlx.paired.turn_taker import TurnTaker
 
         if session.testsfailed:
             raise session.Interrupted("the tests cannot be collected")
         shared = benchmarking(session.config)
         trees = self._job["imports"]
         shared.in_working_tree = lambda text: text.replace(trees["tree"], trees["working_tree"])
-        turns = TurnTaker(shared, self._exchange, self._scratch / "memory.json")
+        turns = self._turns
         items = {shared.in_working_tree(item.nodeid): item for item in session.items if is_benchmark(item)}
         gc.freeze()  # or each benchmark, and the exit, would scan every imported module for garbage
         command = self._exchange(Collected(tuple(items), turns.memory(), shared.recorder.run.versions))
