@@ -167,7 +167,7 @@ class MLXPlatform(Platform):
         from vllm.config import CompilationMode, CUDAGraphMode
 
         from vllm_mlx.runtime.layout import BLOCK_SIZE
-        from vllm_mlx.serving import images, pooling
+        from vllm_mlx.serving import admission, images, pooling
         from vllm_mlx.serving.refusals import refuse_unsupported_config
 
         compilation, parallel = vllm_config.compilation_config, vllm_config.parallel_config
@@ -186,6 +186,8 @@ class MLXPlatform(Platform):
         refuse_unsupported_config(vllm_config)
         if vllm_config.model_config:
             images.configure(vllm_config)
+            pooling.limit_length(vllm_config.model_config)
+            admission.install()
         # A forked child hangs once its parent has run an MLX operation.
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         if parallel.nnodes == 1:

@@ -23,40 +23,19 @@ from mlx_lm.models.cache import make_prompt_cache
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 from vllm.transformers_utils.config import get_config
 
-from benchmarks.harness.architectures import ARCHITECTURES, IMAGE_MODELS, tiny_config
+from benchmarks.harness.architectures import ARCHITECTURES
+from benchmarks.harness.torch_models import build_in_transformers
 from vllm_mlx.runtime.loading import load_weights
 from vllm_mlx.serving.model_config import translate
 
 PROMPT = max(PROMPTS, key=len)
 TOLERANCE = 0.01
-MAX_PARAMETERS = 60e6
-SMALL_TOWER = {"num_hidden_layers": 1, "depth": 1, "intermediate_size": 32}
-
-
-def build(model_type):
-    # Not through AutoConfig, where vLLM puts classes of its own.
-    config_class = getattr(transformers, CONFIG_MAPPING_NAMES[model_type])
-    fields = {key: value for key, value in tiny_config(model_type).items() if key != "model_type"}
-    auto = transformers.AutoModelForCausalLM
-    if model_type in IMAGE_MODELS:
-        fields = {key: dict(SMALL_TOWER) for key in config_class.sub_configs} | fields
-        auto = transformers.AutoModelForImageTextToText
-    config = config_class(**fields)
-    with torch.device("meta"):
-        if auto.from_config(config).num_parameters() > MAX_PARAMETERS:
-            raise MemoryError("the tiny configuration leaves it large")
-    torch.manual_seed(0)
-    model = auto.from_config(config, dtype=torch.float32).eval().requires_grad_(False)
-    for weight in model.parameters():
-        # At the usual scale, and with norms of exactly one, most mistakes would hardly show.
-        weight.add_(0.1 * torch.randn_like(weight))
-    return model
 
 
 def check(model_type, folder):
     """A verdict, and its reason."""
     try:
-        model = build(model_type)
+        model = build_in_transformers(model_type)
         expected = model(input_ids=torch.tensor([PROMPT]), use_cache=False).logits[0].log_softmax(-1)
         model.save_pretrained(folder)
     except (Exception, SystemExit) as error:

@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.harness.engine import add_tokenizer
 from benchmarks.harness.models import build, save
+from benchmarks.harness.torch_models import build_in_transformers
 from tests.runtime import families
 from tests.runtime.families import BASE, CONFIGS, prompt
 from tests.serving.engines import engine, greedy, run, tokens_of
@@ -159,6 +160,29 @@ def test_a_rope_differs_from_transformers_only_with_a_warning(
     with pytest.raises(AssertionError) if expected else nullcontext():
         assert_same_as(model, add_tokenizer(tmp_path))
     for record, text in zip(records, expected, strict=True):
+        assert text in record.getMessage()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields", "warnings"),
+    [
+        ("ernie4_5_moe", {}, ["without their routing bias"]),
+        ("minimax_m3_vl", {}, ["rotates 8 channels (rotary_dim), not transformers' 16"]),
+        ("minimax_m3_vl", {"rotary_dim": 16}, []),
+    ],
+)
+def test_a_family_differs_from_transformers_only_with_a_warning(
+    tmp_path, monkeypatch, model_type, fields, warnings
+):
+    records = []
+    monkeypatch.setattr(loader.logger, "handle", records.append)
+    model = build_in_transformers(model_type)
+    for name, value in fields.items():
+        setattr(model.config.get_text_config(), name, value)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(AssertionError) if warnings else nullcontext():
+        assert_same_as(model, add_tokenizer(tmp_path))
+    for record, text in zip(records, warnings, strict=True):
         assert text in record.getMessage()
 
 

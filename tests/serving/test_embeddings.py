@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 from vllm import PoolingParams
+from vllm.exceptions import VLLMValidationError
 
 from benchmarks.harness.engine import add_tokenizer
 from tests.runtime.families import VOCAB, prompt
@@ -48,9 +49,9 @@ def save(folder, model_type, auto=AutoModel, **fields):
     return model.base_model
 
 
-def add_modules(folder, pooling, dense=None):
+def add_modules(folder, pooling, dense=None, last="Normalize"):
     """The files in which sentence-transformers says how to pool."""
-    settings = {"Pooling": {f"pooling_mode_{pooling}": True}}
+    settings = {"Pooling": pooling if isinstance(pooling, dict) else {f"pooling_mode_{pooling}": True}}
     if dense:
         settings["Dense"] = {"in_features": dense.in_features, "out_features": dense.out_features}
         settings["Dense"]["activation_function"] = "torch.nn.modules.activation.Tanh"
@@ -59,9 +60,7 @@ def add_modules(folder, pooling, dense=None):
         (folder / name / "config.json").write_text(json.dumps(config))
     if dense:
         save_file(dense.state_dict(prefix="linear."), folder / "Dense/model.safetensors")
-    modules = [
-        {"path": name, "type": f"sentence_transformers.models.{name}"} for name in (*settings, "Normalize")
-    ]
+    modules = [{"path": name, "type": f"sentence_transformers.models.{name}"} for name in (*settings, last)]
     (folder / "modules.json").write_text(json.dumps(modules))
 
 
@@ -182,6 +181,54 @@ def test_an_encoder_with_a_dense_layer(tmp_path):
 def test_refusals(tmp_path, model_type, options, message):
     save(tmp_path, model_type)
     with pytest.raises(ValueError, match=message), engine(str(tmp_path), **options):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("pooling", "last", "message"),
+    [
+        ("max_tokens", "Normalize", "pools by max_tokens, but would be served with LAST"),
+        ("mean_sqrt_len_tokens", "Normalize", "pools by mean_sqrt_len_tokens"),
+        (
+            {"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": True},
+            "Normalize",
+            "cls_token and mean",
+        ),
+        ({"pooling_mode": "weightedmean"}, "Normalize", "pools by weightedmean"),
+        ({"pooling_mode": ["cls", "mean"]}, "Normalize", "pools by cls and mean"),
+        ("mean_tokens", "LayerNorm", "modules Pooling, sentence_transformers.models.LayerNorm"),
+    ],
+)
+def test_sentence_transformers_settings_that_vllm_skips(tmp_path, pooling, last, message):
+    save(tmp_path, "qwen3")
+    add_modules(tmp_path, pooling, last=last)
+    with pytest.raises(ValueError, match=message), engine(str(tmp_path)):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields", "longest"),
+    [
+        ("mistral", {"sliding_window": 24}, 24),
+        *(
+            pytest.param(name, {"max_position_embeddings": 34, "pad_token_id": 1}, 32, marks=needs_mlx_vlm)
+            for name in ("roberta", "xlm-roberta")
+        ),
+    ],
+)
+def test_prompts_end_where_vectors_would_be_wrong(tmp_path, model_type, fields, longest):
+    """The user's pooling takes the place of one that is not served."""
+    model = save(tmp_path, model_type, **fields)
+    add_modules(tmp_path, "max_tokens")
+    options = {"pooler_config": {"seq_pooling_type": "MEAN"}}
+    with engine(str(tmp_path), max_model_len=None, **options) as llm:
+        with pytest.raises(VLLMValidationError, match=f"{longest}"):
+            embed(llm, [prompt(longest + 1)])
+        assert_same(embed(llm, [prompt(longest)])[0], unit(expected(model, [prompt(longest)], "MEAN")))
+    with (
+        pytest.raises(ValueError, match=f"can be {longest} at most"),
+        engine(str(tmp_path), max_model_len=longest + 1, **options),
+    ):
         pass
 
 

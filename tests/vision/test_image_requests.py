@@ -137,6 +137,46 @@ def test_refused_options(tiny, options, message):
         pass
 
 
+UNFIT = {
+    "idefics3": [
+        {"max_image_size": {"longest_edge": edge}, "do_image_splitting": False} for edge in (16, 64)
+    ],
+    "gemma3": [{"do_resize": False}, {"size": {"height": 16, "width": 16}}],
+    "qwen3_vl": [{"patch_size": 8}, {"temporal_patch_size": 1}],
+    "qwen3_5": [{"merge_size": 4}],
+}
+
+
+def test_pixels_that_the_encoder_cannot_take(served):
+    for options in UNFIT[served.llm.llm_engine.model_config.hf_config.model_type]:
+        request = served.checkpoint.for_vllm(ONE) | {"mm_processor_kwargs": options}
+        with pytest.raises(VLLMValidationError, match="Check --mm-processor-kwargs"):
+            served.llm.generate(request, greedy(1), use_tqdm=False)
+    served.check([ONE])
+
+
+def test_an_image_that_no_step_can_hold(tiny):
+    """Its 16 features come with four tokens of text, and pan and scan adds crops."""
+    checkpoint = tiny("gemma3")
+    with (
+        pytest.raises(ValueError, match="--long-prefill-token-threshold is 15"),
+        engine(str(checkpoint.folder), **IMAGES, long_prefill_token_threshold=15),
+    ):
+        pass
+    crops = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 8}
+    crops |= {"pan_and_scan_max_num_crops": 2, "pan_and_scan_min_ratio_to_activate": 1.2}
+    with engine(str(checkpoint.folder), **IMAGES, long_prefill_token_threshold=20) as llm:
+        request = checkpoint.for_vllm(("See ", 1, ".")) | {"mm_processor_kwargs": crops}
+        with pytest.raises(VLLMValidationError, match="--long-prefill-token-threshold is 20"):
+            llm.generate([request] * 2, greedy(1), use_tqdm=False)
+        Served(checkpoint, llm).check([ONE, TWO, (0, 0, "?")])
+    with (
+        engine(str(checkpoint.folder), **IMAGES, max_num_batched_tokens=19, max_num_seqs=2) as llm,
+        pytest.raises(VLLMValidationError, match=r"20 tokens .* --max-num-batched-tokens is 19"),
+    ):
+        llm.generate(checkpoint.for_vllm(ONE), greedy(1), use_tqdm=False)
+
+
 def test_speculation_is_exact_with_images(tiny):
     ngram = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
     checkpoint = tiny("qwen3_vl")

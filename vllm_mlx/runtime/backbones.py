@@ -15,6 +15,9 @@ DECODERS = {
     for head in ("Model", "ForCausalLM")
 }
 ENCODERS = {"BertModel": "bert", "RobertaModel": "xlm_roberta", "XLMRobertaModel": "xlm_roberta"}
+# Encoders with a head that scores the first token's hidden state. A reranker is one with a single label.
+CLASSIFIERS = {name.replace("Model", "ForSequenceClassification"): ENCODERS[name] for name in ENCODERS}
+ENCODERS |= CLASSIFIERS
 
 
 def backbone_classes(config: dict[str, Any]) -> tuple[type, type]:
@@ -23,7 +26,7 @@ def backbone_classes(config: dict[str, Any]) -> tuple[type, type]:
     if name in ENCODERS:
         with keeping_auto_processor():
             package = import_module(f"mlx_vlm.models.{ENCODERS[name]}")
-        return _as_encoder(package.Model), package.ModelConfig
+        return (_as_classifier if name in CLASSIFIERS else _as_encoder)(package), package.ModelConfig
     model, arguments = _get_classes(config)
     return _without_head(model), arguments
 
@@ -47,14 +50,32 @@ def _without_head(stock: Any) -> type:
     return Decoder
 
 
-def _as_encoder(stock: Any) -> type:
-    class Encoder(stock):  # type: ignore[misc]
-        __module__ = stock.__module__
+def _as_encoder(package: Any) -> type:
+    class Encoder(package.Model):  # type: ignore[misc]
+        __module__ = package.Model.__module__
 
-        def __call__(self, tokens: mx.array, cache: list[Any], mask: mx.array | None = None) -> Any:
-            return super().__call__(tokens, mask).last_hidden_state
+        def __call__(
+            self,
+            tokens: mx.array,
+            cache: list[Any],
+            mask: mx.array | None = None,
+            token_types: mx.array | None = None,
+        ) -> Any:
+            return package.Model.__call__(self, tokens, mask, token_types).last_hidden_state
 
         def make_cache(self) -> list[Any]:
             return []
 
     return Encoder
+
+
+def _as_classifier(package: Any) -> type:
+    class Classifier(_as_encoder(package), package.SequenceClassificationModel):  # type: ignore[misc]
+        __module__ = package.Model.__module__
+
+        def classify(self, first_states: mx.array) -> Any:
+            """Each row's logits, from the hidden state of its first token."""
+            hidden = first_states[:, None]
+            return self.classifier(self.pooler(hidden) if "pooler" in self else hidden)
+
+    return Classifier

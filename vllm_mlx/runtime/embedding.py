@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 
 import mlx.core as mx
+import numpy as np
 
 from vllm_mlx.runtime.batching import Piece, prefill_passes
 from vllm_mlx.runtime.model import ServedModel
@@ -74,8 +75,14 @@ class Embedder:
             spans = [row.sequence.span(row.start, row.end) for row in rows]
             sums: list[mx.array] = stream(self._model.logits, self._pool, spans, tokens, add_up)
             return sums
-        is_real = mx.arange(tokens.shape[1]) < mx.array([[row.size] for row in rows])
-        sums = add_up(self._model.logits(tokens, [], mask=is_real))
+        is_real, token_types = np.zeros(tokens.shape, bool), np.zeros(tokens.shape, np.int32)
+        for index, row in enumerate(rows):
+            segment = row.sequence.second_segment
+            is_real[index, : row.size] = True
+            token_types[index, segment.start : segment.stop] = 1
+        sums = add_up(
+            self._model.logits(tokens, [], mask=mx.array(is_real), token_types=mx.array(token_types))
+        )
         mx.async_eval(sums)
         return sums
 

@@ -61,6 +61,7 @@ class Sequence:
     in_flight: int = 0  # tokens sampled on the device and not yet in `tokens`
     images: tuple[Image, ...] = ()
     num_replayed_tokens: int = 0  # those that the next step computes again, beyond the scheduler's count
+    second_segment: range = range(0)  # the tokens of type 1: for a reranker, the document's
 
     @property
     def length(self) -> int:

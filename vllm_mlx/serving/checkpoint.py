@@ -17,7 +17,7 @@ from vllm_mlx.runtime.loading import family, load_weights
 from vllm_mlx.runtime.model import ServedModel
 from vllm_mlx.runtime.vision.families import load_vision_model
 from vllm_mlx.serving.dtypes import to_mlx_dtype
-from vllm_mlx.serving.model_config import mlx_config
+from vllm_mlx.serving.model_config import mlx_config, sliding_window
 from vllm_mlx.serving.quantization import BITS
 
 logger = init_logger(f"vllm.{__name__}")
@@ -36,6 +36,7 @@ def load_checkpoint(config: VllmConfig) -> Any:
                 allow_patterns=["*config.json", "model*.safetensors", "*.py"],
             )
         )
+    _warn_of_known_differences(model)
     return _loader(model)(
         folder,
         to_mlx_dtype(model.dtype),
@@ -51,10 +52,26 @@ def _loader(model: ModelConfig) -> Callable[..., Any]:
     return load_vision_model if model.supports_multimodal_inputs else load_weights
 
 
+def _warn_of_known_differences(options: ModelConfig) -> None:
+    """Those that `benchmarks.peers.transformers_checkpoints` finds, and no general check below does."""
+    model_type, text = options.hf_config.model_type, options.hf_text_config
+    difference = None
+    if model_type == "ernie4_5_moe":
+        difference = "chooses experts without their routing bias"
+    elif model_type == "minimax_m3_vl":
+        share = (getattr(text, "rope_parameters", None) or {}).get("partial_rotary_factor", 1)
+        if text.rotary_dim != (channels := int(share * text.head_dim)):
+            difference = f"rotates {text.rotary_dim} channels (rotary_dim), not transformers' {channels}"
+    if difference:
+        logger.warning(
+            "mlx-lm's %s model %s, so its output may differ from the original's.", model_type, difference
+        )
+
+
 def warn_of_an_ignored_window(options: ModelConfig, model: ServedModel) -> None:
     """mlx-lm runs some families, such as Gemma 2, without their sliding window."""
-    window, kinds = options.get_sliding_window(), getattr(options.hf_text_config, "layer_types", None)
-    is_used = window and window < options.max_model_len and (not kinds or "sliding_attention" in kinds)
+    window = sliding_window(options)
+    is_used = window and window < options.max_model_len
     if is_used and not any(isinstance(layer, LayerShape) and layer.window for layer in model.layers):
         logger.warning(
             "mlx-lm's %s model keeps no sliding window, so after %d tokens its output may differ from the "

@@ -49,6 +49,24 @@ def check_model(config: VllmConfig) -> None:
     if not model.multimodal_config.get_limit_per_prompt("image"):
         raise ValueError(f"With no images allowed only video is left, which MLX does not support.{_FOR_TEXT}")
     require_mlx_vlm(f"{model.model} takes images, which", _FOR_TEXT)
+    if ADAPTERS[family].whole_images:
+        _require_one_step(config, model.hf_config.mm_tokens_per_image)
+
+
+def _require_one_step(config: VllmConfig, tokens: int) -> None:
+    """vLLM's scheduler would wait for ever for a step that holds the whole image."""
+    scheduler = config.scheduler_config
+    limits = {
+        "--max-num-batched-tokens": scheduler.max_num_batched_tokens,
+        "--max-num-scheduled-tokens": scheduler.max_num_scheduled_tokens,
+        "--long-prefill-token-threshold": scheduler.long_prefill_token_threshold,
+    }
+    for option, limit in limits.items():
+        if limit and limit < tokens:
+            raise ValueError(
+                f"An image takes {tokens} tokens or more, which must share a step, and {option} is {limit}. "
+                "Raise it."
+            )
 
 
 def unsupported_options(config: VllmConfig) -> dict[str, object]:
@@ -56,6 +74,9 @@ def unsupported_options(config: VllmConfig) -> dict[str, object]:
     video = media.limit_per_prompt.get("video")
     return {
         "video in --limit-mm-per-prompt": video and video.count,
+        # A step ends at each saved state, so an image that spans one would never be scheduled.
+        "--disable-chunked-mm-input with a recurrent model": model.is_hybrid
+        and config.scheduler_config.disable_chunked_mm_input,
         "--enable-mm-embeds": media.enable_mm_embeds,
         "--mm-encoder-only": media.mm_encoder_only,
         "--mm-encoder-attn-backend": media.mm_encoder_attn_backend,
@@ -78,6 +99,22 @@ def check_request(inputs: Mapping[str, Any], params: SamplingParams) -> None:
             raise VLLMValidationError(
                 "On MLX, prompt_logprob_start cannot lie inside an image.", parameter="prompt_logprob_start"
             )
+
+
+def check_image(config: VllmConfig, feature: MultiModalFeatureSpec) -> None:
+    """Refuse an image that the encoder cannot take, or that no step can hold."""
+    image, hf_config = to_image(feature), config.model_config.hf_config
+    adapter = ADAPTERS[hf_config.model_type]
+    if image.inputs and adapter.count_features(hf_config, image.inputs) != len(image.places):
+        raise VLLMValidationError(
+            f"The model's encoder cannot make this image's {len(image.places)} tokens from pixels of shape "
+            f"{tuple(image.inputs['pixel_values'].shape)}. Check --mm-processor-kwargs."
+        )
+    if config.scheduler_config.disable_chunked_mm_input:
+        try:
+            _require_one_step(config, feature.mm_position.length)
+        except ValueError as error:
+            raise VLLMValidationError(str(error)) from error
 
 
 def to_image(feature: MultiModalFeatureSpec) -> Image:

@@ -30,12 +30,21 @@ class StoredDtypeParser(vllm_configs.HFConfigParser):
         elif floats and config.dtype is None:
             # vLLM would read the header itself, and fail on the null metadata that MLX writes.
             config.dtype = torch.float32
+        if config.model_type == "xlm-roberta":
+            # transformers 5 no longer saves this field, and vLLM reads it.
+            vars(config).setdefault("position_embedding_type", "absolute")
         return stated, config
 
 
 def register_parser() -> None:
     # The public decorator would warn at every start that the format is taken.
     vllm_configs._CONFIG_FORMAT_TO_CONFIG_PARSER["hf"] = StoredDtypeParser
+
+
+def sliding_window(model: ModelConfig) -> int | None:
+    """The window's size, if any layer of the original model has one."""
+    kinds = getattr(model.hf_text_config, "layer_types", None)
+    return model.get_sliding_window() if not kinds or "sliding_attention" in kinds else None
 
 
 def mlx_config(model: ModelConfig) -> dict[str, Any]:
@@ -50,6 +59,8 @@ def translate(stated: dict[str, Any], resolved: Any, overrides: dict[str, Any]) 
     config = {key: value for key, value in defaults.items() if value is not None}
     for key in _FROM_THE_FILE_ONLY:
         config.pop(key, None)
+    if "id2label" in config:
+        config["num_labels"] = len(config["id2label"])
     config |= _untagged(stated) | overrides
     for key, part in vars(resolved).items():
         if isinstance(part, PreTrainedConfig):

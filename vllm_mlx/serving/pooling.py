@@ -1,29 +1,73 @@
-"""Which embedding models and options are served."""
+"""Which embedding models, rerankers and options are served."""
 
 from vllm.config import ModelConfig, VllmConfig
+from vllm.exceptions import VLLMValidationError
+from vllm.logger import init_logger
+from vllm.pooling_params import PoolingParams
 
-from vllm_mlx.runtime.backbones import DECODERS, ENCODERS
+from vllm_mlx.runtime.backbones import CLASSIFIERS, DECODERS, ENCODERS
 from vllm_mlx.runtime.vlm_import import require_mlx_vlm
+from vllm_mlx.serving.model_config import sliding_window
+from vllm_mlx.serving.sentence_transformers import check_modules
+
+logger = init_logger(f"vllm.{__name__}")
 
 
 def check_model(config: VllmConfig) -> None:
     model, pooler = config.model_config, config.model_config.pooler_config
     name = model.architectures[0]
-    if model.convert_type == "classify" or pooler.task not in (None, "embed"):
-        raise ValueError(f"Of the pooling tasks, MLX supports only embed, not {pooler.task or 'classify'}.")
+    if name not in DECODERS and name not in ENCODERS:
+        embedders = ", ".join(sorted({*DECODERS, *ENCODERS} - {*CLASSIFIERS}))
+        raise ValueError(
+            f"{model.model} is a {name}. On MLX, embeddings come from {embedders}; "
+            f"scores come from {', '.join(CLASSIFIERS)}."
+        )
+    task = "classify" if name in CLASSIFIERS else "embed"
+    for asked in (model.convert_type, pooler.task):
+        if asked not in (None, "none", task):
+            raise ValueError(f"For a {name}, MLX supports only {task}, not {asked}.")
+    if task == "classify" and pooler.seq_pooling_type != "CLS":
+        raise ValueError(f"A {name} needs CLS pooling, not {pooler.seq_pooling_type}.")
     if name in ENCODERS:
         require_mlx_vlm(name)
         if (positions := getattr(model.hf_config, "position_embedding_type", "absolute")) != "absolute":
             raise ValueError(f"{model.model} has {positions} position embeddings, not supported on MLX.")
-    elif name not in DECODERS:
-        served = ", ".join(sorted({*DECODERS, *ENCODERS}))
-        raise ValueError(f"{model.model} is a {name}. On MLX, embeddings come from {served}.")
     elif model.attn_type != "decoder":
         raise ValueError(f"{model.model} is a decoder that attends both ways, which is not supported on MLX.")
+    check_modules(model, task)
+
+
+def limit_length(model: ModelConfig) -> None:
+    """Keep prompts within the length at which a vector is right. vLLM answers a longer one with a 400."""
+    if model.runner_type != "pooling":
+        return
+    longest, reason = _longest_prompt(model)
+    if longest is None or model.max_model_len <= longest:
+        return
+    if model.original_max_model_len not in (None, -1):
+        raise ValueError(f"--max-model-len can be {longest} at most for {model.model}: {reason}.")
+    logger.info("Prompts are limited to %d tokens: %s.", longest, reason)
+    model.max_model_len = longest
+
+
+def _longest_prompt(model: ModelConfig) -> tuple[int | None, str]:
+    config, package = model.hf_config, ENCODERS.get(model.architectures[0])
+    if package is None:
+        return sliding_window(model), "mlx-lm would ignore the model's sliding window"
+    # RoBERTa counts its positions on from the padding token's id.
+    unused = 0 if package == "bert" else config.pad_token_id + 1
+    return config.max_position_embeddings - unused, "the model has no more positions"
+
+
+def check_request(model: ModelConfig, params: PoolingParams) -> None:
+    start, end = (params.extra_kwargs or {}).get("compressed_token_type_ids", (0, 0))
+    if start < end and getattr(model.hf_config, "type_vocab_size", 2) < 2:
+        raise VLLMValidationError("The tokenizer marks a second segment, and the model has one token type.")
 
 
 def worker_class(model: ModelConfig) -> str:
-    kind = "Encoder" if model.architectures[0] in ENCODERS else "Decoder"
+    name = model.architectures[0]
+    kind = "Classifier" if name in CLASSIFIERS else "Encoder" if name in ENCODERS else "Decoder"
     return f"vllm_mlx.serving.pooling_worker.{kind}Worker"
 
 

@@ -1,12 +1,13 @@
-"""The workers for embedding models."""
+"""The workers for embedding models and rerankers."""
 
 from types import SimpleNamespace
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 import torch
 from vllm.config import set_current_vllm_config
-from vllm.model_executor.layers.pooler.seqwise import pooler_for_embed
+from vllm.model_executor.layers.pooler.seqwise import pooler_for_classify, pooler_for_embed
 from vllm.pooling_params import PoolingParams
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
@@ -28,8 +29,11 @@ class DecoderWorker(MLXWorker):
         self._params: dict[str, PoolingParams] = {}
         self._pooling = self.model_config.pooler_config.seq_pooling_type
         with set_current_vllm_config(self.vllm_config):
-            # vLLM's own last steps: sentence-transformers' dense layers, `dimensions` and normalizing.
-            self._head = pooler_for_embed(self.model_config.pooler_config).head
+            self._head = self._make_head()
+
+    def _make_head(self) -> Any:
+        """vLLM's own last steps: sentence-transformers' dense layers, `dimensions` and normalizing."""
+        return pooler_for_embed(self.model_config.pooler_config).head
 
     def _start_runner(self) -> None:
         pool = BlockPool(self._layout, self._blocks)
@@ -54,12 +58,15 @@ class DecoderWorker(MLXWorker):
     def _finish(self, pooled: dict[str, mx.array]) -> dict[str, torch.Tensor]:
         if not pooled:
             return {}
-        stacked = torch.from_numpy(np.array(mx.stack(list(pooled.values()))))
+        stacked = torch.from_numpy(np.array(self._project(mx.stack(list(pooled.values())))))
         with torch.no_grad():
             vectors = self._head(
                 stacked, SimpleNamespace(pooling_params=[self._params[key] for key in pooled])
             )
         return dict(zip(pooled, vectors, strict=True))
+
+    def _project(self, vectors: mx.array) -> Any:
+        return vectors
 
 
 class EncoderWorker(DecoderWorker):
@@ -83,3 +90,17 @@ class EncoderWorker(DecoderWorker):
         mx.set_cache_limit(
             estimate_activations(hidden_bytes, size, scheduler.max_num_batched_tokens, scheduler.max_num_seqs)
         )
+
+
+class ClassifierWorker(EncoderWorker):
+    """The result is a score for each label, not a vector."""
+
+    def get_supported_tasks(self) -> tuple[str, ...]:
+        return ("classify",)
+
+    def _make_head(self) -> Any:
+        """vLLM picks the activation that the checkpoint asks for."""
+        return pooler_for_classify(self.model_config.pooler_config).head
+
+    def _project(self, vectors: mx.array) -> Any:
+        return self._model.module.classify(vectors)

@@ -9,6 +9,7 @@ from vllm_mlx.serving.images import to_image
 
 def to_sequence(request: NewRequestData, vocab_size: int) -> Sequence:
     """A request that was preempted arrives as a new one, with its output so far among the tokens."""
+    extras = (request.pooling_params and request.pooling_params.extra_kwargs) or {}
     return Sequence(
         id=request.req_id,
         tokens=list(request.prefill_token_ids),
@@ -17,6 +18,7 @@ def to_sequence(request: NewRequestData, vocab_size: int) -> Sequence:
         num_computed_tokens=request.num_computed_tokens,
         options=_to_options(request.sampling_params, vocab_size),
         images=tuple(map(to_image, request.mm_features)),
+        second_segment=range(*extras.get("compressed_token_type_ids", (0, 0))),
     )
 
 

@@ -48,7 +48,7 @@ class Tower:
 
 
 class Adapter(Module):
-    """A family gives `encode` and `tower`, and overrides the rest where it differs."""
+    """A family gives `count_features`, `encode` and `tower`, and overrides the rest where it differs."""
 
     # Whether the tokens of a tile see each other both ways, so that they must share a pass.
     whole_images: ClassVar[bool] = False
@@ -60,6 +60,14 @@ class Adapter(Module):
     @staticmethod
     def configure(config: dict[str, Any]) -> None:
         """Put values where mlx-vlm looks for them. Raise ValueError for any that it would ignore."""
+
+    @staticmethod
+    def count_features(config: Any, inputs: Mapping[str, Any]) -> int | None:
+        """How many features `encode` makes, or None if it cannot take these shapes.
+
+        `config` is transformers' configuration.
+        """
+        raise NotImplementedError
 
     def encode(self, inputs: Mapping[str, Any]) -> mx.array:
         """One image's features, by level, token and channel. Level 0 replaces the tokens' embeddings."""
@@ -111,11 +119,6 @@ class Adapter(Module):
             # The budget has room for one image's activations: let the one before finish.
             mx.eval(list(encoded.values())[-1:])
             features = self.encode(image.inputs).astype(self.dtype)
-            if features.shape[1] != len(image.places):
-                raise ValueError(
-                    f"The processor gave an image {len(image.places)} tokens, and the encoder "
-                    f"{features.shape[1]}. Check --mm-processor-kwargs."
-                )
             mx.async_eval(features)
             encoded[image.identifier] = features
         return encoded[image.identifier]

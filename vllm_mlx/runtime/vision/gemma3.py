@@ -21,6 +21,12 @@ class Gemma3(Adapter):
         if not config.get("tie_word_embeddings", True):
             raise ValueError("it would ignore the model's untied output layer")
 
+    @staticmethod
+    def count_features(config: Any, inputs: Mapping[str, Any]) -> int | None:
+        vision, (tiles, *tile) = config.vision_config, inputs["pixel_values"].shape
+        fits = tile == [vision.num_channels, vision.image_size, vision.image_size]
+        return tiles * config.mm_tokens_per_image if fits else None
+
     def encode(self, inputs: Mapping[str, Any]) -> mx.array:
         pixels, config = mx.array(inputs["pixel_values"]), self.model.config
         tokens = mx.full((1, len(pixels) * config.text_config.mm_tokens_per_image), config.image_token_index)

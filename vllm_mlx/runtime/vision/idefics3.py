@@ -18,6 +18,15 @@ class Idefics3(Adapter):
     def embedding(self) -> Any:
         return self.model.language_model.embed_tokens
 
+    @staticmethod
+    def count_features(config: Any, inputs: Mapping[str, Any]) -> int | None:
+        vision, (tiles, *tile) = config.vision_config, inputs["pixel_values"].shape
+        side = tile[-1]
+        features, rest = divmod(side // vision.patch_size, config.scale_factor)
+        # A larger tile would work, but its attention is beyond the memory budget.
+        fits = tile == [vision.num_channels, side, side] and side <= vision.image_size and not rest
+        return tiles * features**2 if fits and "pixel_attention_mask" in inputs else None
+
     def encode(self, inputs: Mapping[str, Any]) -> mx.array:
         pixels = mx.array(inputs["pixel_values"]).astype(self.dtype).transpose(0, 2, 3, 1)
         patch = self.model.config.vision_config.patch_size

@@ -25,6 +25,14 @@ class Qwen3VL(Adapter):
     def levels(self) -> int:
         return 1 + len(self.model.config.vision_config.deepstack_visual_indexes)
 
+    @staticmethod
+    def count_features(config: Any, inputs: Mapping[str, Any]) -> int | None:
+        vision, (frames, rows, columns) = config.vision_config, inputs["image_grid_thw"].tolist()
+        merge = vision.spatial_merge_size
+        patch = vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
+        fits = tuple(inputs["pixel_values"].shape) == (rows * columns, patch) and frames == 1
+        return rows * columns // merge**2 if fits and rows % merge == columns % merge == 0 else None
+
     def encode(self, inputs: Mapping[str, Any]) -> mx.array:
         pixels, grid = mx.array(inputs["pixel_values"]), mx.array([inputs["image_grid_thw"].tolist()])
         features, deeper = self.model.vision_tower(pixels.astype(self.dtype), grid)
