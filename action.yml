@@ -1,0 +1,154 @@
+name: pytest-mlx
+description: Benchmark a change against its base with pytest-mlx, and comment on the pull request.
+
+inputs:
+  mode:
+    description: '"bench" runs the benchmarks on one runner. "publish", in a later job, comments and saves for all runners.'
+    default: bench
+  args:
+    description: More arguments for pytest, such as a folder. Quotes work as in a shell; nothing is expanded.
+    default: ""
+  count-only:
+    description: '"true" judges work and memory, and times nothing. A Linux runner will do.'
+    default: "false"
+  all-tests:
+    description: '"true" also runs the tests that are not benchmarks.'
+    default: "false"
+  skip-paths:
+    description: Patterns, one a line, from the repository's root. A change to these files alone is not benchmarked.
+    default: |
+      **/*.md
+      **/*.rst
+      docs/**
+  python:
+    description: The interpreter that has your project and MLX.
+    default: python3
+  working-directory:
+    description: Where pytest runs.
+    default: .
+  history-folder:
+    description: The folder of acceptances and saved runs, from the working directory.
+    default: .mlx-bench
+  history-branch:
+    description: The branch that holds the saved runs.
+    default: mlx-bench-history
+  name:
+    description: This runner's name among the results. Set it only if one job uses the action twice.
+    default: ${{ github.job }}-${{ strategy.job-index }}
+
+outputs:
+  results:
+    description: The folder of the result files, NAME.json for each runner that has one.
+    value: ${{ steps.check.outputs.results }}
+
+# Inputs reach the scripts through the environment: an expression in `run` would be pasted in as code.
+runs:
+  using: composite
+  steps:
+    - name: Check the inputs
+      id: check
+      shell: bash
+      env:
+        MODE: ${{ inputs.mode }}
+        NAME: ${{ inputs.name }}
+        COUNT_ONLY: ${{ inputs.count-only }}
+        ALL_TESTS: ${{ inputs.all-tests }}
+        DEFAULT_BRANCH: ${{ github.event.repository.default_branch }}
+      run: bash "$GITHUB_ACTION_PATH/action/check.sh"
+
+    - name: Fetch the base
+      id: base
+      if: steps.check.outputs.mode == 'bench'
+      shell: bash
+      working-directory: ${{ inputs.working-directory }}
+      env:
+        BASE: ${{ github.event.pull_request.base.sha || github.event.merge_group.base_sha || github.event.before }}
+        SKIP_PATHS: ${{ inputs.skip-paths }}
+        STATUS: ${{ steps.check.outputs.results }}/${{ inputs.name }}.status
+      run: bash "$GITHUB_ACTION_PATH/action/base.sh"
+
+    - name: Install pytest-mlx
+      if: steps.base.outputs.run == 'true'
+      shell: bash
+      working-directory: ${{ inputs.working-directory }}
+      env:
+        PYTHON: ${{ inputs.python }}
+      run: |
+        if "$PYTHON" -m pip --version > /dev/null 2>&1; then
+          "$PYTHON" -m pip install --quiet "$GITHUB_ACTION_PATH"
+        else # uv's environments have no pip
+          uv pip install --quiet --python "$(command -v "$PYTHON")" "$GITHUB_ACTION_PATH"
+        fi
+
+    - name: Benchmark
+      if: steps.base.outputs.run == 'true'
+      shell: bash
+      working-directory: ${{ inputs.working-directory }}
+      env:
+        PYTHON: ${{ inputs.python }}
+        ARGS: ${{ inputs.args }}
+        BASE: ${{ steps.base.outputs.commit }}
+        COUNT_ONLY: ${{ inputs.count-only == 'true' }}
+        ALL_TESTS: ${{ inputs.all-tests == 'true' }}
+        SAVE: ${{ steps.check.outputs.save }}
+        HISTORY: ${{ inputs.history-folder }}
+        HISTORY_BRANCH: ${{ inputs.history-branch }}
+        RESULTS: ${{ steps.check.outputs.results }}
+        NAME: ${{ inputs.name }}
+      run: bash "$GITHUB_ACTION_PATH/action/bench.sh"
+
+    - if: ${{ !cancelled() && steps.check.outputs.mode == 'bench' }}
+      uses: actions/upload-artifact@v6
+      with:
+        name: mlx-result-${{ inputs.name }}
+        path: ${{ steps.check.outputs.results }}
+        overwrite: true
+
+    # From here on the token may write. The results are only data, and none of the project's code runs.
+    - name: Install pytest-mlx alone
+      if: steps.check.outputs.mode == 'publish'
+      shell: bash
+      run: |
+        python3 -I -m venv "$RUNNER_TEMP/pytest-mlx"
+        "$RUNNER_TEMP/pytest-mlx/bin/pip" install --quiet "$GITHUB_ACTION_PATH"
+        echo "$RUNNER_TEMP/pytest-mlx/bin" >> "$GITHUB_PATH"
+
+    - if: steps.check.outputs.mode == 'publish'
+      uses: actions/download-artifact@v7
+      with:
+        pattern: mlx-result-*
+        merge-multiple: true
+        path: ${{ steps.check.outputs.results }}
+        run-id: ${{ github.event.workflow_run.id || github.run_id }}
+        github-token: ${{ github.event.workflow_run.id && github.token || '' }}
+
+    - name: Comment on the pull request
+      if: steps.check.outputs.mode == 'publish' && (github.event_name == 'pull_request' || github.event.workflow_run.event == 'pull_request')
+      shell: bash
+      env:
+        GH_TOKEN: ${{ github.token }}
+        RESULTS: ${{ steps.check.outputs.results }}
+        RUN_ID: ${{ github.event.workflow_run.id || github.run_id }}
+        NUMBER: ${{ github.event.pull_request.number }}
+        HEAD_SHA: ${{ github.event.workflow_run.head_sha || github.event.pull_request.head.sha }}
+        HEAD_BRANCH: ${{ github.event.workflow_run.head_branch || github.event.pull_request.head.ref }}
+        HEAD_REPOSITORY: ${{ github.event.workflow_run.head_repository.full_name || github.event.pull_request.head.repo.full_name }}
+      run: bash "$GITHUB_ACTION_PATH/action/comment.sh"
+
+    - name: Save the runs and draw the report
+      id: history
+      if: ${{ !cancelled() && steps.check.outputs.mode == 'publish' && github.event_name != 'workflow_run' }}
+      shell: bash
+      env:
+        GH_TOKEN: ${{ github.token }}
+        SAVE: ${{ steps.check.outputs.save }}
+        HISTORY_BRANCH: ${{ inputs.history-branch }}
+        RESULTS: ${{ steps.check.outputs.results }}
+      run: bash "$GITHUB_ACTION_PATH/action/history.sh"
+
+    - if: ${{ !cancelled() && steps.history.outputs.report }}
+      uses: actions/upload-artifact@v6
+      with:
+        name: mlx-report
+        path: ${{ steps.history.outputs.report }}
+        overwrite: true

@@ -1,0 +1,40 @@
+#!/usr/bin/env bash
+# Draws the report from the history and the results, and adds the new runs to the history's branch.
+set -euo pipefail
+shopt -s nullglob
+results=("$RESULTS"/*.json)
+new_runs=("$RESULTS"/new/*.json)
+if [ "${#results[@]}" = 0 ]; then exit 0; fi
+
+history=$(mktemp -d "$RUNNER_TEMP/mlx-history.XXXXXX")
+cd "$history"
+git init --quiet
+git remote add origin "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY"
+git config credential.helper '!gh auth git-credential'
+git config user.name "github-actions[bot]"
+git config user.email "41898282+github-actions[bot]@users.noreply.github.com"
+branch="refs/heads/$HISTORY_BRANCH"
+
+check_out() {
+  saved=$(git ls-remote origin "$branch")
+  if [ -n "$saved" ]; then
+    git fetch --quiet --depth=1 origin "$branch"
+    git reset --quiet --hard FETCH_HEAD
+  fi
+}
+
+check_out
+pytest-mlx report . "${results[@]}" --html="$RUNNER_TEMP/mlx-report.html"
+echo "report=$RUNNER_TEMP/mlx-report.html" >> "$GITHUB_OUTPUT"
+if [ "$SAVE" = false ] || [ "${#new_runs[@]}" = 0 ]; then exit 0; fi
+
+# File names never collide, so a push that lost a race only has to start again from the winner's.
+for _ in 1 2 3 4 5; do
+  cp "${new_runs[@]}" .
+  git add --all
+  git diff --cached --quiet || git commit --quiet --message "Add the runs of $GITHUB_SHA"
+  if git push --quiet origin "HEAD:$branch"; then exit 0; fi
+  check_out
+done
+echo "::error title=pytest-mlx::The runs are not saved. This job needs \"contents: write\", and the history's branch no protection."
+exit 1
