@@ -12,15 +12,15 @@ refuse() {
 [[ $ALL_TESTS =~ ^(true|false)$ ]] || refuse "all-tests must be true or false."
 [[ $NAME =~ ^[A-Za-z0-9_][A-Za-z0-9_.-]*$ ]] || refuse "name may hold only letters, digits, _, . and -."
 case $MODE in
-  bench) mode=bench ;;
-  publish) mode=publish ;;
+  bench) job=bench ;;
+  publish) job=publish ;;
   *) refuse "mode must be bench or publish." ;;
 esac
 
 save=false
 case $GITHUB_EVENT_NAME in
   pull_request_target | workflow_run)
-    [[ $mode == publish ]] || refuse "$GITHUB_EVENT_NAME would give a fork's code a token that writes. Use pull_request."
+    [[ $job == publish ]] || refuse "$GITHUB_EVENT_NAME would give a fork's code a token that writes. Use pull_request."
     ;;
   push | schedule | workflow_dispatch)
     if [ "$GITHUB_REF" = "refs/heads/$DEFAULT_BRANCH" ]; then save=true; fi
@@ -29,5 +29,5 @@ esac
 
 results=$(mktemp -d "$RUNNER_TEMP/mlx-results.XXXXXX")
 # The comment reads the status: "stopped" until it is "skipped" or pytest's exit status.
-if [ "$mode" = bench ]; then echo stopped > "$results/$NAME.status"; fi
-printf '%s\n' "mode=$mode" "save=$save" "results=$results" >> "$GITHUB_OUTPUT"
+if [ "$job" = bench ]; then echo stopped > "$results/$NAME.status"; fi
+printf '%s\n' "mode=$job" "save=$save" "results=$results" >> "$GITHUB_OUTPUT"

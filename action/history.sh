@@ -2,9 +2,9 @@
 # Draws the report from the history and the results, and adds the new runs to the history's branch.
 set -euo pipefail
 shopt -s nullglob
-results=("$RESULTS"/*.json)
+files=("$RESULTS"/*.json)
 new_runs=("$RESULTS"/new/*.json)
-if [ "${#results[@]}" = 0 ]; then exit 0; fi
+if [ "${#files[@]}" = 0 ]; then exit 0; fi
 
 history=$(mktemp -d "$RUNNER_TEMP/mlx-history.XXXXXX")
 cd "$history"
@@ -24,7 +24,7 @@ check_out() {
 }
 
 check_out
-pytest-mlx report . "${results[@]}" --html="$RUNNER_TEMP/mlx-report.html"
+pytest-mlx report . "${files[@]}" --html="$RUNNER_TEMP/mlx-report.html"
 echo "report=$RUNNER_TEMP/mlx-report.html" >> "$GITHUB_OUTPUT"
 if [ "$SAVE" = false ] || [ "${#new_runs[@]}" = 0 ]; then exit 0; fi
 

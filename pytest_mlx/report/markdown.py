@@ -1,12 +1,11 @@
 """The Markdown report, in GitHub's dialect."""
 
-import html
-import re
 from collections.abc import Iterator, Sequence
 
 from pytest_mlx.machine.description import describe
 from pytest_mlx.report import findings, work_text
-from pytest_mlx.report.formatting import one_line, percent, rate
+from pytest_mlx.report.formatting import percent, rate
+from pytest_mlx.report.markdown_text import code, code_cell, escape, prose
 from pytest_mlx.report.sweeps import split_sweeps
 from pytest_mlx.results.records import Result, Run
 
@@ -32,40 +31,40 @@ def _within(lines: Iterator[str], max_bytes: int) -> str:
 
 
 def _section(run: Run) -> Iterator[str]:
-    yield from (f"## MLX on {_text(describe(run.hardware))}", "")
+    yield from (f"## MLX on {escape(describe(run.hardware))}", "")
     yield from (f"**{findings.headline(run)}.**", "")
     if base := findings.base(run):
-        yield from (_text(base), "")
+        yield from (escape(base), "")
     for caution in findings.cautions(run):
-        yield from (f"> {_text(caution)}", "")
+        yield from (f"> {escape(caution)}", "")
     if problems := findings.problems(run):
         yield from ("### Regressions and failures", "")
         for problem in problems:
-            yield f"- **{problem.title}**: {_code(problem.result.id)}<br>{_prose(problem.message)}"
+            yield f"- **{problem.title}**: {code(problem.result.id)}<br>{prose(problem.message)}"
         yield ""
     if differences := findings.differences(run):
-        yield from (f"Changed since the baseline: {', '.join(map(_code, differences))}.", "")
+        yield from (f"Changed since the baseline: {', '.join(map(code, differences))}.", "")
     if judgement := findings.judgement(run):
-        yield from (_text(judgement), "")
+        yield from (escape(judgement), "")
     elif best := findings.best_bandwidth(run):
         share = "" if best.efficiency is None else f", {percent(best.efficiency)} of peak"
         yield from (f"Best bandwidth: **{rate(best)}**{share}.", "")
     alone, sweeps = split_sweeps(run.results)
     yield from _results("Your benchmarks", alone)
     for sweep in sweeps:
-        yield from _table(_code(sweep.title), sweep.parameters(), sweep.table())
+        yield from _table(code(sweep.title), sweep.parameters(), sweep.table())
     if estimated := work_text.describe_estimates(run):
-        yield from (_text(estimated), "")
-    changes = [f"{_code(one.id)}: {_text(text)}" for one, text in findings.work_changes(run)]
+        yield from (escape(estimated), "")
+    changes = [f"{code(one.id)}: {escape(text)}" for one, text in findings.work_changes(run)]
     yield from _list("Other changes in work", changes)
     yield from _results("Built-in suite", [one for one in run.results if one.kind is not None])
     unsure = [one for one in run.results if one.verdict == "inconclusive" and one.reason]
-    yield from _list("Inconclusive", [f"{_code(one.id)}: {_text(one.reason or '')}" for one in unsure])
-    yield from _list("In the history, but no longer in the project", list(map(_code, run.vanished)))
+    yield from _list("Inconclusive", [f"{code(one.id)}: {escape(one.reason or '')}" for one in unsure])
+    yield from _list("In the history, but no longer in the project", list(map(code, run.vanished)))
     if (log := run.requirements).ran or log.skipped:
         yield from (f"Tests with hardware markers: {len(log.ran)} ran, {len(log.skipped)} skipped.", "")
     if provenance := findings.provenance(run):
-        yield from (", ".join(map(_code, provenance)), "")
+        yield from (", ".join(map(code, provenance)), "")
 
 
 def _results(title: str, results: list[Result]) -> Iterator[str]:
@@ -75,10 +74,10 @@ def _results(title: str, results: list[Result]) -> Iterator[str]:
 
 def _table(title: str, names: dict[str, list[str]], figures: dict[str, list[str]]) -> Iterator[str]:
     yield from (f"### {title}", "")
-    yield f"| {' | '.join(map(_text, [*names, *figures]))} |"
+    yield f"| {' | '.join(map(escape, [*names, *figures]))} |"
     yield "|" + ":--|" * len(names) + "".join(":--|" if one == "Verdict" else "--:|" for one in figures)
-    columns = [[cell and _code(cell).replace("|", r"\|") for cell in cells] for cells in names.values()]
-    for row in zip(*columns, *(map(_text, cells) for cells in figures.values()), strict=True):
+    columns = [[cell and code_cell(cell) for cell in cells] for cells in names.values()]
+    for row in zip(*columns, *(map(escape, cells) for cells in figures.values()), strict=True):
         yield f"| {' | '.join(row)} |"
     yield ""
 
@@ -86,18 +85,3 @@ def _table(title: str, names: dict[str, list[str]], figures: dict[str, list[str]
 def _list(title: str, entries: list[str]) -> Iterator[str]:
     if entries:
         yield from (f"### {title}", "", *(f"- {entry}" for entry in entries), "")
-
-
-def _prose(text: str) -> str:
-    return "<br>".join(_text(line.strip()) for line in text.splitlines() if line.strip())
-
-
-def _code(text: str) -> str:
-    """As code, where GitHub makes no link, mention or emoji of it."""
-    line = one_line(text)
-    return f"`{line}`" if re.fullmatch(r"[^`<>&\\]+", line) else f"<code>{_text(text)}</code>"
-
-
-def _text(text: str) -> str:
-    escaped = html.escape(one_line(text), quote=False)
-    return re.sub(r"[\\`*_\[\]|~$]|:(?=//)|(?<=www)\.", lambda found: f"&#{ord(found[0])};", escaped)

@@ -1,196 +1,240 @@
-"""The shell steps of the users' workflow, run for real against a local git remote.
+"""The example workflows and the action, step by step, against the stand-ins of github.py.
 
-Checkouts are shallow clones, of a merge commit for a pull request, and artifacts are folders. The tests'
-environment stands in for the Install step, which with_install.py runs.
+The tests' environment stands in for the install steps, which with_install.py runs.
 """
 
 import json
-import os
 import shutil
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 import pytest
-import yaml
 
-ROOT = Path(__file__).parents[2]
-WORKFLOW = yaml.safe_load((ROOT / "examples/mlx-workflow.yml").read_text())
-EXPRESSIONS = {"${{ matrix.runner.expect }}": "", "${{ strategy.job-index }}": "0"}
-# The tolerance is far above any machine's noise, and the slowdown far above the tolerance on any device.
-SETTINGS = """
-[build-system]
-requires = ["hatchling"]
-build-backend = "hatchling.build"
+from pytest_mlx.hardware import HardwareInfo
+from pytest_mlx.results.records import Result, Run
+from pytest_mlx.results.result_file import dump_run
+from tests.workflows.github import BOT, Job, load
 
-[project]
-name = "model"
-version = "1"
-dependencies = ["mlx[cpu]; sys_platform == 'linux'"]
-
-[tool.pytest.ini_options]
-addopts = "--benchmark-max-time=0.05"
-mlx_suite = "off"
-mlx_tolerance = "400"
-"""
-MODEL = """
-import time
-
-def step(x):
-    time.sleep({seconds})
-    return x + 1
-"""
-TESTS = """
-import mlx.core as mx
-import pytest
-
-import model
-
-@pytest.mark.requires_memory(1)
-def test_model(mlx_benchmark):
-    mlx_benchmark(model.step, mx.ones(4096))
-"""
-FAST, SLOW = 0.002, 0.06
+WORKFLOW = load("examples/mlx-workflow.yml")
+FORK_WORKFLOW = load("examples/mlx-fork-comment.yml")
+FLEET = load("examples/mlx-fleet.yml")
+RELEASED = load("tests/data/workflow-without-the-action.yml")
 
 
-class Project:
-    def __init__(self, folder):
-        self.folder, self.origin, self.clone = folder, folder / "origin.git", folder / "clone"
-        self.git("init", "--bare", "--initial-branch=main", self.origin, cwd=folder)
-        self.git("clone", self.origin, self.clone, cwd=folder)
-        self.git("symbolic-ref", "HEAD", "refs/heads/main")
-        (self.clone / "pyproject.toml").write_text(SETTINGS)
-        (self.clone / "test_model.py").write_text(TESTS)
-        (self.clone / "src/model").mkdir(parents=True)
-        # Where the workflow expects pytest-mlx, with tests that must not be collected.
-        vendored = self.clone / WORKFLOW["env"]["PYTEST_MLX"]
-        for name in ("pytest_mlx", "vllm_mlx", "tests"):
-            shutil.copytree(ROOT / name, vendored / name, ignore=shutil.ignore_patterns("__pycache__"))
-        for name in ("pyproject.toml", "conftest.py", "README.md", "LICENSE"):
-            shutil.copy(ROOT / name, vendored)
-        self.commit("main", FAST)
-
-    def git(self, *words, cwd=None):
-        command = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", *words]
-        return subprocess.run(
-            command, cwd=cwd or self.clone, check=True, capture_output=True, text=True
-        ).stdout
-
-    def commit(self, branch, seconds):
-        (self.clone / "src/model/__init__.py").write_text(MODEL.format(seconds=seconds))
-        self.git("add", ".")
-        self.git("commit", "--message=Change the model")
-        self.git("push", "origin", f"HEAD:refs/heads/{branch}")
-
-    def merge(self, branch):
-        """Make the commit that GitHub tests for a pull request, and return its branch."""
-        tree = self.git("rev-parse", f"{branch}^{{tree}}", cwd=self.origin).strip()
-        commit = self.git("commit-tree", tree, "-p", "main", "-p", branch, "-m", "Merge", cwd=self.origin)
-        self.git("branch", "--force", "merge", commit.strip(), cwd=self.origin)
-        return "merge"
-
-    def saved_runs(self):
-        return self.git("ls-tree", "--name-only", WORKFLOW["env"]["HISTORY_BRANCH"], cwd=self.origin).split()
-
-    def job(self, name, branch, artifacts, install=False):
-        """Returns the names of the steps that failed. The job's files and log stay under self.temp."""
-        event = "push" if branch == "main" else "pull_request"
-        branch = branch if event == "push" else self.merge(branch)
-        self.temp = Path(tempfile.mkdtemp(dir=self.folder))
-        workspace, failed = self.temp / "workspace", []
-        environment = {
-            **os.environ,
-            **WORKFLOW["env"],
-            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-            "GITHUB_ACTIONS": "true",
-            "GITHUB_EVENT_NAME": event,
-            "GITHUB_SHA": self.git("rev-parse", branch, cwd=self.origin).strip(),
-            "GITHUB_STEP_SUMMARY": str(self.temp / "summary.md"),
-            "RUNNER_TEMP": str(self.temp),
-        }
-        if install:
-            environment |= {"GITHUB_PATH": str(self.temp / "path"), "PYTHONPATH": ""}
-        else:
-            environment["PYTHONPATH"] = os.pathsep.join([str(workspace / "src"), str(ROOT)])
-        self.log = ""
-        for step in WORKFLOW["jobs"][name]["steps"]:
-            condition, action = step.get("if", ""), step.get("uses", "")
-            if (failed and "!cancelled()" not in condition) or ("== 'push'" in condition and event != "push"):
-                continue
-            path = Path(step.get("with", {}).get("path", "").replace("${{ runner.temp }}", str(self.temp)))
-            if "checkout" in action:
-                depth = step.get("with", {}).get("fetch-depth", 1)
-                self.git("clone", f"--depth={depth}", f"--branch={branch}", self.origin.as_uri(), workspace)
-            elif "upload-artifact" in action and path.is_dir():
-                shutil.copytree(path, artifacts, dirs_exist_ok=True)
-            elif "download-artifact" in action:
-                shutil.copytree(artifacts, path)
-            elif "run" in step and (install or step["name"] != "Install"):
-                own = {key: EXPRESSIONS[value] for key, value in step.get("env", {}).items()}
-                command = ["bash", "--noprofile", "--norc", "-eo", "pipefail", "-c", step["run"]]
-                done = subprocess.run(
-                    command, cwd=workspace, env=environment | own, capture_output=True, text=True
-                )
-                self.log += done.stdout + done.stderr
-                failed += [step["name"]] * bool(done.returncode)
-                if step["name"] == "Install" and not failed:
-                    environment["PATH"] = (
-                        (self.temp / "path").read_text().strip() + os.pathsep + os.environ["PATH"]
-                    )
-        print(self.log)
-        return failed
+@pytest.fixture(autouse=True)
+def gh(needs):
+    needs("gh")
 
 
 @pytest.fixture
-def project(tmp_path, monkeypatch):
-    monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
-    return Project(tmp_path)
+def arguments_only(tmp_path):
+    """Inputs with which the action's call of pytest only prints its arguments, as the log's last line."""
+    python = tmp_path / "python"
+    python.write_text(
+        f'#!/bin/sh\n[ "$1" = -m ] || exec "{sys.executable}" "$@"\n'
+        f'exec "{sys.executable}" -c "import json, sys; print(json.dumps(sys.argv[3:]))" "$@"\n'
+    )
+    python.chmod(0o755)
+    return {"python": str(python)}
 
 
-def test_saved_runs_then_a_slowdown_an_acceptance_and_a_pass(project, tmp_path):
-    for number in range(2):
-        assert project.job("bench", "main", tmp_path / f"main-{number}") == []
-        assert project.job("save", "main", tmp_path / f"main-{number}") == []
-    assert len(project.saved_runs()) == 2
+def pytest_arguments(job):
+    assert job.failed == []
+    return json.loads(job.log.splitlines()[-1])
 
-    project.commit("heavier", SLOW)
-    assert project.job("bench", "heavier", tmp_path / "slow") == ["Test and benchmark"]
-    assert "\n::error file=test_model.py,line=7,title=Slower" in project.log
-    assert f"pairs of processes, commit {project.git('rev-parse', 'origin/main')[:12]}" in project.log
-    assert "1 regression" in (project.temp / "summary.md").read_text()
-    assert [path.name for path in (tmp_path / "slow").rglob("*")] == ["result-0.json"]
 
-    assert project.job("report", "heavier", tmp_path / "slow") == []
-    assert "<dt>Runs</dt><dd>3</dd>" in (project.temp / "mlx-report.html").read_text(encoding="utf-8")
-    assert "ran on some runner (1 in all)" in project.log
+def upload(project, event, name="test_model", status="0", new=None):
+    """Leave what a runner would, with a made-up result."""
+    folder = project.artifacts(event.context["run_id"]) / "mlx-result-bench-0"
+    (folder / "new").mkdir(parents=True)
+    text = dump_run(Run(HardwareInfo("M1", 8, 68.25, 8), (Result(name, 1.0, verdict="new"),)))
+    (folder / "bench-0.status").write_text(f"{status}\n")
+    for file in filter(None, (status != "skipped" and "bench-0.json", new and f"new/{new}")):
+        (folder / file).write_text(text)
+    return folder
 
-    accept = ["accept", f"--from={tmp_path / 'slow/result-0.json'}", "--reason=a deeper model"]
+
+def test_a_saved_run_then_a_slowdown_its_comment_an_acceptance_and_the_update(project):
+    first = project.push()
+    assert [Job(project, WORKFLOW, name, first).failed for name in ("bench", "publish")] == [[], []]
+    assert len(project.saved_runs()) == 1
+
+    project.commit(project.model(40))
+    slow = project.pull_request()
+    bench = Job(project, WORKFLOW, "bench", slow)
+    assert bench.failed == ["Benchmark"]
+    assert "1 deselected" in bench.log
+    assert "\n::error file=test_model.py,line=7,title=Slower" in bench.log
+    assert Job(project, WORKFLOW, "publish", slow).failed == []
+    (comment,) = project.api.comments
+    for words in ("1 regression", "slower", "39 more Matmul", first.context["sha"][:12]):
+        assert words in comment["body"]
+    artifacts = project.artifacts(slow.context["run_id"])
+    assert "<dt>Runs</dt><dd>2</dd>" in (artifacts / "mlx-report/mlx-report.html").read_text(encoding="utf-8")
+
+    accept = ["accept", f"--from={artifacts / 'mlx-result-bench-0/bench-0.json'}", "--reason=a deeper model"]
     subprocess.run([sys.executable, "-m", "pytest_mlx", *accept], cwd=project.clone, check=True)
-    project.commit("heavier", SLOW)
-    assert project.job("bench", "heavier", tmp_path / "accepted") == []
-    (result,) = json.loads((tmp_path / "accepted/result-0.json").read_text())["results"]
-    assert (result["outcome"], result["reason"]) == ("passed", "accepted: a deeper model")
+    project.commit({})
+    accepted = project.pull_request()
+    inputs = {"count-only": "true"}
+    assert [Job(project, WORKFLOW, name, accepted, inputs).failed for name in ("bench", "publish")] == [[], []]
+    (comment,) = project.api.comments
+    assert "accepted: a deeper model" in comment["body"]
+    assert "regression" not in comment["body"]
+    assert len(project.saved_runs()) == 1
 
 
-def test_saving_survives_a_refused_push_and_a_rerun(project, tmp_path):
-    for name in ("first", "second"):
-        (tmp_path / name / "new").mkdir(parents=True)
-        (tmp_path / name / "new" / f"{name}.json").write_text(json.dumps(name))
-    assert project.job("save", "main", tmp_path / "first") == []
+def test_the_fleet_shares_one_comment_and_checks_coverage(project):
+    project.push()
+    project.commit(project.model(1) | {"notes.txt": ""})
+    event, inputs = project.pull_request(), {"count-only": "true", "args": ""}
+    ran = Job(project, FLEET, "bench", event, inputs, runner={"index": 0})
+    assert (ran.failed, "2 passed" in ran.log) == ([], True)
+    mislabelled = Job(project, FLEET, "bench", event, runner={"index": 1, "expect": "M1 Ultra"})
+    assert (mislabelled.failed, "M1 Ultra" in mislabelled.log) == (["Benchmark"], True)
+    publish = Job(project, FLEET, "publish", event)
+    assert (publish.failed, "ran on some runner (1 in all)" in publish.log) == ([], True)
+    (comment,) = project.api.comments
+    assert "1 runner failed; 1 same" in comment["body"]
+
+
+def test_copies_of_the_workflow_without_the_action_keep_working(project):
+    first = project.push()
+    assert [Job(project, RELEASED, name, first).failed for name in ("bench", "save")] == [[], []]
+    project.commit(project.model(40))
+    slow = project.pull_request()
+    assert Job(project, RELEASED, "bench", slow).failed == ["Test and benchmark"]
+    report = Job(project, RELEASED, "report", slow)
+    assert report.failed == []
+    assert "<dt>Runs</dt><dd>2</dd>" in (report.temp / "mlx-report.html").read_text(encoding="utf-8")
+
+
+def test_a_push_is_compared_with_the_previous_head_and_only_main_is_saved(project, arguments_only):
+    def flags(event):
+        words = pytest_arguments(Job(project, WORKFLOW, "bench", event, arguments_only))
+        return [word for word in words if word.startswith(("--mlx-save", "--mlx-against"))]
+
+    first = project.push()
+    assert flags(first) == ["--mlx-save"]
+    commits = [project.commit(project.model(layers)) for layers in range(2, 6)]
+    assert flags(project.push()) == ["--mlx-save", f"--mlx-against={first.context['sha']}"]
+    assert flags(project.push("other")) == []
+    project.git("reset", "--hard", commits[1])
+    project.commit(project.model(9))
+    assert flags(project.push()) == ["--mlx-save", f"--mlx-against={commits[1]}"]
+
+
+def test_the_base_of_a_pull_request_is_the_merges_parent_with_its_submodule(project, arguments_only):
+    library = project.folder / "library"
+    project.git("init", library)
+    project.git("commit", "--allow-empty", "--message=Old", cwd=library)
+    project.git("submodule", "add", library.as_uri(), "the library")
+    stale, base = project.git("rev-parse", "HEAD"), project.commit({})
+    project.push()
+    project.git("commit", "--allow-empty", "--message=New", cwd=library)
+    project.git("pull", cwd=project.clone / "the library")
+    project.commit({})
+    event = project.pull_request()
+    event.context["event"]["pull_request"]["base"]["sha"] = stale
+    job = Job(project, WORKFLOW, "bench", event, arguments_only)
+    assert f"--mlx-against={base}" in pytest_arguments(job)
+    old = project.git("rev-parse", "HEAD^", cwd=library)
+    assert project.git("cat-file", "-t", old, cwd=job.workspace / "the library") == "commit"
+
+
+def test_inputs_stay_text(project, arguments_only):
+    inputs = {**arguments_only, "args": "-k 'a or b'\r\n $(date) * ;", "count-only": "True"}
+    words = pytest_arguments(Job(project, WORKFLOW, "bench", project.push(), inputs))
+    assert words[-5:] == ["-k", "a or b", "$(date)", "*", ";"]
+    assert "--mlx-count-only" in words
+
+
+@pytest.mark.parametrize("inputs", [{"mode": "comment"}, {"count-only": "yes"}, {"name": "a/b"}])
+def test_a_bad_input_is_named(project, inputs):
+    job = Job(project, WORKFLOW, "bench", project.push(), inputs)
+    assert job.failed == ["Check the inputs"]
+    assert f"::{next(iter(inputs))} m" in job.log
+
+
+def test_a_token_that_writes_is_kept_from_a_forks_code(project):
+    project.push()
+    event = project.completed(project.pull_request("stranger"))
+    assert Job(project, FORK_WORKFLOW, "publish", event, {"mode": "bench"}).failed == ["Check the inputs"]
+
+
+def test_a_change_to_docs_is_skipped_and_only_corrects_an_earlier_comment(project, arguments_only):
+    project.push()
+    project.commit({"README.md": "", "docs/deep/plot.py": ""})
+    event = project.pull_request()
+    bench = Job(project, WORKFLOW, "bench", event, arguments_only)
+    assert (bench.failed, "--mlx-bench" in bench.log) == ([], False)
+    assert Job(project, WORKFLOW, "publish", event).failed == project.api.comments == []
+    project.api.add_comment(BOT, "<!-- pytest-mlx -->\n1 regression")
+    Job(project, WORKFLOW, "publish", event)
+    assert "not run" in project.api.comments[0]["body"]
+    assert pytest_arguments(Job(project, WORKFLOW, "bench", event, arguments_only | {"skip-paths": " *.md\r\n"}))
+
+
+def test_only_our_own_comment_is_updated_and_only_for_the_latest_commit(project):
+    project.push()
+    for author, body in [("someone", "<!-- pytest-mlx -->\nquoted"), (BOT, "coverage"), ("someone", "fine")]:
+        project.api.add_comment(author, body)
+    others, events = json.dumps(project.api.comments), []
+    for name in ("test_first", "test_second"):
+        project.commit({})
+        events.append(project.pull_request(branch="a&b#$(c)"))
+        upload(project, events[-1], name)
+        assert Job(project, WORKFLOW, "publish", events[-1]).failed == []
+    assert Job(project, WORKFLOW, "publish", events[0]).failed == []
+    assert json.dumps(project.api.comments[:-1]) == others
+    assert "test_second" in project.api.comments[-1]["body"]
+
+
+def test_a_fork_gets_its_comment_from_the_second_workflow(project):
+    project.push()
+    project.commit({})
+    event = project.pull_request("stranger")
+    folder = upload(project, event)
+    first = Job(project, WORKFLOW, "publish", event)
+    assert (first.failed, project.api.comments, "test_model" in first.summary) == ([], [], True)
+    for suffix, text in ((".status", "0"), (".json", "{")):
+        (folder / "other").with_suffix(suffix).write_text(text)
+    second = Job(project, FORK_WORKFLOW, "publish", project.completed(event))
+    assert (second.failed, list(second.workspace.iterdir())) == ([], [])
+    (comment,) = project.api.comments
+    for words in ("test_model", "`other`: its result file cannot be read", f"runs/{event.context['run_id']})"):
+        assert words in comment["body"]
+    assert not Job(project, FORK_WORKFLOW, "publish", project.completed(project.pull_request())).ran
+
+
+def test_no_permission_is_a_warning_and_any_other_error_fails(project):
+    project.push()
+    event = project.pull_request()
+    upload(project, event)
+    job = Job(project, WORKFLOW, "publish", event._replace(is_read_only=True))
+    assert (job.failed, project.api.comments, "test_model" in job.summary) == ([], [], True)
+    assert '::warning title=pytest-mlx::No comment: give this job the permission "pull-requests' in job.log
+    project.api.is_down = True
+    assert Job(project, WORKFLOW, "publish", event).failed == ["Comment on the pull request"]
+
+
+def test_saving_survives_a_refused_push_and_a_rerun(project):
+    first, second = project.push(), project.push()
+    upload(project, first, new="first.json")
+    upload(project, second, new="second.json")
+    assert Job(project, WORKFLOW, "publish", first).failed == []
     hook = project.origin / "hooks" / "pre-receive"
     hook.write_text('#!/bin/sh\nrm "$0"\nexit 1\n')
     hook.chmod(0o755)
-    for _ in range(2):
-        assert project.job("save", "main", tmp_path / "second") == []
+    assert [Job(project, WORKFLOW, "publish", second).failed for _ in range(2)] == [[], []]
     assert not hook.exists()
     assert project.saved_runs() == ["first.json", "second.json"]
 
 
 def test_an_unreachable_remote_is_not_taken_for_an_empty_history(project):
-    (step,) = (one for one in WORKFLOW["jobs"]["bench"]["steps"] if one.get("name") == "Restore the history")
-    command = ["bash", "-eo", "pipefail", "-c", step["run"]]
-    environment = os.environ | WORKFLOW["env"]
-    assert subprocess.run(command, cwd=project.clone, env=environment).returncode == 0
+    event = project.push()
+    upload(project, event, new="first.json")
     shutil.rmtree(project.origin)
-    assert subprocess.run(command, cwd=project.clone, env=environment).returncode != 0
+    job = Job(project, WORKFLOW, "publish", event)
+    assert job.failed == ["Save the runs and draw the report"]
+    assert not (job.temp / "mlx-report.html").exists()

@@ -1,10 +1,22 @@
 """The users' workflow with every step as written. It downloads MLX, so only `make test-readme` runs it."""
 
-from tests.workflows.test_rehearsal import SLOW, project  # noqa: F401
+import os
+import subprocess
+import sys
+
+from tests.workflows.github import Job, load
+
+WORKFLOW = load("examples/mlx-workflow.yml")
 
 
-def test_a_slower_pull_request_fails_and_the_vendored_tests_stay_out(project, tmp_path):  # noqa: F811
-    project.commit("heavier", SLOW)
-    assert project.job("bench", "heavier", tmp_path / "slow", install=True) == ["Test and benchmark"]
-    assert "collected 1 item" in project.log
-    assert "\n::error file=test_model.py,line=7,title=Slower" in project.log
+def test_a_slower_pull_request_fails_and_gets_its_comment(project, needs, tmp_path, monkeypatch):
+    needs("gh")
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "python"], check=True)  # as from setup-python
+    monkeypatch.setenv("PATH", str(tmp_path / "python/bin"), prepend=os.pathsep)
+    project.push()
+    project.commit(project.model(40))
+    event = project.pull_request()
+    assert Job(project, WORKFLOW, "bench", event, install=True).failed == ["Benchmark"]
+    assert Job(project, WORKFLOW, "publish", event, install=True).failed == []
+    (comment,) = project.api.comments
+    assert "1 regression" in comment["body"]

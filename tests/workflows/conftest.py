@@ -1,0 +1,148 @@
+"""A project with a remote, and the events that GitHub would send for it."""
+
+import itertools
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from tests.workflows.github import REPOSITORY, Api
+
+# The tolerance is far above any machine's noise, and the slowdown far above the tolerance on any device.
+SETTINGS = """
+[build-system]
+requires = ["hatchling"]
+build-backend = "hatchling.build"
+
+[project]
+name = "model"
+version = "1"
+dependencies = ["mlx[cpu]; sys_platform == 'linux'"]
+
+[tool.pytest.ini_options]
+addopts = "--benchmark-max-time=0.05"
+mlx_suite = "off"
+mlx_tolerance = "400"
+"""
+MODEL = """
+import mlx.core as mx
+
+def step(x):
+    for _ in range({layers}):
+        x = mx.tanh(x @ x)
+    return x
+"""
+TESTS = """
+import mlx.core as mx
+import pytest
+
+import model
+
+@pytest.mark.requires_memory(1)
+def test_model(mlx_benchmark):
+    mlx_benchmark(model.step, mx.ones((256, 256)))
+
+def test_shape():
+    assert model.step(mx.ones((2, 2))).shape == (2, 2)
+"""
+
+
+class Event(NamedTuple):
+    context: dict  # its part of the `github` context
+    is_read_only: bool = False
+
+
+class Project:
+    def __init__(self, folder, api):
+        self.folder, self.api = folder, api
+        self.origin, self.clone = folder / REPOSITORY, folder / "clone"
+        self._run_ids = itertools.count(1)
+        self.git("init", "--bare", "--initial-branch=main", self.origin, cwd=folder)
+        self.git("config", "uploadpack.allowAnySHA1InWant", "true", cwd=self.origin)
+        self.git("clone", self.origin, self.clone, cwd=folder)
+        self.git("symbolic-ref", "HEAD", "refs/heads/main")
+        self.commit({"pyproject.toml": SETTINGS, "test_model.py": TESTS, **self.model(1)})
+
+    @staticmethod
+    def model(layers):
+        return {"src/model/__init__.py": MODEL.format(layers=layers)}
+
+    def git(self, *words, cwd=None):
+        command = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", *words]
+        done = subprocess.run(command, cwd=cwd or self.clone, check=True, capture_output=True, text=True)
+        return done.stdout.strip()
+
+    def commit(self, files):
+        for name, text in files.items():
+            (self.clone / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.clone / name).write_text(text)
+        self.git("add", ".")
+        self.git("commit", "--allow-empty", "--message=Change the project")
+        return self.git("rev-parse", "HEAD")
+
+    def push(self, branch="main"):
+        before = self.git("ls-remote", "origin", f"refs/heads/{branch}")[:40] or "0" * 40
+        self.git("push", "--force", "origin", f"HEAD:refs/heads/{branch}")
+        return self._event("push", self.git("rev-parse", "HEAD"), f"refs/heads/{branch}", {"before": before})
+
+    def pull_request(self, owner="team", branch="change"):
+        """Open or update number 7 with the clone's HEAD, and make the merge commit that GitHub tests."""
+        head, base = self.git("rev-parse", "HEAD"), self.git("rev-parse", "main", cwd=self.origin)
+        merge = self.git("commit-tree", "HEAD^{tree}", "-p", base, "-p", head, "-m", "Merge")
+        self.git("push", "--force", "origin", f"{merge}:refs/pull/7/merge")
+        self.api.pulls = [{"number": 7, "head": {"sha": head, "label": f"{owner}:{branch}"}}]
+        source = {"sha": head, "ref": branch, "repo": {"full_name": f"{owner}/model"}}
+        payload = {"pull_request": {"number": 7, "head": source, "base": {"sha": base}}}
+        return self._event("pull_request", merge, "refs/pull/7/merge", payload, owner != "team")
+
+    def completed(self, pull_request):
+        """Return the event that follows a pull request's run."""
+        head = pull_request.context["event"]["pull_request"]["head"]
+        run = {"id": pull_request.context["run_id"], "event": "pull_request", "conclusion": "failure"}
+        run |= {"head_sha": head["sha"], "head_branch": head["ref"], "head_repository": head["repo"]}
+        main = self.git("rev-parse", "main", cwd=self.origin)
+        return self._event("workflow_run", main, "refs/heads/main", {"workflow_run": run})
+
+    def _event(self, name, sha, ref, payload, is_read_only=False):
+        payload = {**payload, "repository": {"default_branch": "main"}}
+        context = {"event_name": name, "sha": sha, "ref": ref, "run_id": next(self._run_ids), "event": payload}
+        return Event(context, is_read_only)
+
+    def check_out(self, commit, folder, depth):
+        self.git("init", cwd=folder)
+        self.git("remote", "add", "origin", self.origin.as_uri(), cwd=folder)
+        self.git("fetch", f"--depth={depth}", "origin", commit, cwd=folder)
+        self.git("checkout", "--detach", commit, cwd=folder)
+        self.git("submodule", "update", "--init", "--depth=1", cwd=folder)
+
+    def artifacts(self, run_id):
+        (folder := self.folder / f"artifacts-{run_id}").mkdir(exist_ok=True)
+        return folder
+
+    def saved_runs(self):
+        return self.git("ls-tree", "--name-only", "mlx-bench-history", cwd=self.origin).split()
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
+    monkeypatch.setenv("GIT_ALLOW_PROTOCOL", "file")
+    with Api() as api:
+        yield Project(tmp_path, api)
+        api.shutdown()
+
+
+@pytest.fixture
+def needs(monkeypatch):
+    """Skip the test for want of a program, except in CI."""
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+
+    def check(program):
+        if not (shutil.which(program) or os.environ.get("CI")):
+            pytest.skip(f"needs {program}: run .ci/install-tools")
+
+    return check
