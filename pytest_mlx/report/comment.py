@@ -66,7 +66,11 @@ def _fault(runner: Runner) -> str | None:
         return "its result file cannot be read."
     if not runner.status.isdigit():
         return "it stopped before pytest had finished; see its log."
-    if runner.status == "1" and runner.run and any(result.outcome == "failed" for result in runner.run.results):
+    if (
+        runner.status == "1"
+        and runner.run
+        and any(result.outcome == "failed" for result in runner.run.results)
+    ):
         return None
     return f"pytest ended with exit status {runner.status[:3]}, so results may be missing; see its log."
 

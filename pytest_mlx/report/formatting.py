@@ -33,6 +33,13 @@ def time_per_call(result: Result) -> str:
     return "" if result.seconds is None or result.rate_of else duration(result.seconds)
 
 
+def time_or_rate(result: Result, seconds: float | None) -> str:
+    """Return one of a benchmark's times, such as its base's; for a rate, as a rate."""
+    if not seconds:
+        return ""
+    return str(Rate(1 / seconds, per_second(result))) if result.rate_of else duration(seconds)
+
+
 def per_second(result: Result) -> str:
     """Return the unit of its items' rate, like "images/s"."""
     return f"{one_line(result.unit or '')}/s"

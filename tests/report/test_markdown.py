@@ -31,7 +31,11 @@ OUR_TAGS = {
 
 
 def rendered(run):
-    html = MarkdownIt("commonmark").enable(["table", "strikethrough"]).render(render_markdown([run]))
+    return parsed(render_markdown([run]))
+
+
+def parsed(markdown):
+    html = MarkdownIt("commonmark").enable(["table", "strikethrough"]).render(markdown)
     return ElementTree.fromstring(f"<body>{html.replace('<br>', '<br/>')}</body>")
 
 

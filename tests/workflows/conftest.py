@@ -109,7 +109,13 @@ class Project:
 
     def _event(self, name, sha, ref, payload, is_read_only=False):
         payload = {**payload, "repository": {"default_branch": "main"}}
-        context = {"event_name": name, "sha": sha, "ref": ref, "run_id": next(self._run_ids), "event": payload}
+        context = {
+            "event_name": name,
+            "sha": sha,
+            "ref": ref,
+            "run_id": next(self._run_ids),
+            "event": payload,
+        }
         return Event(context, is_read_only)
 
     def check_out(self, commit, folder, depth):

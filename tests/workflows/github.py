@@ -80,6 +80,13 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
+class _Literal(str):
+    """GitHub compares strings without regard to case."""
+
+    def __eq__(self, other):
+        return self.lower() == str(other).lower()
+
+
 def evaluate(expression, context):
     """Evaluate as much of GitHub's expression language as the workflows use."""
 
@@ -91,17 +98,19 @@ def evaluate(expression, context):
 
     def translate(found):
         words = {"&&": " and ", "||": " or ", "!": " not ", "cancelled()": "False", "format": "str.format"}
-        return found[0] if found[0][0] == "'" else words.get(found[0]) or f"look_up({found[0]!r})"
+        return f"text({found[0]})" if found[0][0] == "'" else words.get(found[0]) or f"look_up({found[0]!r})"
 
     tokens = r"'[^']*'|&&|\|\||!(?!=)|cancelled\(\)|[a-z][\w.-]*"
-    return eval(f"({re.sub(tokens, translate, expression)})", {"look_up": look_up})
+    return eval(f"({re.sub(tokens, translate, expression)})", {"look_up": look_up, "text": _Literal})
 
 
 def expand(value, context):
     def text(value):
         return str(value).lower() if isinstance(value, bool) else str(value)
 
-    return re.sub(r"\$\{\{(.*?)\}\}", lambda found: text(evaluate(found[1], context)), text(value), flags=re.S)
+    return re.sub(
+        r"\$\{\{(.*?)\}\}", lambda found: text(evaluate(found[1], context)), text(value), flags=re.S
+    )
 
 
 def holds(condition, context):
@@ -169,7 +178,9 @@ class Job:
         artifacts = self.project.artifacts(given.get("run-id", self.event.context["run_id"]))
         if action == ACTION:
             definition = load("action.yml")
-            inputs = {key: expand(spec["default"], self.context) for key, spec in definition["inputs"].items()}
+            inputs = {
+                key: expand(spec["default"], self.context) for key, spec in definition["inputs"].items()
+            }
             context = {**self.context, "inputs": inputs | given | self.inputs}
             context = self._run_steps(definition["runs"]["steps"], context)
             return {key: expand(spec["value"], context) for key, spec in definition["outputs"].items()}
@@ -202,5 +213,7 @@ class Job:
         self.log += done.stdout + done.stderr
         if done.returncode and expand(step.get("continue-on-error", False), context) == "false":
             self.failed.append(step["name"])
-        self.environ["PATH"] = os.pathsep.join([*files["GITHUB_PATH"].read_text().split(), self.environ["PATH"]])
+        self.environ["PATH"] = os.pathsep.join(
+            [*files["GITHUB_PATH"].read_text().split(), self.environ["PATH"]]
+        )
         return dict(line.split("=", 1) for line in files["GITHUB_OUTPUT"].read_text().splitlines())

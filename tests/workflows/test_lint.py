@@ -29,7 +29,9 @@ def test_actionlint(needs, tmp_path):
     action = load("action.yml")
     inputs = {name: {"type": "string"} for name in action["inputs"]}
     job = {"runs-on": "ubuntu-latest", "steps": action["runs"]["steps"]}
-    (folder / "steps.yml").write_text(json.dumps({"on": {"workflow_call": {"inputs": inputs}}, "jobs": {"a": job}}))
+    (folder / "steps.yml").write_text(
+        json.dumps({"on": {"workflow_call": {"inputs": inputs}}, "jobs": {"a": job}})
+    )
     assert lint("actionlint", cwd=tmp_path) == (0, "")
 
 

@@ -77,7 +77,10 @@ def test_a_saved_run_then_a_slowdown_its_comment_an_acceptance_and_the_update(pr
     project.commit({})
     accepted = project.pull_request()
     inputs = {"count-only": "true"}
-    assert [Job(project, WORKFLOW, name, accepted, inputs).failed for name in ("bench", "publish")] == [[], []]
+    assert [Job(project, WORKFLOW, name, accepted, inputs).failed for name in ("bench", "publish")] == [
+        [],
+        [],
+    ]
     (comment,) = project.api.comments
     assert "accepted: a deeper model" in comment["body"]
     assert "regression" not in comment["body"]
@@ -172,7 +175,9 @@ def test_a_change_to_docs_is_skipped_and_only_corrects_an_earlier_comment(projec
     project.api.add_comment(BOT, "<!-- pytest-mlx -->\n1 regression")
     Job(project, WORKFLOW, "publish", event)
     assert "not run" in project.api.comments[0]["body"]
-    assert pytest_arguments(Job(project, WORKFLOW, "bench", event, arguments_only | {"skip-paths": " *.md\r\n"}))
+    assert pytest_arguments(
+        Job(project, WORKFLOW, "bench", event, arguments_only | {"skip-paths": " *.md\r\n"})
+    )
 
 
 def test_only_our_own_comment_is_updated_and_only_for_the_latest_commit(project):
@@ -202,7 +207,11 @@ def test_a_fork_gets_its_comment_from_the_second_workflow(project):
     second = Job(project, FORK_WORKFLOW, "publish", project.completed(event))
     assert (second.failed, list(second.workspace.iterdir())) == ([], [])
     (comment,) = project.api.comments
-    for words in ("test_model", "`other`: its result file cannot be read", f"runs/{event.context['run_id']})"):
+    for words in (
+        "test_model",
+        "`other`: its result file cannot be read",
+        f"runs/{event.context['run_id']})",
+    ):
         assert words in comment["body"]
     assert not Job(project, FORK_WORKFLOW, "publish", project.completed(project.pull_request())).ran
 

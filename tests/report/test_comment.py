@@ -1,0 +1,65 @@
+import re
+from dataclasses import replace
+
+import pytest
+
+from pytest_mlx.report.comment import Runner, render_comment
+from pytest_mlx.report.formatting import one_line
+from pytest_mlx.results.records import Change, Result
+from tests.report.test_markdown import OUR_TAGS, parsed, rows
+
+
+def comment(*runners):
+    return render_comment(runners, "abc", "https://example.invalid/run")
+
+
+def test_changes_come_first_with_their_cause_and_the_rest_is_folded(run, other_machine):
+    rate = Result("test_generate::decode", 0.01, rate_of="test_generate", unit="tokens", verdict="faster")
+    rate = replace(rate, change=Change(-0.5, -0.6, -0.4, 0.05, 0.02, 4))
+    slowed = replace(run.results[-1], work_verdict="more", work_change=0.4, work_reason="1 more Matmul")
+    slowed = replace(slowed, memory_verdict="larger", peak_memory_bytes=2048, memory_reason="the peak grew")
+    first = replace(run, results=(*run.results[:2], rate, slowed))
+    page = parsed(comment(Runner("a", "1", first), Runner("b", "0", other_machine)))
+    assert page.findtext("h2") == "MLX benchmarks: 1 regression, 1 faster, 3 same on 2 runners"
+    assert [row[1:] for row in rows(page)[:2]] == [
+        [
+            "slower, failed",
+            "2.00 ms",
+            "3.00 ms",
+            "+50.0% (+40.0% to +60.0%)",
+            "more, +40.0%",
+            "larger, peak 2 KiB",
+        ],
+        ["faster", "50.0 tokens/s", "100.0 tokens/s", "-50.0% (-60.0% to -40.0%)", "", ""],
+    ]
+    assert list(page.find("ul/li").itertext()) == [slowed.id, "1 more Matmul", "the peak grew"]
+    assert [len(rows(folded)) for folded in page.iter("details")] == [2, 1]
+
+
+@pytest.mark.parametrize("status", ["1", "2", "stopped", "unreadable"])
+def test_a_runner_that_failed_is_not_passed_over(other_machine, status):
+    text = comment(Runner("broken", status, other_machine))
+    assert "1 runner failed" in text
+    assert "`broken`" in text
+
+
+def test_names_and_causes_stay_text(awkward_run):
+    results = [replace(result, work_reason=f"{result.id} @team #12") for result in awkward_run.results]
+    hardware = replace(awkward_run.hardware, chip_name="M1 @team <b>")
+    text = comment(Runner("@team", "2", replace(awkward_run, results=tuple(results), hardware=hardware)))
+    page = parsed(text)
+    assert [row[0] for row in rows(page)] == [one_line(result.id) for result in results]
+    assert [element.tag for element in page.iter() if element.tag not in OUR_TAGS] == ["a"]
+    prose = [(element.tail or "") + (element.text or "") * (element.tag != "code") for element in page.iter()]
+    assert not re.search(r"@\w|#\d", " ".join(prose))
+
+
+@pytest.mark.parametrize("runners", [1, 300])
+def test_it_fits_githubs_limit_and_keeps_the_regression(run, runners):
+    many = [Result(f"test_{'x' * 900}[{number}]", 1.0, verdict="same") for number in range(900)]
+    steady = [Runner("a", "0", replace(run, results=tuple(many[at::runners]))) for at in range(runners)]
+    text = comment(*steady, Runner("b", "1", run))
+    assert 60_000 < len(text) < 65_500
+    assert "test_slowed" in text
+    assert "more results do not fit" in text
+    assert text.count("<details>") == text.count("</details>")
