@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 FIGURES = ("operations", "flops", "bytes")  # "operations" covers the waits too
+FLOAT_BITS = {"float16": 16, "bfloat16": 16, "float32": 32, "float64": 64}
 
 
 class OperationWork(NamedTuple):
@@ -13,6 +14,25 @@ class OperationWork(NamedTuple):
     flops: int
     bytes: int
     dtypes: tuple[str, ...] = ()  # the floating types, the one with the most bytes first
+
+
+class LineWork(NamedTuple):
+    """The work that one source line asks for, over all the times that it runs."""
+
+    function: str
+    source: str  # the line's text
+    operations: int = 0
+    flops: int = 0
+    bytes: int = 0
+    waits: int = 0
+    dtypes: tuple[str, ...] = ()
+    kinds: dict[str, int] = {}  # noqa: RUF012  # its operations by name, without views
+    backward: bool = False  # whether it asks for a backward pass
+    # Estimated from the graph: the memory that its arrays hold at the call's peak, and after the call.
+    peak_bytes: int = 0
+    retained_bytes: int = 0
+    result_dtype: str = ""  # the widest floating type that it hands to another line
+    result_order: int = 0  # lower for a line that does so earlier in the call
 
 
 @dataclass(frozen=True)
@@ -31,6 +51,8 @@ class Work:
     unknown: frozenset[str] = frozenset()  # the FIGURES that are not fully counted
     # The version of the cost rules, costs.RULES_VERSION. Counts under different rules cannot be compared.
     rules: int = field(default=1, compare=False)
+    # By "path:line". Of a long call it covers only the first part. Code that has only moved does equal work.
+    by_line: dict[str, LineWork] = field(default_factory=dict, compare=False)
 
     def knows(self, figure: str) -> bool:
         """Return whether "operations", "flops" or "bytes" is fully counted."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from pytest_mlx.counting.work import Work
 from pytest_mlx.hardware import HardwareInfo
+from pytest_mlx.profiling.profile import FunctionTime, Profile
 
 FORMAT = 1
 # How benchmarks are measured. Raise it when times, peaks or counts of unchanged code may move.
@@ -55,6 +56,21 @@ class Against:
     python: str | None = None  # None if both sides share an environment
     seconds: float | None = None  # per call
     ratios: tuple[float, ...] = ()  # this side's time over the other's, one for each pair of processes
+    profile: Profile | None = None  # with --mlx-profile
+
+
+@dataclass(frozen=True)
+class Cause:
+    """A source line that accounts for a change."""
+
+    kind: str  # "promotion", "work", "python" or "memory"
+    path: str  # relative to the folder that it is imported from
+    line: int
+    function: str
+    amount: str  # like "17% more work"
+    source: str = ""  # the line's text
+    detail: str = ""  # like "new: 1 ArgSort"
+    file: str | None = None  # from the repository's root; None for a file outside it
 
 
 @dataclass(frozen=True)
@@ -130,6 +146,9 @@ class Result:
     work_verdict: str | None = None  # "new", "same", "less" or "more"
     work_change: float | None = None  # in estimated cost: 0.1 is 10% more
     work_reason: str | None = None  # how the work differs, if it does or the benchmark is slower
+    causes: tuple[Cause, ...] = ()  # of a change in work, time or memory; the likeliest first
+    functions: tuple[FunctionTime, ...] | None = None  # in a saved run, to explain a later slowdown
+    profile: Profile | None = None  # with --mlx-profile
     anchor: Anchor | None = None
     acceptances: tuple[str, ...] = ()  # those that this benchmark has honoured on this machine
     failure: str | None = None  # the message of the gate that failed it
