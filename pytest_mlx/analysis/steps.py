@@ -18,10 +18,12 @@ def noise_of(seconds: Sequence[float]) -> float:
     return STEP_TO_SIGMA * statistics.median_low(moves) if moves else 0.0
 
 
-def find_steps(seconds: Sequence[float], last_is_confirmed: bool = False) -> list[int]:
+def find_steps(
+    seconds: Sequence[float], last_is_confirmed: bool = False, noise: float | None = None
+) -> list[int]:
     """The index of the first run of each new level. One odd run is no step, unless a verdict confirms it."""
     values = [math.log(one) for one in seconds]
-    noise = noise_of(seconds)
+    noise = noise_of(seconds) if noise is None else noise
     steps: list[int] = []
     start = 0
     for index in range(1, len(values)):

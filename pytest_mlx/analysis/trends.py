@@ -1,25 +1,48 @@
-"""Each benchmark's past on each machine, cut into levels."""
+"""Each benchmark's past on each machine: its steps, and the levels of its time between them."""
 
 import itertools
 import math
 import statistics
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
-from pytest_mlx.analysis.steps import find_steps, noise_of
+from pytest_mlx.analysis.steps import SMALLEST_STEP, find_steps, noise_of
+from pytest_mlx.analysis.work import WorkChange, against_history
 from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.machine.identity import machine_key
-from pytest_mlx.results.records import Past, Run, same_workload
+from pytest_mlx.results.records import Change, Past, Result, Run, same_workload
+
+_SMALLEST_WORK_STEP = 0.01  # a count has no noise, so this only keeps trifles out
 
 
 @dataclass(frozen=True)
 class Level:
-    """The points from `start` up to, but not including, `stop`."""
+    """The timed points from `start` up to, but not including, `stop`."""
 
     start: int
     stop: int
     seconds: float
     noise: float  # two standard deviations between runs, as a fraction
+
+
+@dataclass(frozen=True)
+class Step:
+    """What changed at one point of a trend. A change is a fraction: 0.1 is 10% more."""
+
+    index: int
+    since: str | None  # the last commit without the change
+    until: str | None  # the first that is known to have it
+    restart: bool = False  # the workload changed, so nothing can be compared
+    work: float | None = None  # in estimated cost
+    counts: WorkChange | None = None  # if `work` comes from two runs, rather than the result's own verdict
+    paired_time: float | None = None  # from two sides measured in turns
+    memory: str | None = None  # "larger" or "smaller"
+    level_time: float | None = None  # between the times of separate runs, which may be noise
+
+    @property
+    def is_proven(self) -> bool:
+        """Return whether it rests on more than the times of separate runs."""
+        return bool(self.work or self.paired_time or self.memory)
 
 
 @dataclass(frozen=True)
@@ -30,6 +53,7 @@ class Trend:
     device: str | None
     points: tuple[Past, ...]
     levels: tuple[Level, ...]
+    steps: tuple[Step, ...]  # the proven ones first, and the latest first among each kind
 
 
 def build_trends(oldest_first: Iterable[Run]) -> list[Trend]:
@@ -37,28 +61,97 @@ def build_trends(oldest_first: Iterable[Run]) -> list[Trend]:
     for run in oldest_first:
         machine = machine_key(run.hardware)
         for result in () if run.hardware.simulated else run.results:
-            if result.seconds is not None:
-                series.setdefault((machine, result.id, result.device), []).append(Past(result, run))
-    return [
-        Trend(machine, points[-1].run.hardware, result_id, device, tuple(points), _levels(points))
-        for (machine, result_id, device), points in series.items()
-    ]
+            series.setdefault((machine, result.id, result.device), []).append(Past(result, run))
+    return [_trend(*key, points) for key, points in series.items()]
 
 
-def _levels(points: Sequence[Past]) -> tuple[Level, ...]:
-    starts: list[int] = []
-    times = [point.result.seconds for point in points if point.result.seconds is not None]
-    workloads = itertools.pairwise(point.result.workload for point in points)
-    restarts = [index for index, pair in enumerate(workloads, 1) if not same_workload(*pair)]
-    for offset, stop in itertools.pairwise([0, *restarts, len(points)]):
-        results = [point.result for point in points[offset:stop]]
-        confirmed = results[-1].verdict in ("slower", "faster") or (
-            results[-1].verdict == "new" and bool(results[-1].acceptances)
-        )
-        starts += [offset + step for step in (0, *find_steps(times[offset:stop], confirmed))]
-    levels = []
-    for start, stop in itertools.pairwise([*starts, len(points)]):
-        seconds = times[start:stop]
-        noise = min(0.99, -math.expm1(-2 * noise_of(seconds)))
-        levels.append(Level(start, stop, statistics.median(seconds), noise))
-    return tuple(levels)
+def _trend(machine: str, result_id: str, device: str | None, points: list[Past]) -> Trend:
+    steps = {step.index: step for index in range(len(points)) if (step := _known_step(points, index))}
+    levels = tuple(_levels(points, [index for index, step in steps.items() if _moves_time(step)]))
+    for before, level in itertools.pairwise(levels):
+        if not any(_moves_time(steps[at]) for at in range(before.stop, level.start + 1) if at in steps):
+            commits = points[before.stop - 1].run.commit, points[level.start].run.commit
+            step = steps.get(level.start, Step(level.start, *commits))
+            steps[level.start] = replace(step, level_time=level.seconds / before.seconds - 1)
+    ordered = sorted(steps.values(), key=lambda step: (not step.is_proven, -step.index))
+    return Trend(machine, points[-1].run.hardware, result_id, device, tuple(points), levels, tuple(ordered))
+
+
+def _known_step(points: Sequence[Past], index: int) -> Step | None:
+    """Return the step that a point's workload, count or verdicts show, if any."""
+    result, run = points[index]
+    previous = points[index - 1] if index else None
+    base = _base(result)
+    if previous and base == _base(previous.result):
+        base = None  # a second run against one base says what changed since the first
+    if base and (step := _step_from_base(points[index], index, base)).is_proven:
+        return step
+    if previous is None:
+        return None
+    since, before = previous.run.commit, previous.result
+    if not same_workload(before.workload, result.workload):
+        return Step(index, since, run.commit, restart=True)
+    counts = _changed_counts(previous, points[index])
+    paired_time = _between(before.change, result.change) if _base(result) and not base else None
+    moved = result.memory_verdict in ("larger", "smaller") and result.memory_verdict != before.memory_verdict
+    if not (counts or paired_time or moved):
+        return None
+    # Work that the base does too came with a commit that has no run of its own.
+    in_base = base and base != since and abs(result.work_change or 0) < _SMALLEST_WORK_STEP
+    until = base if in_base and result.work_verdict == "same" else run.commit
+    work, memory = counts.estimate if counts else None, result.memory_verdict if moved else None
+    return Step(index, since, until, work=work, counts=counts, paired_time=paired_time, memory=memory)
+
+
+def _base(result: Result) -> str | None:
+    return result.against.commit if result.against else None
+
+
+def _step_from_base(point: Past, index: int, base: str) -> Step:
+    result, run = point
+    return Step(
+        index,
+        base,
+        run.commit,
+        work=result.work_change if result.work_verdict in ("more", "less") else None,
+        paired_time=result.change.estimate
+        if result.change and result.verdict in ("slower", "faster")
+        else None,
+        memory=result.memory_verdict if result.memory_verdict in ("larger", "smaller") else None,
+    )
+
+
+def _changed_counts(previous: Past, point: Past) -> WorkChange | None:
+    before, now = previous.result, point.result
+    if now.work is None or before.work is None or now.work is before.work:
+        return None
+    count_alone = Past(Result(before.id, None, before.device, work=before.work), previous.run)
+    change = against_history(now.work, now.device, point.run, [count_alone], _SMALLEST_WORK_STEP)
+    return change if change.verdict in ("more", "less") else None
+
+
+def _between(before: Change | None, now: Change | None) -> float | None:
+    """Return the change between two with one base, if it is over the tolerance and their intervals part."""
+    if not (before and now) or (now.low <= before.high and before.low <= now.high) or before.estimate <= -1:
+        return None
+    change = (1 + now.estimate) / (1 + before.estimate) - 1
+    return change if abs(change) > now.tolerance else None
+
+
+def _moves_time(step: Step) -> bool:
+    return step.restart or step.paired_time is not None or abs(step.work or 0) > SMALLEST_STEP
+
+
+def _levels(points: Sequence[Past], cuts: list[int]) -> Iterator[Level]:
+    """Cut the times where a step is known, and only then look for others, so that noise cannot move one."""
+    times = {index: point.result.seconds for index, point in enumerate(points) if point.result.seconds}
+    last = points[-1].result
+    confirmed = last.verdict in ("slower", "faster") or (last.verdict == "new" and bool(last.acceptances))
+    noise = noise_of(list(times.values()))
+    for start, stop in itertools.pairwise([0, *cuts, len(points)]):
+        indices = [index for index in range(start, stop) if index in times]
+        seconds = [times[index] for index in indices]
+        found = find_steps(seconds, confirmed and stop == len(points), noise)
+        for first, end in itertools.pairwise([0, *found, len(indices)] if indices else []):
+            band = min(0.99, -math.expm1(-2 * noise_of(seconds[first:end])))
+            yield Level(indices[first], indices[end - 1] + 1, statistics.median(seconds[first:end]), band)

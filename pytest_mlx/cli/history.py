@@ -9,9 +9,9 @@ from pathlib import Path
 from pytest_mlx.analysis.trends import Trend, build_trends
 from pytest_mlx.cli.folders import default_history
 from pytest_mlx.machine.description import machine_label
-from pytest_mlx.report.formatting import duration, one_line, rate, signed_percent, time_per_call
-from pytest_mlx.report.verdict_text import describe_step
-from pytest_mlx.results.records import same_workload
+from pytest_mlx.report.formatting import one_line, rate, time_per_call
+from pytest_mlx.report.step_text import describe_step
+from pytest_mlx.report.work_text import describe_work
 from pytest_mlx.results.sources import load_for_trends
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -54,28 +54,26 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _print_trend(trend: Trend) -> None:
     latest, count = trend.points[-1].result, len(trend.points)
-    figures = ", ".join(filter(None, [time_per_call(latest), rate(latest), latest.verdict]))
+    counted = describe_work(latest.work) if latest.work and latest.seconds is None else None
+    figures = ", ".join(filter(None, [time_per_call(latest), rate(latest), counted, latest.verdict]))
+    line = f"{_sparkline(trend)}  {count} run{'s' * (count != 1)}; last {one_line(figures)}"
     print(f"  {one_line(trend.id)}" + (f" ({trend.device})" if trend.device else ""))
-    print(f"    {_sparkline(trend)}  {count} run{'s' * (count != 1)}; last {one_line(figures)}")
-    for before, level in itertools.pairwise(trend.levels):
-        last, first = trend.points[level.start - 1 : level.start + 1]
-        cause = describe_step(last, first)
-        change = (
-            "restart"
-            if not same_workload(last.result.workload, first.result.workload)
-            else f"step {signed_percent(level.seconds / before.seconds - 1)}"
-        )
-        date = (first.run.time or "")[:10]
-        print(
-            f"    {change} to {duration(level.seconds)} at {one_line(', '.join(filter(None, [date, cause])))}"
-        )
+    print(f"    {line.lstrip()}")
+    for step in trend.steps:
+        print(f"    {describe_step(trend, step)}")
 
 
 def _sparkline(trend: Trend) -> str:
-    seconds = [point.result.seconds for point in trend.points if point.result.seconds]
-    width = min(_SPARK_WIDTH, len(seconds))
-    edges = [index * len(seconds) // width for index in range(width + 1)]
-    medians = [statistics.median(seconds[start:stop]) for start, stop in itertools.pairwise(edges)]
+    """Draw the times, or a rate's own figures. Empty if nothing was timed."""
+    results = [point.result for point in trend.points]
+    figures = [
+        1 / result.seconds if result.rate_of else result.seconds for result in results if result.seconds
+    ]
+    if not figures:
+        return ""
+    width = min(_SPARK_WIDTH, len(figures))
+    edges = [index * len(figures) // width for index in range(width + 1)]
+    medians = [statistics.median(figures[start:stop]) for start, stop in itertools.pairwise(edges)]
     low = min(medians)
     span = max(max(medians), low * _LEAST_RANGE) - low
     bars = _BARS if "utf" in (sys.stdout.encoding or "").lower() else _PLAIN_BARS

@@ -25,5 +25,8 @@ def device_of(run: Run) -> str | None:
 
 def _distinct(runs: Iterable[Run]) -> list[Run]:
     # Twin machines may start in the same second, but never measure the same times.
-    unique = {(run.time or id(run), run.hardware, *(one.seconds for one in run.results)): run for run in runs}
+    unique = {
+        (run.time or id(run), run.commit, run.hardware, *(one.seconds for one in run.results)): run
+        for run in runs
+    }
     return sorted(unique.values(), key=in_order)

@@ -4,7 +4,7 @@ import shlex
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 
-from pytest_mlx.analysis.differences import Difference, condition_differences, version_differences
+from pytest_mlx.analysis.differences import Difference
 from pytest_mlx.analysis.verdicts import Interval, TimeChange
 from pytest_mlx.report.formatting import (
     Rate,
@@ -15,7 +15,7 @@ from pytest_mlx.report.formatting import (
     significant,
     size,
 )
-from pytest_mlx.results.records import Against, Change, Past, Result, same_workload, typeable
+from pytest_mlx.results.records import Against, Change, Result, typeable
 
 
 def to_change(change: TimeChange) -> Change:
@@ -123,26 +123,6 @@ def describe_undecided(changes: Sequence[Change]) -> str | None:
 
 def _is_wide(change: Change) -> bool:
     return change.low > -1 and (1 + change.estimate) / (1 + change.low) > 1 + change.tolerance
-
-
-def describe_step(before: Past, first: Past) -> str:
-    """Name what changed between the last run of one level and the first of the next."""
-    old, new = before.run, first.run
-    differences = (*version_differences(old.versions, new.versions), *condition_differences(old, new))
-    causes = list(map(describe_difference, differences))
-    if old.commit and new.commit and old.commit != new.commit:
-        causes.insert(0, f"commits {old.commit[:12]}..{new.commit[:12]}")
-    elif new.commit:
-        causes.insert(0, f"commit {new.commit[:12]}" + " (unchanged)" * bool(old.commit and not new.dirty))
-    if old.method != new.method:
-        causes.append("pytest-mlx's measuring method changed")
-    if not same_workload(first.result.workload, before.result.workload):
-        causes.append("the workload changed")
-    elif first.result.verdict == "new" and first.result.reason:
-        causes.append(first.result.reason)
-    if first.result.work_reason:
-        causes.append(first.result.work_reason)
-    return "; ".join(causes) or "no commit was recorded"
 
 
 def known_slowdown_causes(conditions: Mapping[str, str]) -> list[str]:

@@ -15,7 +15,10 @@ from pytest_mlx.results.listing import Entry, Warn, future_warning, in_order, li
 from pytest_mlx.results.records import Result, Run
 from pytest_mlx.results.result_file import decode_result, decode_run, read_document
 
-_TREND_KEYS = ("id", "seconds", "device", "outcome", "kind", "name", "verdict", "reason", "work_reason")
+_TREND_KEYS = (
+    *("id", "seconds", "device", "outcome", "kind", "name", "rate_of", "unit", "verdict", "reason"),
+    *("work_verdict", "work_change", "work_reason", "memory_verdict", "memory_reason"),
+)
 _WITHOUT_DEFAULT = [
     one.name for one in fields(Result) if one.default_factory is dict and one.name != "workload"
 ]
@@ -79,7 +82,12 @@ def _decoded(stored_runs: Iterable[tuple[StoredRun, bool]], warn: Warn, for_tren
             warn(f"{error}; skipped")
             continue
         digest = hash(
-            (run.time or index, machine_key(run.hardware), *((one.id, one.seconds) for one in results))
+            (
+                run.time or index,
+                run.commit,
+                machine_key(run.hardware),
+                *((one.id, one.seconds) for one in results),
+            )
         )
         if digest not in seen:  # else it is a copy
             seen.add(digest)
@@ -105,10 +113,13 @@ class _Summaries:
         return results
 
     def _summary(self, path: Path, raw: dict[str, Any]) -> Result:
-        checked = decode_result(path, {name: raw.get(name) for name in (*_TREND_KEYS, "workload")})
+        kept = {name: value for name in _TREND_KEYS if (value := raw.get(name)) is not None}
+        if isinstance(against := raw.get("against"), dict):
+            kept |= {"change": raw.get("change"), "against": {"commit": against.get("commit")}}
+        checked = decode_result(path, {"seconds": None, **kept, "workload": raw.get("workload")})
         # Without __init__, the other fields take no memory: they read as the class's defaults.
         summary = object.__new__(Result)
-        for name in _TREND_KEYS:
+        for name in ("seconds", *kept):
             value = getattr(checked, name)
             object.__setattr__(summary, name, sys.intern(value) if isinstance(value, str) else value)
         workload = self._workloads.setdefault(repr(checked.workload), checked.workload)
@@ -119,9 +130,9 @@ class _Summaries:
         return summary
 
     def _work(self, path: Path, raw: dict[str, Any]) -> Work | None:
-        """The totals alone. Most runs repeat them, and share one object."""
+        """Return the count without its lines. Most runs repeat it, and share one object."""
         work = raw.get("work")
-        totals = {**work, "by_operation": None} if isinstance(work, dict) else work
+        totals = {**work, "by_line": None} if isinstance(work, dict) else work
         if (key := repr(totals)) not in self._totals:
             self._totals[key] = decode_result(path, {**raw, "work": totals}).work
         return self._totals[key]

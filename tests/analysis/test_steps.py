@@ -4,9 +4,6 @@ import random
 import pytest
 
 from pytest_mlx.analysis.steps import find_steps
-from pytest_mlx.analysis.trends import build_trends
-from pytest_mlx.report.verdict_text import describe_step
-from tests.analysis.series import result, run
 
 
 def noisy(levels, seed, noise=0.015):
@@ -47,15 +44,3 @@ def test_noise_alone_is_rarely_a_step(noise):
 
 def test_a_slow_drift_shows():
     assert find_steps([1.002**index for index in range(100)])
-
-
-def test_a_level_names_the_commit_and_version_at_which_it_began():
-    runs = [
-        run(index, result(1.5 if index >= 4 else 1), mlx="2" if index >= 4 else "1") for index in range(8)
-    ]
-    [trend] = build_trends([*runs, run(8, result(1.5, workload={"bytes": "1"}), mlx="2")])
-    assert [(level.start, level.seconds) for level in trend.levels] == [(0, 1), (4, 1.5), (8, 1.5)]
-    assert [describe_step(*trend.points[start - 1 : start + 1]) for start in (4, 8)] == [
-        "commits c0003..c0004; MLX 1 -> 2",
-        "commits c0007..c0008; the workload changed",
-    ]

@@ -129,7 +129,7 @@ def test_history_shows_each_machine_and_where_a_step_began(command, save, tmp_pa
         "M3 Max, 40 GPU",
         "M1, 40",
         "10 runs",
-        "step +30.0% to 1.30 s at 2026-01-01, commits c0005..c0006",
+        "time +30.0% (times only, so it may be noise) at 2026-01-01, commits c0005..c0006",
         "stray",
     ):
         assert text in output

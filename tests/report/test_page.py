@@ -128,7 +128,6 @@ def test_a_trend_shows_its_band_its_step_and_the_commit(open_page, run):
     assert trend["noise"]["y"][0] < first < trend["noise"]["y"][2]
     assert "commit c000003" in trend["runs"]["hovertext"][3]
     (step,) = page.locator(".steps li").all_inner_texts()
-    assert "at run 11" in step
     assert "c000010" in step
     assert page.locator("figure:visible").count() == 1  # no empty cards
     assert "c000009" in page.text_content('[data-chart="trend"] .xaxislayer-above')

@@ -4,9 +4,10 @@ from typing import Any
 
 from pytest_mlx.analysis.trends import Trend
 from pytest_mlx.analysis.work import estimates
-from pytest_mlx.report import findings, formatting, verdict_text
+from pytest_mlx.report import findings, formatting
 from pytest_mlx.report.page.machines import Machine
 from pytest_mlx.report.page.work import cost_bars, cost_steps
+from pytest_mlx.report.step_text import describe_step
 from pytest_mlx.report.sweeps import Sweep, rate_in, split_sweeps
 from pytest_mlx.results.records import Result, Run
 
@@ -111,12 +112,11 @@ def _trend(trend: Trend, positions: dict[int, int]) -> dict[str, Any]:
         "id": trend.id,
         "device": trend.device,
         "runs": [positions[id(point.run)] for point in trend.points],
-        "seconds": [float(f"{result.seconds:.5g}") for result in results],
+        "seconds": [result.seconds and float(f"{result.seconds:.5g}") for result in results],
         "flags": {index: flag for index, result in enumerate(results) if (flag := _flag(result))},
         "costs": cost_steps(trend.points),
-        "levels": [
-            [one.start, one.stop, one.seconds, one.noise, _cause(trend, one.start)] for one in trend.levels
-        ],
+        "levels": [[level.start, level.stop, level.seconds, level.noise] for level in trend.levels],
+        "steps": [[step.index, step.is_proven, describe_step(trend, step)] for step in trend.steps],
     }
 
 
@@ -124,7 +124,3 @@ def _flag(result: Result) -> str | None:
     if result.outcome != "passed" and result.verdict != "slower":
         return result.outcome
     return result.verdict if result.verdict in ("slower", "inconclusive") else None
-
-
-def _cause(trend: Trend, start: int) -> str | None:
-    return verdict_text.describe_step(*trend.points[start - 1 : start + 1]) if start else None

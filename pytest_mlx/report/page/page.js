@@ -38,24 +38,17 @@ function render(element, chart) {
   Plotly.react(element, chart.data, layout, { displayModeBar: false });
 }
 
-function describeStep(machine, trend, [start, , seconds, , cause], [, , before]) {
-  const change = (seconds / before - 1).toLocaleString("en", { style: "percent", maximumFractionDigits: 1, signDisplay: "always" });
-  const { time, commit } = machine.runs[trend.runs[start]];
-  const date = time ? ` (${time.slice(0, 10)})` : "";
-  return `${change} at run ${trend.runs[start] + 1}${date}: ${cause ?? commit ?? "no commit recorded"}`;
-}
-
 function showTrend(section, machine) {
   const trend = machine.trends[section.querySelector(".benchmark").selectedIndex];
   draw(section, "trend", trendChart(machine, trend));
   draw(section, "costs", costChart(machine, trend?.id));
   draw(section, "work", workTrendChart(machine, trend));
-  const steps = (trend?.levels ?? []).slice(1).map((level, index) => {
+  const steps = (trend?.steps ?? []).map(([, , text]) => {
     const item = document.createElement("li");
-    item.textContent = describeStep(machine, trend, level, trend.levels[index]);
+    item.textContent = text;
     return item;
   });
-  section.querySelector(".steps").replaceChildren(...steps.reverse());
+  section.querySelector(".steps").replaceChildren(...steps);
 }
 
 function showScaling(sweep, scaling) {
