@@ -63,8 +63,12 @@ SIZES = [
     (24, "sliding_window sliding_window_size attention_chunk_size index_topk index_n_heads window_size"),
     (16, "head_dim v_head_dim swa_head_dim swa_v_head_dim kv_lora_rank q_lora_rank index_head_dim"),
     (16, "mamba_d_head mamba_head_dim block_multiple_of loop_window_size query_pre_attn_scalar"),
-    (8, "qk_rope_head_dim qk_nope_head_dim rotary_dim linear_key_head_dim linear_value_head_dim laurel_rank"),
-    (8, "mamba_d_state ssm_state_size state_size hidden_size_per_layer_input num_heads"),
+    (8, "qk_rope_head_dim qk_nope_head_dim rotary_dim linear_value_head_dim laurel_rank"),
+    (
+        32,
+        "mamba_d_state ssm_state_size state_size linear_key_head_dim",
+    ),  # the least that Metal's kernels take
+    (8, "hidden_size_per_layer_input num_heads"),
     (4, "num_hidden_layers n_layer num_layers num_attention_heads n_head swa_num_attention_heads"),
     (4, "num_experts num_local_experts n_routed_experts moe_num_experts mamba_n_heads mamba_num_heads"),
     (4, "linear_num_value_heads linear_conv_kernel_dim conv_kernel time_step_rank full_attention_interval"),

@@ -11,6 +11,8 @@ from benchmarks.harness.models import llama, sensitive
 
 VOCAB = 259
 WINDOW = 24
+# Metal's recurrent kernels spread a state over so many threads. A smaller state is silently left unwritten.
+METAL_LANES = 32
 BASE = llama(layers=2, hidden=64, intermediate=128, heads=4, kv_heads=2, vocab=VOCAB) | {
     "tie_word_embeddings": False,
     "max_position_embeddings": 1024,
@@ -30,10 +32,11 @@ LATENT = {
 }
 DELTA_NET = {
     **{"linear_num_value_heads": 4, "linear_num_key_heads": 2, "linear_conv_kernel_dim": 4},
-    **{"linear_key_head_dim": 8, "linear_value_head_dim": 8, "num_hidden_layers": 3},
+    **{"linear_key_head_dim": METAL_LANES, "linear_value_head_dim": 8, "num_hidden_layers": 3},
     **{"full_attention_interval": 3, "layer_types": ["linear_attention"] * 2 + ["full_attention"]},
 }
-MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_d_conv": 4, "mamba_n_groups": 1}
+MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_conv": 4, "mamba_n_groups": 1}
+MAMBA |= {"mamba_d_state": METAL_LANES}
 SHARED_KV = {
     **{"num_hidden_layers": 5, "num_kv_shared_layers": 2, "sliding_window": WINDOW},
     "layer_types": [f"{kind}_attention" for kind in ("sliding", "sliding", "full", "sliding", "full")],
@@ -54,6 +57,7 @@ def _family(model_type, architecture, **fields):
 
 CONFIGS = {
     "llama": BASE,
+    "llama-fused-attention": BASE | {"head_dim": 64},  # the least size that Metal has a kernel for
     "llama-4bit": BASE | {"quantization": {"bits": 4, "group_size": 64}},
     "qwen2-8bit": _family("qwen2", "Qwen2ForCausalLM", quantization={"bits": 8, "group_size": 64}),
     "llama-dynamic-rope": BASE | {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}},
@@ -145,7 +149,8 @@ RECURRENT = {
         "nemotron_h",
         "NemotronHForCausalLM",
         **{"hybrid_override_pattern": "M*M-", "num_hidden_layers": 4, "layer_norm_epsilon": 1e-5},
-        **{"mamba_num_heads": 8, "mamba_head_dim": 8, "ssm_state_size": 8, "conv_kernel": 4, "n_groups": 2},
+        **{"mamba_num_heads": 8, "mamba_head_dim": 8, "conv_kernel": 4, "n_groups": 2},
+        ssm_state_size=METAL_LANES,
         **dict.fromkeys(
             ("attention_bias", "mamba_proj_bias", "mlp_bias", "use_bias", "use_conv_bias"), False
         ),
@@ -164,7 +169,8 @@ RECURRENT = {
     "mamba2": _family(
         "mamba2",
         "Mamba2ForCausalLM",
-        **{"num_heads": 8, "state_size": 8, "conv_kernel": 4, "n_groups": 1, "layer_norm_epsilon": 1e-5},
+        **{"num_heads": 8, "conv_kernel": 4, "n_groups": 1, "layer_norm_epsilon": 1e-5},
+        state_size=METAL_LANES,
         **{"use_bias": False, "use_conv_bias": False, "time_step_limit": [0.0, 100.0], "time_step_rank": 4},
     ),
 }

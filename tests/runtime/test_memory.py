@@ -3,8 +3,19 @@ import re
 import mlx.core as mx
 import pytest
 
+from benchmarks.harness.models import llama, random_tokens, sensitive
+from benchmarks.harness.scheduler import Request, Scheduler
 from pytest_mlx.hardware.info import GIB
-from vllm_mlx.runtime.memory import Budget, DeviceMemory, Needs, around_pool, device_memory, from_utilization
+from vllm_mlx.runtime.memory import (
+    Budget,
+    DeviceMemory,
+    Needs,
+    around_pool,
+    device_memory,
+    estimate_attention,
+    from_utilization,
+)
+from vllm_mlx.runtime.model import prepare
 
 NEEDS = Needs(weights=3 * GIB, activations=GIB, longest_sequence=GIB)
 
@@ -68,3 +79,26 @@ def test_this_device(hardware):
     assert whole.total / GIB == pytest.approx(total_gb, rel=0.01)
     assert whole.usable > mx.get_active_memory()
     assert device_memory(processes=2).total == whole.total // 2
+
+
+@pytest.mark.requires_backend("cpu")  # whose attention is never fused, and whose peaks repeat
+@pytest.mark.parametrize("quantize_cache", [False, True])
+def test_a_long_prompt_stays_within_the_estimate(monkeypatch, quantize_cache):
+    for name in ("prefill", "memory"):
+        monkeypatch.setattr(f"vllm_mlx.runtime.{name}.RESERVED_SCORE_BYTES", 2**20)
+    config = llama(layers=3, hidden=8, intermediate=8, heads=4, kv_heads=1, vocab=16) | {"head_dim": 32}
+    module, tokens = sensitive(config), random_tokens(config, 700)
+
+    def generate(query_heads):
+        model = prepare(module, query_heads, quantize_cache)
+        scheduler = Scheduler(model, 1024, workspace_tokens=0)
+        mx.synchronize()
+        before = mx.get_active_memory()
+        mx.reset_peak_memory()
+        output = scheduler.generate([Request(tokens, 4)])
+        return output, mx.get_peak_memory() - before, estimate_attention(model, 2048, len(tokens))
+
+    output, peak, estimate = generate(query_heads=4)
+    output_of_one_pass, peak_of_one_pass, _ = generate(query_heads=0)
+    assert output == output_of_one_pass
+    assert peak < estimate < peak_of_one_pass / 4

@@ -1,7 +1,5 @@
 """Greedy float32 tokens equal mlx-lm's, however the work is cut up."""
 
-import sys
-
 import mlx.core as mx
 import pytest
 
@@ -49,15 +47,20 @@ def test_alone(module):
 
 
 @each_kind
-def test_ragged_batch(module):
-    check(module, ragged())
+def test_ragged_batch_and_its_next_turns(module, each_device):
+    """Finished requests' rows spoil neither the blocks that they left to the prefix cache nor other rows."""
+    scheduler = check(module, ragged())
+    check(module, [(tokens + prompt(2), 4) for tokens, _ in ragged()[2:4]], scheduler)
+    assert scheduler.hit_tokens > 0
 
 
-def test_chunked_prefill_beside_decoding(module):
+@pytest.mark.parametrize("each_device", ["metal"], indirect=True)
+def test_chunked_prefill_beside_decoding(module, each_device):
     check(module, ragged(), step_tokens=13)
 
 
-def test_rows_that_do_not_fit_the_workspace(module):
+@pytest.mark.parametrize("each_device", ["cuda"], indirect=True)
+def test_rows_that_do_not_fit_the_workspace(module, each_device):
     check(module, ragged(), workspace_tokens=100)
 
 
@@ -83,12 +86,6 @@ def test_rows_outgrow_their_dense_columns():
     check(families.module("gemma3-window"), [(prompt(240), 50), (prompt(200), 90)])
 
 
-@each_kind
-def test_padded_prefill(module, monkeypatch):
-    monkeypatch.setattr("vllm_mlx.runtime.prefill._padding_worth_a_pass", lambda: 512)
-    check(module, ragged())
-
-
 @pytest.mark.parametrize("family", ["llama", "gemma3-window", "falcon-h1"])
 def test_prompt_longer_than_a_pass(family, monkeypatch):
     monkeypatch.setattr("vllm_mlx.runtime.prefill.PASS_TOKENS", 24)
@@ -109,13 +106,3 @@ def test_state_and_keys_of_different_types():
 def test_rows_split_by_length(monkeypatch):
     monkeypatch.setattr("vllm_mlx.runtime.decode.MIN_PASS_BYTES", 0)
     check(families.module("llama-4bit"), [(prompt(400), 6), *ragged()])
-
-
-@pytest.mark.parametrize("family", ["llama", "gemma3-window", "falcon-h1"])
-def test_rows_go_on_after_their_sequences_have_left(family, monkeypatch):
-    """As on CUDA. They spoil neither the blocks that they left to the prefix cache nor the other rows."""
-    monkeypatch.setattr("vllm_mlx.runtime.decode._idle_passes_worth_regrouping", lambda: 100)
-    monkeypatch.setattr("vllm_mlx.runtime.attention_rows.MASKED_COLUMNS", sys.maxsize)
-    module, scheduler = families.module(family), check(families.module(family), ragged())
-    check(module, [(tokens + prompt(2), 4) for tokens, _ in ragged()[2:4]], scheduler)
-    assert scheduler.hit_tokens > 0

@@ -115,7 +115,7 @@ def server(qwen3, tmp_path_factory):
 )
 def test_every_family_and_pooling(tmp_path, monkeypatch, model_type, auto):
     """Rows are padded, and a decoder's prompts are cut into passes."""
-    monkeypatch.setattr("vllm_mlx.runtime.prefill._padding_worth_a_pass", lambda: 512)
+    monkeypatch.setattr("vllm_mlx.runtime.thresholds.device", lambda: "cuda")
     monkeypatch.setattr("vllm_mlx.runtime.prefill.PASS_TOKENS", 68)
     reference = save(tmp_path, model_type, auto)
     config = translate(json.loads((tmp_path / "config.json").read_text()), reference.config, {})

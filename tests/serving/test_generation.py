@@ -87,7 +87,7 @@ def test_blocks_of_requests_that_stop_early_are_reused(start):
 @pytest.mark.parametrize("family", ["llama", "gemma3-window", "lfm2"])
 def test_rows_that_go_on_after_their_requests_spoil_no_block(start, family, monkeypatch):
     """As on a GPU. The pool is so small that the longest request takes over the blocks of the shortest."""
-    monkeypatch.setattr("vllm_mlx.runtime.decode._idle_passes_worth_regrouping", lambda: 100)
+    monkeypatch.setattr("vllm_mlx.runtime.thresholds.device", lambda: "cuda")
     layout = Layout(prepare(families.module(family)).layers, 16)
     blocks = 3 * layout.blocks_needed(40, 128) + 1
     llm = start(family, block_size=16, max_model_len=80, num_gpu_blocks_override=blocks)

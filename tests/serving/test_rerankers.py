@@ -49,7 +49,7 @@ def served(tmp_path_factory):
 
 @pytest.mark.parametrize("model_type", ["bert", "roberta", "xlm-roberta"])
 def test_scores_of_padded_pairs(tmp_path, monkeypatch, model_type):
-    monkeypatch.setattr("vllm_mlx.runtime.prefill._padding_worth_a_pass", lambda: 512)
+    monkeypatch.setattr("vllm_mlx.runtime.thresholds.device", lambda: "cuda")
     logits = reranker(tmp_path, model_type, segments=model_type == "bert")
     with engine(str(tmp_path)) as llm:
         assert scores(llm) == pytest.approx(logits[:, 0].sigmoid().tolist(), abs=1e-5)

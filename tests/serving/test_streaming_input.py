@@ -30,7 +30,7 @@ def next_answer(llm, name):
 @pytest.mark.parametrize("async_scheduling", [True, False], ids=["async", "sync"])
 def test_a_part_goes_on_from_the_answer_before(start, monkeypatch, family, async_scheduling):
     # As on a GPU, where a row goes on decoding after its answer.
-    monkeypatch.setattr("vllm_mlx.runtime.decode._idle_passes_worth_regrouping", lambda: 100)
+    monkeypatch.setattr("vllm_mlx.runtime.thresholds.device", lambda: "cuda")
     llm, module = start(family, async_scheduling=async_scheduling), families.module(family)
     add(llm, "neighbour", prompt(9), greedy(200))
     tokens = []

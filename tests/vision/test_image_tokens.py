@@ -59,7 +59,7 @@ def test_passes_that_end_inside_an_image(tiny, family, monkeypatch):
 
 @main_families
 def test_padded_rows_and_rows_that_do_not_fit_the_workspace(tiny, family, monkeypatch):
-    monkeypatch.setattr("vllm_mlx.runtime.prefill._padding_worth_a_pass", lambda: 512)
+    monkeypatch.setattr("vllm_mlx.runtime.thresholds.device", lambda: "cuda")
     check(tiny(family), MIXED, workspace_tokens=400)
 
 

@@ -1,7 +1,5 @@
 """The keys and values of some sequences, out of the pool."""
 
-import sys
-from collections.abc import Callable
 from collections.abc import Sequence as Seq
 from functools import partial
 from typing import cast
@@ -9,15 +7,12 @@ from typing import cast
 import mlx.core as mx
 import numpy as np
 
-from vllm_mlx.runtime.cache import LayerCache, Positions
-from vllm_mlx.runtime.layers import KeysValues, LayerShape
+from vllm_mlx.runtime.cache import Arrays, LayerCache, Positions
+from vllm_mlx.runtime.layers import LayerShape
 from vllm_mlx.runtime.layout import round_up
 from vllm_mlx.runtime.pool import NULL_BLOCK, BlockPool, Change, Indices
 from vllm_mlx.runtime.sequence import Span
-
-# Masked rows are read in multiples of this, which keeps matrix shapes aligned and mostly unchanged.
-# On CUDA they are read whole: slicing costs the host more than the columns cost the GPU.
-MASKED_COLUMNS = sys.maxsize if mx.cuda.is_available() else 64
+from vllm_mlx.runtime.thresholds import thresholds
 
 
 class AttentionRows:
@@ -35,12 +30,13 @@ class AttentionRows:
         self._window = self._shapes[layers[0]].window
         self._spans = spans
         self._streamed = streamed
+        self._unit = thresholds().masked_columns
         page = pool.layout.page_size
         self._origins = [self._first_seen(span.start) // page * page for span in spans]
         self.move_to([span.start for span in spans])
         self._width = round_up(self._last + room, page)
         self._arrays = self._read()
-        self._changes: list[Change] = []
+        self._changes: dict[int, list[Change]] = {}
 
     def move_to(self, starts: Seq[int]) -> None:
         """Let the next pass begin at these positions. What a row holds from there on is never read."""
@@ -55,23 +51,27 @@ class AttentionRows:
     def open(self, tokens: int) -> list[LayerCache]:
         first, end = self._first_seen(self._first), self._last + tokens
         if not isinstance(self._column, int) or (tokens > 1 and not self._streamed):
-            first, end = first - first % MASKED_COLUMNS, min(round_up(end, MASKED_COLUMNS), self._width)
+            first, end = first - first % self._unit, min(round_up(end, self._unit), self._width)
         positions = Positions(self._start, self._column, tokens, slice(first, end), self._window)
         self._positions = positions
-        if not self._streamed:
-            return [LayerCache(arrays, positions) for arrays in self._arrays]
-        extract = _Extractor(self._pool, self._spans, self._origins, self._width)
-        return [
-            _StreamedCache(arrays, positions, partial(extract, index))
-            for index, arrays in zip(self._shapes, self._arrays, strict=True)
-        ]
+        layers = zip(self._shapes.values(), self._arrays, strict=True)
+        caches = [shape.cache(arrays, positions) for shape, arrays in layers]
+        if self._streamed:
+            extract = _Extractor(self._pool, self._spans, self._origins, self._width)
+            for index, cache in zip(self._shapes, caches, strict=True):
+                cache.on_update = partial(self._take_changes, extract, index)
+        return caches
+
+    def _take_changes(self, extract: "_Extractor", index: int, arrays: Arrays) -> list[mx.array]:
+        """Take out the pages that changed. Left to itself MLX would do so last, and hold all layers."""
+        self._changes[index] = extract(index, arrays)
+        return [change.contents for change in self._changes[index]]
 
     def close(self, caches: Seq[LayerCache]) -> None:
         if self._streamed:
-            self._changes = [change for cache in caches for change in cast(_StreamedCache, cache).changes]
             self._arrays = []
             return
-        self._arrays = [(cache.keys, cache.values) for cache in caches]
+        self._arrays = [cache.arrays for cache in caches]
         positions = self._positions
         self._column = positions.after if self._column is self._start else self._column + positions.tokens
         self._start = positions.after
@@ -80,7 +80,7 @@ class AttentionRows:
 
     def changes(self, spans: Seq[Span]) -> list[Change]:
         if self._streamed:
-            return self._changes
+            return [change for index in self._shapes for change in self._changes[index]]
         extract = _Extractor(self._pool, spans, self._origins, self._width)
         layers, self._arrays = zip(self._shapes, self._arrays, strict=True), []
         return [change for index, arrays in layers for change in extract(index, arrays)]
@@ -88,7 +88,7 @@ class AttentionRows:
     def _first_seen(self, position: int) -> int:
         return 0 if self._window is None else max(position - self._window + 1, 0)
 
-    def _read(self) -> list[KeysValues]:
+    def _read(self) -> list[Arrays]:
         rows, layout = len(self._spans), self._pool.layout
         if not any(span.start for span in self._spans):
             return [shape.zeros(rows, self._width) for shape in self._shapes.values()]
@@ -112,27 +112,8 @@ class AttentionRows:
                 )
                 for cells, size in zip(indices[key], (shape.key_size, shape.value_size), strict=True)
             )
-            arrays.append((keys, values))
+            arrays.append(shape.unpack((keys, values)))
         return arrays
-
-
-class _StreamedCache(LayerCache):
-    """Takes out the pages that changed, so that a pass holds about one layer's dense rows at a time."""
-
-    changes: list[Change]
-
-    def __init__(
-        self, arrays: KeysValues, positions: Positions, extract: Callable[[KeysValues], list[Change]]
-    ) -> None:
-        super().__init__(arrays, positions)
-        self._extract = extract
-
-    def update_and_fetch(self, keys: mx.array, values: mx.array) -> KeysValues:
-        fetched = super().update_and_fetch(keys, values)
-        self.changes = self._extract((self.keys, self.values))
-        # Left to itself MLX would extract last, and hold every layer's rows until then.
-        keys, values = mx.depends(list(fetched), [change.contents for change in self.changes])
-        return keys, values
 
 
 class _Pages:
@@ -198,14 +179,15 @@ class _Extractor:
         self._row_pages = width // page
         self._routes: dict[object, list[tuple[mx.array, Indices]]] = {}
 
-    def __call__(self, index: int, arrays: KeysValues) -> list[Change]:
+    def __call__(self, index: int, arrays: Arrays) -> list[Change]:
         key = self._pages.key(index)
         if key not in self._routes:
             self._routes[key] = [self._route(index, cells) for cells in self._pages.cells(index)]
-        slab = self._pool.layout.places[index].slab
+        layout = self._pool.layout
+        slab, stored = layout.places[index].slab, cast(LayerShape, layout.layers[index]).pack(arrays)
         return [
             Change(slab, targets, self._pool.as_cells(array)[sources])
-            for array, (sources, targets) in zip(arrays, self._routes[key], strict=True)
+            for array, (sources, targets) in zip(stored, self._routes[key], strict=True)
             if targets.size
         ]
 

@@ -1,5 +1,6 @@
 """Which rows share a pass. Plain functions of lengths and block numbers."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -32,6 +33,11 @@ class PrefillLimits:
     padding: int  # the padded tokens that cost as much as another pass
     fits: Fits
     cut: bool = False  # cut rows to one size instead of padding them, and let their positions differ
+    scores: int = sys.maxsize  # for each attention head: a pass's tokens times its context
+
+    def tokens_at(self, context: int) -> int:
+        """The most tokens in a pass whose rows reach this length."""
+        return max(min(self.tokens, self.scores // context), 1)
 
 
 def prefill_passes(pieces: Iterable[Piece], block_size: int, limits: PrefillLimits) -> Iterator[list[Piece]]:
@@ -92,8 +98,8 @@ def _within_limits(pieces: list[Piece], limits: PrefillLimits) -> Iterator[list[
         if rows:
             longest, count = rows[0], len(rows) + 1
             padding += longest.size - piece.size
-            too_large = count * longest.size > limits.tokens or not limits.fits(count, longest.end)
-            if too_large or padding > limits.padding:
+            too_large = count * longest.size > limits.tokens_at(longest.end)
+            if too_large or not limits.fits(count, longest.end) or padding > limits.padding:
                 yield rows
                 rows, padding = [], 0
         rows.append(piece)

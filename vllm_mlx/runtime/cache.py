@@ -3,11 +3,15 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import mlx.core as mx
 from mlx_lm.models.base import create_causal_mask
 
-from vllm_mlx.runtime.layers import KeysValues
+# An attention layer's dense rows. Each array is ordered by row, head, token and channel.
+Arrays = tuple[mx.array, ...]
+# A decoding step with its draft. Beyond that, the scores of all heads would take too much memory.
+FEW_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -50,32 +54,33 @@ class LayerCache:
     # Llama 4 masks its chunks itself, from this position on.
     start_position = 0
 
-    def __init__(self, arrays: KeysValues, positions: Positions) -> None:
-        self.keys, self.values = arrays
+    # Given the updated rows, it returns arrays to compute before attention reads them.
+    on_update: Callable[[Arrays], list[mx.array]] | None = None
+
+    def __init__(self, arrays: Arrays, positions: Positions) -> None:
+        self.arrays = arrays
         self.offset = positions.start
         self._positions = positions
+
+    @property
+    def arrays(self) -> Arrays:
+        return self.keys, self.values
+
+    @arrays.setter
+    def arrays(self, arrays: Arrays) -> None:
+        self.keys, self.values = arrays  # some models use these names
 
     def make_mask(
         self, tokens: int, return_array: bool = False, window_size: int | None = None
     ) -> mx.array | str | None:
         return self._positions.mask(window_size or self._positions.window, return_array)
 
-    def update_and_fetch(self, keys: mx.array, values: mx.array) -> KeysValues:
-        positions = self._positions
-        column = positions.column
-        if isinstance(column, int):
-            self.keys[:, :, column : column + positions.tokens] = keys
-            self.values[:, :, column : column + positions.tokens] = values
-        else:
-            self.keys, self.values = self._put(self.keys, keys), self._put(self.values, values)
-        self.offset = positions.after
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Any, Any]:
+        self._append((keys, values))
         return self.keys_and_values()
 
-    def keys_and_values(self) -> KeysValues:
-        seen = self._positions.seen
-        if seen.stop - seen.start == self.keys.shape[2]:
-            return self.keys, self.values
-        return self.keys[:, :, seen], self.values[:, :, seen]
+    def keys_and_values(self) -> tuple[Any, Any]:
+        return self._seen(self.keys), self._seen(self.values)
 
     def maybe_trim_front(self) -> None:
         """Chunked attention keeps its whole context here."""
@@ -87,7 +92,22 @@ class LayerCache:
             derived[key] = source, derive()  # held, so that its id stays its own
         return derived[key][1]
 
+    def _append(self, new: Arrays) -> None:
+        arrays = tuple(map(self._put, self.arrays, new))
+        if self.on_update:
+            arrays = tuple(mx.depends(list(arrays), self.on_update(arrays)))
+        self.arrays = arrays
+        self.offset = self._positions.after
+
+    def _seen(self, rows: mx.array) -> mx.array:
+        seen = self._positions.seen
+        return rows if seen.stop - seen.start == rows.shape[2] else rows[:, :, seen]
+
     def _put(self, rows: mx.array, new: mx.array) -> mx.array:
+        column = self._positions.column
+        if isinstance(column, int):
+            rows[:, :, column : column + self._positions.tokens] = new
+            return rows
         columns, shape = self._positions.columns, new.shape
         places = self.once_a_pass(columns, shape, lambda: mx.broadcast_to(columns, shape))
         return mx.put_along_axis(rows, places, new, axis=2)

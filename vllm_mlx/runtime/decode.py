@@ -12,6 +12,7 @@ from vllm_mlx.runtime.model import ServedModel
 from vllm_mlx.runtime.passes import Rows, stream
 from vllm_mlx.runtime.pool import NULL_BLOCK, BlockPool
 from vllm_mlx.runtime.sequence import Sequence
+from vllm_mlx.runtime.thresholds import thresholds
 
 # Dense rows grow in mlx-lm's steps, which MLX's attention kernels are tuned for.
 GROWTH_COLUMNS = 256
@@ -25,13 +26,6 @@ def _width(length: int, page_size: int) -> int:
     growth = math.lcm(GROWTH_COLUMNS, page_size)
     width = (length // growth + 1) * growth
     return width + page_size if width < SHORT_COLUMNS else width
-
-
-def _idle_passes_worth_regrouping() -> int:
-    """A CPU pays in full for each idle row. On a GPU, a pass takes little longer for one row more."""
-    if mx.default_device() == mx.cpu:
-        return 0
-    return 1 if mx.metal.is_available() else 8
 
 
 class DecodeBatch:
@@ -52,7 +46,7 @@ class DecodeBatch:
         self.members = set(sequences)
         # In passes. Exact, as the ranks of a sharded model release rows in any order and must agree.
         self._idle_share = Fraction(0)
-        self._idle_allowance = Fraction(_idle_passes_worth_regrouping())
+        self._idle_allowance = Fraction(thresholds().idle_passes)
         pass_tokens = max(model.weight_bytes, MIN_PASS_BYTES) // max(model.kv_bytes_per_token, 1)
         groups = decode_groups(sequences, pass_tokens if model.ragged else 0, model.fits(workspace_bytes))
         self.rows = [sequence for group in groups for sequence in group]

@@ -66,7 +66,7 @@ class Embedder:
 
     def _pieces(self, sequence: Sequence) -> Iterator[Piece]:
         step = sequence.step
-        size = self._limits.tokens if self._pool else len(step)
+        size = self._limits.tokens_at(step.stop) if self._pool else len(step)
         return (Piece(sequence, start, min(start + size, step.stop)) for start in step[::size])
 
     def _run(self, rows: list[Piece]) -> list[mx.array]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-KeysValues = tuple[mx.array, mx.array]
+from vllm_mlx.runtime.cache import Arrays, LayerCache, Positions
 
 
 @dataclass(frozen=True)
@@ -22,11 +22,31 @@ class LayerShape:
     def bytes_per_token(self) -> int:
         return self.heads * (self.key_size + self.value_size) * self.dtype.size
 
-    def zeros(self, rows: int, columns: int) -> KeysValues:
+    @property
+    def working_bytes_per_token(self) -> int:
+        """What a token's keys and values take while a prefill attends to them."""
+        return self.bytes_per_token
+
+    @property
+    def compute_dtype(self) -> mx.Dtype:
+        return self.dtype
+
+    def zeros(self, rows: int, columns: int) -> Arrays:
         return (
             mx.zeros((rows, self.heads, columns, self.key_size), self.dtype),
             mx.zeros((rows, self.heads, columns, self.value_size), self.dtype),
         )
+
+    def unpack(self, stored: Arrays) -> Arrays:
+        """Dense rows from keys and values as the pool stores them."""
+        return stored
+
+    def pack(self, arrays: Arrays) -> Arrays:
+        """Keys and values as the pool stores them, from dense rows."""
+        return arrays
+
+    def cache(self, arrays: Arrays, positions: Positions) -> LayerCache:
+        return LayerCache(arrays, positions)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,9 @@ import mlx.core as mx
 
 from pytest_mlx.hardware import available_memory_bytes, detect_host
 from pytest_mlx.hardware.info import GIB
-from vllm_mlx.runtime.prefill import PASS_TOKENS, SCORED_PASS_TOKENS
+from vllm_mlx.runtime.layers import LayerShape
+from vllm_mlx.runtime.model import ServedModel
+from vllm_mlx.runtime.prefill import PASS_TOKENS, RESERVED_SCORE_BYTES, SCORED_PASS_TOKENS
 
 # Of the memory for keys and values, what decoding rows may take to stay dense. The pool gets the rest.
 WORKSPACE_SHARE = 1 / 4
@@ -14,6 +16,8 @@ WORKSPACE_SHARE = 1 / 4
 HIDDEN_COPIES = 32
 # Float32 copies of the logits that sorting for top-p, or scoring a prompt, has alive.
 LOGIT_COPIES = 4
+# Copies of one layer's keys and values that a prefill has alive: as read from the pool, and as extended.
+LAYER_COPIES = 2
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,13 @@ def estimate_activations(hidden_bytes: int, vocab_size: int, step_tokens: int, r
         min(step_tokens, PASS_TOKENS) * HIDDEN_COPIES * hidden_bytes
         + logit_rows * LOGIT_COPIES * vocab_size * 4
     )
+
+
+def estimate_attention(model: ServedModel, step_tokens: int, context: int) -> int:
+    """What one layer's attention holds in a prefill at this context, if the workspace lends it nothing."""
+    scores = min(step_tokens, PASS_TOKENS, context) * context * model.score_bytes
+    token_bytes = [layer.working_bytes_per_token for layer in model.layers if isinstance(layer, LayerShape)]
+    return min(scores, RESERVED_SCORE_BYTES) + LAYER_COPIES * context * max(token_bytes, default=0)
 
 
 def around_pool(pool_bytes: int, memory: DeviceMemory, needs: Needs, option: str) -> Budget:

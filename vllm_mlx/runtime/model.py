@@ -11,15 +11,18 @@ from mlx_lm.models.cache import ArraysCache
 
 from vllm_mlx.runtime import fusion, patches
 from vllm_mlx.runtime.batching import Fits
-from vllm_mlx.runtime.cache import LayerCache, Positions
+from vllm_mlx.runtime.cache import Positions
 from vllm_mlx.runtime.layers import Layer, LayerShape, StateShape
 from vllm_mlx.runtime.loading import UnsupportedModelError, family, parameters
 from vllm_mlx.runtime.passes import Forward
+from vllm_mlx.runtime.quantized_cache import quantize_layers
 from vllm_mlx.runtime.sequence import Span
 from vllm_mlx.runtime.tracing import Nesting, nest, trace
 
 # What a model raises when it takes no mask for each row, or does Python arithmetic on its position.
 _MISFITS = (AttributeError, IndexError, TypeError, ValueError)
+# Unfused attention holds its scores as computed, as masked, and after the softmax.
+SCORE_COPIES = 3
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class ServedModel:
     nesting: tuple[Nesting, ...]
     vocab_size: int
     weight_bytes: int
+    query_heads: int = 0  # in the widest attention layer; 0 leaves scores out of the budget
     ragged: bool = False  # whether one pass can hold rows at different positions
     encoded_images: dict[str, mx.array] = field(default_factory=dict, compare=False)  # by identifier
 
@@ -59,6 +63,15 @@ class ServedModel:
     def kv_bytes_per_token(self) -> int:
         return self._token_bytes_by_window.total()
 
+    @cached_property
+    def score_bytes(self) -> int:
+        """What attention may hold for each query and key.
+
+        A fused kernel holds nothing, but MLX has none for a CPU, or for some head sizes on Metal.
+        """
+        sizes = [layer.compute_dtype.size for layer in self.layers if isinstance(layer, LayerShape)]
+        return SCORE_COPIES * self.query_heads * max(sizes, default=0)
+
     def row_bytes(self, length: int, room: int = 0) -> int:
         """The cache of one sequence out of the pool, with `room` for more tokens."""
         # A pass holds the state before it and after it.
@@ -79,16 +92,18 @@ class ServedModel:
         return sizes
 
 
-def prepare(module: Any) -> ServedModel:
+def prepare(module: Any, query_heads: int = 0, quantize_cache: bool = False) -> ServedModel:
     """Check that the module can run on a block pool, then bring its weights into memory."""
     weight_bytes = sum(weight.nbytes for weight in parameters(module).values())
-    model = ServedModel(module, *trace(module), weight_bytes=weight_bytes)
+    model = ServedModel(module, *trace(module), weight_bytes=weight_bytes, query_heads=query_heads)
     try:
         _blank_pass(model, rows=1, tokens=2, start=0)
     except _MISFITS as error:
         raise UnsupportedModelError(
             f"{family(module)} models need more of a cache than ours offers: {error}"
         ) from error
+    if quantize_cache:
+        model = _with_quantized_cache(model)
     patches.apply(module)
     for weight in parameters(module).values():
         # One at a time: a cast, a shard or a joint then frees its source before the next is read.
@@ -96,6 +111,22 @@ def prepare(module: Any) -> ServedModel:
     mx.clear_cache()
     sizes = (1, 5) if model.recurrent else (1,)
     return replace(model, ragged=all(takes_ragged_rows(model, tokens) for tokens in sizes))
+
+
+def _with_quantized_cache(model: ServedModel) -> ServedModel:
+    """Decoding reads the codes themselves if the model's attention takes them, and else dequantizes."""
+    for reads_codes in (True, False):
+        quantized = replace(model, layers=quantize_layers(model.layers, reads_codes))
+        try:
+            _blank_pass(quantized, rows=1, tokens=2, start=0)
+        except _MISFITS as error:
+            reason = error
+        else:
+            return quantized
+    raise UnsupportedModelError(
+        f"{family(model.module)} models reach into their KV cache, so it cannot be quantized. "
+        "Leave out --kv-cache-dtype."
+    ) from reason
 
 
 def run_one_token(model: ServedModel) -> None:
@@ -121,7 +152,7 @@ def _blank_pass(model: ServedModel, rows: int, tokens: int, start: int | mx.arra
             return ArraysCache(len(layer.arrays))
         # Ragged rows are narrower in a window, and one mask cannot then serve every layer.
         width = tokens if isinstance(start, int) else tokens + rows + (layer.window is None)
-        return LayerCache(
+        return layer.cache(
             layer.zeros(rows, width), Positions(start, start, tokens, slice(0, width), layer.window)
         )
 

@@ -11,13 +11,11 @@ from mlx.nn.layers.quantized import QuantizedEmbedding, QuantizedLinear
 from mlx_lm.models.base import scaled_dot_product_attention as stock_attention
 
 from vllm_mlx.runtime import fusion
-from vllm_mlx.runtime.cache import LayerCache
+from vllm_mlx.runtime.cache import FEW_TOKENS, LayerCache
 
 # vLLM sets up handlers only under its own name.
 logger = logging.getLogger(f"vllm.{__name__}")
 
-# Beyond a step with its draft, the scores of all heads would take too much memory.
-_FEW_TOKENS = 16
 _PRODUCT_METHODS: dict[type, str] = {
     QuantizedLinear: "__call__",
     QuantizedAllToShardedLinear: "__call__",
@@ -78,18 +76,18 @@ def _flattening(stock: type) -> type:
 
 def _attention(
     queries: mx.array,
-    keys: mx.array,
+    keys: mx.array | tuple[mx.array, ...],
     values: mx.array,
     cache: object,
     scale: float,
     mask: mx.array | str | None,
     sinks: mx.array | None = None,
 ) -> Any:
-    if not (isinstance(mask, mx.array) and isinstance(cache, LayerCache)):
+    if not (isinstance(mask, mx.array) and isinstance(keys, mx.array) and isinstance(cache, LayerCache)):
         return stock_attention(queries, keys, values, cache, scale, mask, sinks)
     rows, heads, tokens, size = queries.shape
     same_for_all_heads = mask.dtype == mx.bool_ and mask.shape[1:] == (1, tokens, keys.shape[2])
-    if tokens > _FEW_TOKENS or sinks is not None or not same_for_all_heads:
+    if tokens > FEW_TOKENS or sinks is not None or not same_for_all_heads:
         return stock_attention(queries, keys, values, cache, scale, mask, sinks)
     grouped = queries.reshape(rows, keys.shape[1], -1, size)
 

@@ -1,5 +1,6 @@
 """Computing keys and values for tokens that are already known."""
 
+import sys
 from collections.abc import Iterator
 
 import mlx.core as mx
@@ -13,24 +14,23 @@ from vllm_mlx.runtime.model import ServedModel
 from vllm_mlx.runtime.passes import stream
 from vllm_mlx.runtime.pool import BlockPool
 from vllm_mlx.runtime.sequence import Sequence, Span
+from vllm_mlx.runtime.thresholds import thresholds
 
 PASS_TOKENS = 2048
 # A scored pass holds float32 logits for every position.
 SCORED_PASS_TOKENS = 256
-
-
-def _padding_worth_a_pass() -> int:
-    """A CPU pays in full for each padded token. A GPU takes as long for one token as for dozens or more."""
-    if mx.default_device() == mx.cpu:
-        return 0
-    return 32 if mx.metal.is_available() else 512
+# What the budget sets aside for attention scores, however small the workspace is.
+RESERVED_SCORE_BYTES = 256 * 2**20
 
 
 def prefill_limits(model: ServedModel, workspace_bytes: int) -> PrefillLimits:
     # Padding would enter a recurrent state.
-    padding = 0 if model.recurrent else _padding_worth_a_pass()
+    padding = 0 if model.recurrent else thresholds().padding
     cut = model.recurrent and model.ragged
-    return PrefillLimits(PASS_TOKENS, padding, model.fits(workspace_bytes), cut)
+    # No rows are decoding during a prefill, so scores can borrow from their workspace.
+    score_room = max(RESERVED_SCORE_BYTES, workspace_bytes // 2)
+    scores = score_room // model.score_bytes if model.score_bytes else sys.maxsize
+    return PrefillLimits(PASS_TOKENS, padding, model.fits(workspace_bytes), cut, scores)
 
 
 def padded_tokens(rows: list[Piece]) -> mx.array:
@@ -56,7 +56,7 @@ class Prefiller:
         pieces: list[Piece] = []
         for sequence in sequences:
             end = min(sequence.step.stop, sequence.length - 1)
-            pieces += _pieces(sequence, end, getattr(self._model.module, "whole_images", False))
+            pieces += _pieces(sequence, end, self._limits, getattr(self._model.module, "whole_images", False))
             blocks = (table[end // block_size] for table in sequence.block_tables)
             if end < sequence.step.stop and not prefix_hits.isdisjoint(blocks):
                 # A newcomer hits the block that this last token completes, and needs its keys now.
@@ -85,7 +85,7 @@ class Prefiller:
         return logprobs.join(parts) if parts else None
 
 
-def _pieces(sequence: Sequence, end: int, whole_images: bool) -> Iterator[Piece]:
+def _pieces(sequence: Sequence, end: int, limits: PrefillLimits, whole_images: bool) -> Iterator[Piece]:
     scored = range(0)
     # A sequence that comes back after a preemption has reported its prompt already.
     if sequence.options.prompt_logprobs is not None and not sequence.output_length:
@@ -95,7 +95,8 @@ def _pieces(sequence: Sequence, end: int, whole_images: bool) -> Iterator[Piece]
         if start in scored:
             stop = min(start + SCORED_PASS_TOKENS, scored.stop, end)
         else:
-            stop = min(start + PASS_TOKENS, scored.start if start < scored.start else end, end)
+            stop = min(start + limits.tokens, scored.start if start < scored.start else end, end)
+        stop = min(stop, start + limits.tokens_at(stop))
         if whole_images:
             stop = cut_outside(sequence.images, start, stop)
         yield Piece(sequence, start, stop, start in scored)

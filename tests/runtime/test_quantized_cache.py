@@ -1,0 +1,117 @@
+"""With an 8-bit KV cache, tokens and scores are those of mlx-lm's QuantizedKVCache."""
+
+from functools import cache
+
+import mlx.core as mx
+import pytest
+from mlx_lm.generate import generate_step
+from mlx_lm.models.cache import KVCache, QuantizedKVCache, make_prompt_cache
+
+from benchmarks.harness.models import LLAMA_1B, build
+from benchmarks.harness.scheduler import Request, Scheduler
+from tests.runtime import families
+from tests.runtime.families import CONFIGS, prompt
+from tests.runtime.test_drafting import Informed
+from vllm_mlx.runtime.layout import Layout
+from vllm_mlx.runtime.loading import UnsupportedModelError
+from vllm_mlx.runtime.model import prepare
+
+# Head sizes that groups of 32 or 64 divide.
+WIDER = {
+    "llama-fused-attention": {},
+    "lfm2": {"num_attention_heads": 2, "num_key_value_heads": 1},
+    "gemma3-window": {"head_dim": 32},
+    "gpt-oss-sinks": {"head_dim": 32},
+    "gemma2-one-mask": {"head_dim": 32},
+    "gemma4-shared-kv": {"head_dim": 32, "global_head_dim": 64},
+    "deepseek-latent": {"qk_rope_head_dim": 32, "kv_lora_rank": 64},
+}
+
+
+@cache
+def module_of(family):
+    return families.sensitive(CONFIGS[family] | WIDER[family])
+
+
+def rounding_cache(module, layers):
+    """mlx-lm's plain caches, given keys and values rounded to 8 bits. It has no quantized window or sinks."""
+
+    def round_for(cache, group_size):
+        def update_and_fetch(*arrays):
+            rounded = (mx.dequantize(*mx.quantize(array, group_size, 8), group_size, 8) for array in arrays)
+            return type(cache).update_and_fetch(cache, *rounded)
+
+        cache.update_and_fetch = update_and_fetch
+        return cache
+
+    return [round_for(cache, layer.group_size) for cache, layer in zip(make_prompt_cache(module), layers)]  # noqa: B905
+
+
+def quantized_cache(module, layers):
+    caches = zip(make_prompt_cache(module), layers, strict=True)
+    return [
+        QuantizedKVCache(layer.group_size) if type(cache) is KVCache else cache for cache, layer in caches
+    ]
+
+
+def generate(module, tokens, count, cache):
+    return [
+        token for token, _ in generate_step(mx.array(tokens), module, max_tokens=count, prompt_cache=cache)
+    ]
+
+
+@pytest.mark.parametrize("family", WIDER)
+def test_tokens_with_prefix_hits_preemption_and_drafts(family):
+    module = module_of(family)
+    model = prepare(module, quantize_cache=True)
+    reference = quantized_cache if family in ("llama-fused-attention", "lfm2") else rounding_cache
+    prompts = [prompt(33), prompt(33) + prompt(2), *(prompt(14, seed) for seed in range(3))]
+    expected = [generate(module, tokens, 20, reference(module, model.layers)) for tokens in prompts]
+    scheduler = Scheduler(model, 2048, block_size=16)
+    scheduler.blocks.take(len(scheduler.blocks.free) - scheduler.layout.blocks_needed(60, 35) * 3 // 2)
+    drafts = model.ragged and not model.recurrent
+    if drafts:
+        scheduler.runner.drafter = Informed(prompts, expected)
+    assert scheduler.generate([Request(tokens, 20) for tokens in prompts]) == expected
+    assert scheduler.hit_tokens > 0
+    assert scheduler.preemptions > 0
+    assert bool(scheduler.accepted) == drafts
+
+
+@pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16])
+def test_16_bit_scales_survive_the_pool(dtype):
+    """With no workspace, each step reads the pool. One short request rounds as mlx-lm does."""
+    module = families.sensitive(CONFIGS["llama-fused-attention"])
+    module.set_dtype(dtype)
+    model = prepare(module, quantize_cache=True)
+    expected = generate(module, prompt(12), 24, quantized_cache(module, model.layers))
+    assert Scheduler(model, 256, 0).generate([Request(prompt(12), 24)]) == [expected]
+
+
+def test_only_models_that_need_it_dequantize_when_decoding():
+    layers = {family: prepare(module_of(family), quantize_cache=True).layers[-1] for family in WIDER}
+    assert [family for family, layer in layers.items() if layer.reads_codes][:3] == list(WIDER)[:3]
+    assert not layers["gpt-oss-sinks"].reads_codes
+
+
+def test_a_token_takes_at_most_55_percent_of_the_pool():
+    config = LLAMA_1B | {"num_hidden_layers": 1, "hidden_size": 64, "head_dim": 64, "intermediate_size": 8}
+    module = build(config | {"vocab_size": 8}, mx.bfloat16)
+    plain, quantized = (Layout(prepare(module, quantize_cache=choice).layers) for choice in (False, True))
+    assert quantized.block_bytes / plain.block_bytes == 68 / 128 < 0.55
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (CONFIGS["llama"] | {"head_dim": 80}, "multiples of 32, and this model has keys of 80"),
+        (CONFIGS["mamba2"], "no KV cache to quantize"),
+        (
+            CONFIGS["deepseek-sparse"] | {"qk_rope_head_dim": 32, "index_head_dim": 32},
+            "deepseek_v32 models reach into their KV cache",
+        ),
+    ],
+)
+def test_models_that_cannot_have_one(config, message):
+    with pytest.raises(UnsupportedModelError, match=message):
+        prepare(build(config), quantize_cache=True)
