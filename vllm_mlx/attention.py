@@ -9,6 +9,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig
 
 from vllm_mlx.runtime.layers import LayerShape
 from vllm_mlx.serving.dtypes import to_torch_dtype
+from vllm_mlx.serving.quantization import KV_CACHE_8BIT
 
 _NO_TORCH_LAYERS = "On MLX, attention runs inside mlx-lm's models and not in vLLM's torch layers."
 
@@ -17,7 +18,7 @@ class MLXAttentionBackend(AttentionBackend):
     """The pool is ordered by block, layer, head, token and channel. Any block and head size will do."""
 
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.bfloat16, torch.float16, torch.float32]
-    supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto"]
+    supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", KV_CACHE_8BIT]
     layout: ClassVar[str] = "BLHNC"
 
     @staticmethod

@@ -1,6 +1,8 @@
 """The worker that vLLM's engine drives: a thin adapter to `vllm_mlx.runtime`."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import mlx.core as mx
@@ -23,15 +25,17 @@ from vllm_mlx.runtime.runner import Runner
 from vllm_mlx.runtime.sampler import SamplerSettings
 from vllm_mlx.runtime.sharding import shard
 from vllm_mlx.serving import kv_cache, speculation
-from vllm_mlx.serving.budget import plan_budget
+from vllm_mlx.serving.budget import plan_budget, wires_memory
 from vllm_mlx.serving.checkpoint import (
     load_checkpoint,
     warn_of_an_ignored_window,
     warn_of_ignored_rope_settings,
 )
 from vllm_mlx.serving.outputs import PendingOutput
+from vllm_mlx.serving.quantization import KV_CACHE_8BIT
 from vllm_mlx.serving.ranks import connect
 from vllm_mlx.serving.requests import to_sequence
+from vllm_mlx.serving.scheduler import FailedStep, is_out_of_memory, pool_number
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -48,10 +52,13 @@ class MLXWorker(WorkerBase):
     _seed: int
     _runner: Runner
     _scheduled: list[str]
+    _pool_number: int | None = 0
+    _failure: str | None = None  # why the pool is lost, until the scheduler has heard of it
 
     def init_device(self) -> None:
         self.current_platform.seed_everything(self.model_config.seed)
-        maybe_set_recommended_wired_limit()
+        if wires_memory():
+            maybe_set_recommended_wired_limit()
         # MLX's CUDA build raises once it has seen many shapes, as a server does in the end.
         os.environ.setdefault("MLX_ENABLE_CACHE_THRASHING_CHECK", "0")
         self._communicator = connect(
@@ -62,12 +69,16 @@ class MLXWorker(WorkerBase):
         module = load_checkpoint(self.vllm_config)
         if self._communicator:
             shard(module, self._communicator.group)
-        self._model = prepare(module)
+        self._model = self._prepare(module)
         warn_of_an_ignored_window(self.model_config, self._model)
         warn_of_ignored_rope_settings(self.model_config, self._model)
         self._drafter = speculation.make_drafter(self.vllm_config, self._model)
         self._layout = kv_cache.plan_layout(self.vllm_config, self._model)
         self._log_weights()
+
+    def _prepare(self, module: Any) -> ServedModel:
+        heads = self.model_config.get_num_attention_heads(self.parallel_config)
+        return prepare(module, heads, quantize_cache=self.cache_config.cache_dtype == KV_CACHE_8BIT)
 
     def _log_weights(self) -> None:
         device = "GPU" if mx.default_device() == mx.gpu else "CPU"
@@ -118,19 +129,52 @@ class MLXWorker(WorkerBase):
         return ("generate",)
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
+        number, previous = pool_number(scheduler_output), self._pool_number
+        self._pool_number, self._scheduled = number, list(scheduler_output.num_scheduled_tokens)
+        if number and number != previous:
+            self._replace_pool()
+        if not self._failure:
+            with self._noting_lack_of_memory():
+                return self._execute(scheduler_output)
+        return FailedStep(self._scheduled, reason=self._failure)
+
+    def _execute(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
         if hasattr(self, "_runner"):  # the engine still reports aborted requests while it sleeps
             self._update_sequences(scheduler_output)
         if not scheduler_output.total_num_scheduled_tokens:
             return EMPTY_MODEL_RUNNER_OUTPUT
-        self._scheduled = list(scheduler_output.num_scheduled_tokens)
         self._runner.forward(*speculation.split_counts(self.vllm_config, scheduler_output))
         if scheduler_output.has_structured_output_requests:
             self._runner.start_forward()
         return None
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> PendingOutput | ModelRunnerOutput:
-        masks = speculation.masks_by_request(self.vllm_config, grammar_output)
-        return PendingOutput(self._runner.sample(masks), self._scheduled)
+        if not self._failure:
+            masks = speculation.masks_by_request(self.vllm_config, grammar_output)
+            with self._noting_lack_of_memory():
+                return PendingOutput(self._runner.sample(masks), self._scheduled, self._can_replace_pool)
+        return FailedStep(self._scheduled, reason=self._failure)
+
+    @property
+    def _can_replace_pool(self) -> bool:
+        """Only our scheduler can fail a step. And other ranks would wait for the failed one for ever."""
+        return self._pool_number is not None and self._communicator is None
+
+    @contextmanager
+    def _noting_lack_of_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not (is_out_of_memory(error) and self._can_replace_pool):
+                raise
+            self._failure = repr(error)
+
+    def _replace_pool(self) -> None:
+        self._failure = None
+        self.reset_encoder_cache()
+        if hasattr(self, "_runner"):
+            self.discard(("kv_cache",))
+            self.wake_up()
 
     def _update_sequences(self, step: SchedulerOutput) -> None:
         for request_id in (*step.finished_req_ids, *(step.preempted_req_ids or ())):
@@ -176,7 +220,11 @@ class MLXWorker(WorkerBase):
 
     def take_draft_token_ids(self) -> DraftTokenIds:
         """With asynchronous scheduling, a grammar asks for the drafts of the step that is under way."""
-        drafts = self._runner.drafts if self.scheduler_config.async_scheduling else self._runner.next_drafts()
+        drafts: dict[str, list[int]] = {}
+        if not self._failure:
+            with self._noting_lack_of_memory():
+                runner = self._runner
+                drafts = runner.drafts if self.scheduler_config.async_scheduling else runner.next_drafts()
         # Copies: vLLM pads and cuts them in place.
         return DraftTokenIds(list(drafts), [list(draft) for draft in drafts.values()])
 

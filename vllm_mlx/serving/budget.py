@@ -1,5 +1,6 @@
 """vLLM's memory options as a budget for the runtime."""
 
+import os
 from dataclasses import astuple, replace
 from typing import cast
 
@@ -13,9 +14,18 @@ from vllm_mlx.runtime.memory import Budget, DeviceMemory, Needs
 from vllm_mlx.runtime.model import ServedModel
 from vllm_mlx.serving.images import encoder_bytes
 
-# The memory is the user's desktop too. Unless asked for a share, stop at the larger of these.
-DEFAULT_USUAL_SEQUENCES, USUAL_TOKENS = 32, 4096
-DEFAULT_LONGEST_SEQUENCES = 4
+# The memory is the user's desktop too. Unless asked for a share, the pool stops at so many sequences of so
+# many tokens, or at one of the greatest length if that is more.
+DEFAULT_SEQUENCES, DEFAULT_TOKENS = 32, 4096
+WIRE_MEMORY = "VLLM_MLX_WIRE_MEMORY"
+
+
+def wires_memory() -> bool:
+    """Whether macOS is to keep the worker's arrays in memory, never compressed or swapped out."""
+    value = os.environ.get(WIRE_MEMORY, "").strip() or "1"
+    if value not in ("0", "1"):
+        raise ValueError(f"{WIRE_MEMORY} must be 0 or 1, not {value!r}.")
+    return value == "1"
 
 
 def plan_budget(
@@ -43,6 +53,7 @@ def _own_budget(config: VllmConfig, model: ServedModel, layout: Layout, device: 
     needs = Needs(
         weights=model.weight_bytes,
         activations=images
+        + memory.estimate_attention(model, scheduler.max_num_batched_tokens, options.max_model_len)
         + memory.estimate_activations(
             options.get_hidden_size() * options.dtype.itemsize,
             model.vocab_size,
@@ -61,7 +72,7 @@ def _own_budget(config: VllmConfig, model: ServedModel, layout: Layout, device: 
     if cache.gpu_memory_utilization is not None:
         return budget
     enough = max(
-        DEFAULT_USUAL_SEQUENCES * sequence_bytes(USUAL_TOKENS),
-        DEFAULT_LONGEST_SEQUENCES * sequence_bytes(options.max_model_len),
+        DEFAULT_SEQUENCES * sequence_bytes(DEFAULT_TOKENS),
+        sequence_bytes(options.max_model_len) + block_bytes,
     )
     return replace(budget, pool=min(budget.pool, enough))

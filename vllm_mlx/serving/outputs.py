@@ -5,16 +5,26 @@ import torch
 from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists, LogprobsTensors, ModelRunnerOutput
 
 from vllm_mlx.runtime.runner import StepOutput
+from vllm_mlx.serving.scheduler import FailedStep, is_out_of_memory
 
 
 class PendingOutput(AsyncModelRunnerOutput):
     """vLLM reads this after it has scheduled the next step, perhaps in another thread."""
 
-    def __init__(self, step: StepOutput, scheduled: list[str]) -> None:
+    def __init__(self, step: StepOutput, scheduled: list[str], may_fail: bool) -> None:
         self._step = step
         self._scheduled = scheduled
+        self._may_fail = may_fail
 
     def get_output(self) -> ModelRunnerOutput:
+        try:
+            return self._wait()
+        except Exception as error:  # a GPU can run out of memory after the step was queued
+            if not (is_out_of_memory(error) and self._may_fail):
+                raise
+            return FailedStep(self._scheduled, reason=repr(error))
+
+    def _wait(self) -> ModelRunnerOutput:
         step = self._step
         # Sampled rows come first, in the order of their logprobs. A partial prefill yields no token.
         # vLLM looks up only the requests that it scheduled, so rows that have left do no harm.

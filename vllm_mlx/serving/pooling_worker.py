@@ -15,7 +15,6 @@ from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
 
 from vllm_mlx.runtime.embedding import Embedder
 from vllm_mlx.runtime.memory import estimate_activations
-from vllm_mlx.runtime.model import prepare
 from vllm_mlx.runtime.pool import BlockPool
 from vllm_mlx.serving.checkpoint import load_checkpoint
 from vllm_mlx.worker import MLXWorker
@@ -43,7 +42,7 @@ class DecoderWorker(MLXWorker):
     def get_supported_tasks(self) -> tuple[str, ...]:
         return ("embed",)
 
-    def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput:
+    def _execute(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput:
         for request_id in scheduler_output.finished_req_ids:
             self._params.pop(request_id, None)
         self._params |= {new.req_id: new.pooling_params for new in scheduler_output.scheduled_new_reqs}
@@ -73,7 +72,7 @@ class EncoderWorker(DecoderWorker):
     """An encoder keeps nothing between steps, so there is no pool."""
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        self._model = prepare(load_checkpoint(self.vllm_config))
+        self._model = self._prepare(load_checkpoint(self.vllm_config))
         self._log_weights()
 
     def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:

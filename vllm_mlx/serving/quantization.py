@@ -1,13 +1,16 @@
-"""The names that --quantization takes. mlx-lm does the work; vLLM only has to know them."""
+"""The names that --quantization and --kv-cache-dtype take. MLX does the work; vLLM only has to know them."""
 
 from typing import Any
 
 import torch
+from vllm.config.cache import register_kv_cache_dtype
 from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS, register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.platforms import current_platform
+from vllm.v1.kv_cache_interface import KVQuantMode
 
 BITS = {"mlx-4bit": 4, "mlx-8bit": 8}
+KV_CACHE_8BIT = "mlx-8bit"
 # Stands for any of the methods below, so that vLLM looks for none of its own kernels.
 AS_STORED = "mlx-checkpoint"
 # The `quant_method` names that mlx-lm loads. It refuses some of their variants.
@@ -66,6 +69,18 @@ class AsStored(_MLXQuantization):
         return (
             cls.name if method in STORED_METHODS and user_quant in (None, cls.name, *STORED_METHODS) else None
         )
+
+
+# On import, since a spawned engine needs the name too, and calls no `register`.
+@register_kv_cache_dtype(KV_CACHE_8BIT)
+class _QuantizedKVCache:
+    name = KV_CACHE_8BIT
+
+    def torch_dtype(self) -> torch.dtype:
+        return torch.uint8
+
+    def quant_mode(self) -> KVQuantMode:
+        return KVQuantMode.CUSTOM
 
 
 def register() -> None:

@@ -11,6 +11,7 @@ from vllm.utils.torch_utils import resolve_kv_cache_dtype_string
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from vllm_mlx.serving import images, pooling
+from vllm_mlx.serving.quantization import KV_CACHE_8BIT
 
 _REQUEST_FIELDS = ("thinking_token_budget", "prompt_logprob_token_ids", "trace_decode_token_ids")
 
@@ -68,6 +69,7 @@ def _engine_options(config: VllmConfig) -> dict[str, object]:
         "--kv-transfer-config": config.kv_transfer_config,
         "--ec-transfer-config": config.ec_transfer_config,
         "--weight-transfer-config": config.weight_transfer_config,
+        "--model-share-config": getattr(config, "model_share_config", None),  # from vLLM 0.36
         "--profiler-config": config.profiler_config.profiler,
         "--enable-return-routed-experts": config.aux_output_config.enable_return_routed_experts,
         "--attention-backend": _chosen_backend(config),
@@ -76,8 +78,12 @@ def _engine_options(config: VllmConfig) -> dict[str, object]:
         "--cpu-offload-gb": offload.uva.cpu_offload_gb,
         "--offload-group-size": offload.prefetch.offload_group_size,
         f"--kv-cache-dtype {cache.cache_dtype}": cache.cache_dtype
-        not in ("auto", _usual_cache_dtype(config)),
+        not in ("auto", KV_CACHE_8BIT, _usual_cache_dtype(config)),
+        "--kv-cache-dtype-skip-layers": cache.cache_dtype == KV_CACHE_8BIT
+        and cache.kv_cache_dtype_skip_layers,
         "--mamba-cache-dtype": cache.mamba_cache_dtype != "auto",
+        f"--mamba-ssm-cache-dtype {cache.mamba_ssm_cache_dtype}": cache.mamba_ssm_cache_dtype
+        in ("int8", "fp8"),
         "--use-replayssm": cache.use_replayssm,
         "--kv-offloading-size": cache.kv_offloading_size,
         "--kv-sharing-fast-prefill": cache.kv_sharing_fast_prefill,
@@ -99,6 +105,11 @@ def _speculation_options(speculation: SpeculativeConfig) -> dict[str, object]:
         f"--speculative-config with the method {method} (only ngram is)": method != "ngram",
         f"--speculative-config with rejection_sample_method {rejection}": rejection != "standard",
         "--speculative-config with enable_adaptive_verification": speculation.enable_adaptive_verification,
+        # From vLLM 0.36.
+        **{
+            f"--speculative-config with {name}": getattr(speculation, name, None)
+            for name in ("prefill_skip_draft_verification", "draft_temperature_scale")
+        },
     }
 
 

@@ -1,0 +1,66 @@
+"""Serving on after a step for which MLX could not allocate memory.
+
+Such a step leaves the KV cache half written, and vLLM's scheduler has no way to hear of it. Ours fails the
+step's requests, forgets every cached block, and has the worker start a new pool. Other running requests are
+computed again, as after a preemption.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.logger import init_logger
+from vllm.outputs import RequestError
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import RequestStatus
+
+logger = init_logger(f"vllm.{__name__}")
+
+# MLX raises a plain RuntimeError: from its allocators, from a Metal command buffer, or from CUDA.
+_OUT_OF_MEMORY = re.compile(r"malloc\]|insufficient memory|out ?of ?memory", re.IGNORECASE)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+@dataclass
+class FailedStep(ModelRunnerOutput):
+    reason: str | None = None
+
+
+def pool_number(step: SchedulerOutput) -> int | None:
+    """How many pools were given up before this step was scheduled. None under a scheduler of the user's."""
+    return getattr(step, "mlx_pool_number", None)
+
+
+class MLXScheduler(Scheduler):
+    _pool_number = 0
+
+    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        step = super().schedule(*args, **kwargs)
+        step.mlx_pool_number = self._pool_number
+        return step
+
+    def update_from_output(self, step: SchedulerOutput, output: ModelRunnerOutput) -> Any:
+        # A step that was queued behind the failed one fails too, but its requests are preempted by now.
+        if not isinstance(output, FailedStep) or pool_number(step) != self._pool_number:
+            return super().update_from_output(step, output)
+        # A request that waits for more streamed input holds blocks, and cannot be preempted.
+        paused = RequestStatus.WAITING_FOR_STREAMING_REQ
+        failed = {key for key, request in self.requests.items() if request.status == paused}
+        error = RequestError("out_of_memory", f"MLX ran out of memory: {output.reason}", retryable=True)
+        logger.error("%s. The step's requests fail, and the KV cache starts empty.", error.message)
+        # vLLM ends the requests in this table with their errors, whatever put them there.
+        self.grammar_compile_error_reqs.update(dict.fromkeys(failed.union(step.num_scheduled_tokens), error))
+        outputs = super().update_from_output(step, output)
+        self.reset_prefix_cache(reset_running_requests=True)
+        self._pool_number += 1
+        return outputs
+
+
+class MLXAsyncScheduler(MLXScheduler, AsyncScheduler):
+    pass
