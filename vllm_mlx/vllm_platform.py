@@ -219,7 +219,7 @@ class MLXPlatform(Platform):
 
     @classmethod
     def get_punica_wrapper(cls) -> str:
-        raise NotImplementedError("LoRA is not supported on MLX. Merge the adapter with mlx_lm.fuse.")
+        raise NotImplementedError("The MLX worker applies LoRA adapters itself, with no torch kernels.")
 
     @classmethod
     def get_attn_backend_cls(

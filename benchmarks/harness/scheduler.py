@@ -21,6 +21,7 @@ class Request:
     options: SamplingOptions = field(default_factory=SamplingOptions)
     output: list[int] = field(default_factory=list)
     images: tuple = ()
+    lora: object = None
 
 
 class Blocks:
@@ -190,7 +191,7 @@ class Scheduler:
     def _admit(self):
         request, size = self._waiting[0], self.layout.block_size
         tokens = request.prompt + request.output
-        contents = [0]
+        contents = [request.lora.digest if request.lora else 0]
         for end in range(size, len(request.prompt) + 1, size):
             images = (image.identifier for image in request.images if image.places[0] < end)
             contents.append(hash((contents[-1], *request.prompt[end - size : end], *images)))
@@ -210,7 +211,7 @@ class Scheduler:
         sequence = Sequence(
             str(id(request)), tokens, len(request.prompt), list(map(list, tables)), computed, request.options
         )
-        sequence.images = request.images
+        sequence.images, sequence.lora = request.images, request.lora
         self._running[sequence] = Running(request, contents, tables)
         self.runner.add(sequence)
         return sequence

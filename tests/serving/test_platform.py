@@ -148,7 +148,7 @@ def test_recurrent_architectures_warn(warnings):
         assert name in warnings()[-1]
 
 
-def test_no_lora():
+def test_no_torch_kernels_for_lora():
     with pytest.raises(NotImplementedError, match="LoRA"):
         MLXPlatform.get_punica_wrapper()
 

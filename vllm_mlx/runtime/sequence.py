@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from vllm_mlx.runtime.images import Image
+from vllm_mlx.runtime.lora import Lora
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Span:
     step: range
     advances_state: bool = True  # false for a token that will run again
     images: tuple[Image, ...] = ()
+    lora: Lora | None = None
 
 
 @dataclass(eq=False)
@@ -61,6 +63,7 @@ class Sequence:
     in_flight: int = 0  # tokens sampled on the device and not yet in `tokens`
     images: tuple[Image, ...] = ()
     num_replayed_tokens: int = 0  # those that the next step computes again, beyond the scheduler's count
+    lora: Lora | None = None
     second_segment: range = range(0)  # the tokens of type 1: for a reranker, the document's
 
     @property
@@ -76,4 +79,4 @@ class Sequence:
         return range(self.num_computed_tokens, self.num_computed_tokens + self.num_scheduled_tokens)
 
     def span(self, start: int, end: int, advances_state: bool = True) -> Span:
-        return Span(self.block_tables, start, end, self.step, advances_state, self.images)
+        return Span(self.block_tables, start, end, self.step, advances_state, self.images, self.lora)

@@ -1,7 +1,7 @@
-"""Checks of a request that need the engine's configuration, which `Platform.validate_request` is not given.
+"""Checking a request against the engine's configuration, and loading its adapter.
 
-vLLM has no hook for them, so two of its methods are wrapped. An error here fails one request, with a 400. The
-same error in the worker would end the engine.
+`Platform.validate_request` is given neither, and vLLM has no other hook, so two of its methods are wrapped.
+An error here fails one request, with a 400. The same error in a step would end the engine.
 """
 
 import functools
@@ -26,10 +26,21 @@ def install() -> None:
             images.check_image(core.vllm_config, feature)
         if request.pooling_params:
             pooling.check_request(core.vllm_config.model_config, request.pooling_params)
+        if request.lora_request:
+            request.lora_request = core.model_executor.driver_worker.loras.load(request.lora_request)
+            # Its keys in the prefix cache now depend on the adapter's weights.
+            request.block_hashes.clear()
+            request.update_block_hashes()
         return request, wave
 
     @functools.wraps(stock_add)
     def add_request(engine: LLMEngine, request_id: str, *args: Any, **kwargs: Any) -> Any:
+        if (lora := kwargs.get("lora_request")) and engine.vllm_config.lora_config:
+            # An engine in another process would report a bad adapter only in a result with no text.
+            tried = vars(engine).setdefault("_mlx_loaded_loras", set())
+            if (lora, lora.lora_path) not in tried:
+                engine.add_lora(lora)
+                tried.add((lora, lora.lora_path))
         try:
             return stock_add(engine, request_id, *args, **kwargs)
         except VLLMValidationError:

@@ -18,6 +18,7 @@ def to_sequence(request: NewRequestData, vocab_size: int) -> Sequence:
         num_computed_tokens=request.num_computed_tokens,
         options=_to_options(request.sampling_params, vocab_size),
         images=tuple(map(to_image, request.mm_features)),
+        lora=request.lora_request and request.lora_request.lora,
         second_segment=range(*extras.get("compressed_token_type_ids", (0, 0))),
     )
 

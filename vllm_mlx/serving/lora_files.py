@@ -1,0 +1,100 @@
+"""Reading an adapter's folder, as mlx_lm.lora or PEFT wrote it.
+
+This runs beside the thread that drives the model, so torch does the arithmetic and MLX only holds the result.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import safetensors.torch
+import torch
+from vllm.config.lora import LoRAConfig
+from vllm.lora.peft_helper import PEFTHelper
+
+from vllm_mlx.runtime.lora import Lora, Target, Update, layer_name
+
+# A layer's path, its matrices of shapes (rank, inputs) and (outputs, rank), and the scale of their product.
+Factors = tuple[str, torch.Tensor, torch.Tensor, float]
+
+
+def read_lora(folder: Path, targets: Mapping[str, Target], options: LoRAConfig) -> Lora:
+    """The adapter for these layers, or an error that says why it cannot be served."""
+    text = (folder / "adapter_config.json").read_bytes()
+    config = json.loads(text)
+    is_peft = "peft_type" in config or "lora_alpha" in config
+    if (kind := config.get("peft_type" if is_peft else "fine_tune_type", "lora")).lower() != "lora":
+        raise ValueError(f"it is of the kind {kind}, and only LoRA is supported")
+    # Read once, so that the digest is of the weights that are used even while a trainer replaces the file.
+    content = (folder / ("adapter_model.safetensors" if is_peft else "adapters.safetensors")).read_bytes()
+    tensors = safetensors.torch.load(content)
+    updates = {}
+    for path, down, up, scale in _peft(tensors, config, options) if is_peft else _mlx_lm(tensors, config):
+        target = _target_for(path, down, up, targets)
+        if len(down) > options.max_lora_rank:
+            raise ValueError(f"its rank is {len(down)}, and --max-lora-rank is {options.max_lora_rank}")
+        matrices = [matrix.to(options.lora_dtype).contiguous() for matrix in (down, up.float() * scale)]
+        if not all(matrix.isfinite().all() for matrix in matrices):
+            raise ValueError(f"{path} has weights that are not finite")
+        updates[target] = Update(*map(mx.array, matrices))
+    digest = hashlib.sha256(text)
+    digest.update(content)
+    return Lora(updates, digest.hexdigest())
+
+
+def _mlx_lm(tensors: Mapping[str, torch.Tensor], config: dict[str, Any]) -> Iterator[Factors]:
+    scale = (config.get("lora_parameters") or {}).get("scale")
+    if scale is None:
+        raise ValueError("adapter_config.json has neither mlx-lm's lora_parameters.scale nor PEFT's fields")
+    for path, down, up in _pairs(tensors, ".lora_a", ".lora_b"):
+        yield path, down.T, up.T, scale
+
+
+def _peft(
+    tensors: Mapping[str, torch.Tensor], config: dict[str, Any], options: LoRAConfig
+) -> Iterator[Factors]:
+    helper = PEFTHelper.from_dict(config)
+    helper.validate_legal(options)
+    for path, down, up in _pairs(tensors, ".lora_A.weight", ".lora_B.weight"):
+        rank, scale = helper.get_rank_and_scaling(path.removeprefix("base_model.model."))
+        if len(down) != rank:
+            raise ValueError(f"{path} has rank {len(down)}, and adapter_config.json says {rank}")
+        yield path, down, up, scale
+
+
+def _pairs(
+    tensors: Mapping[str, torch.Tensor], first: str, second: str
+) -> list[tuple[str, torch.Tensor, torch.Tensor]]:
+    """Each layer's path and two matrices. No tensor may be left over."""
+    paths = [
+        name.removesuffix(first)
+        for name in sorted(tensors)
+        if name.endswith(first) and name.removesuffix(first) + second in tensors
+    ]
+    paired = {path + ending for path in paths for ending in (first, second)}
+    for name, tensor in sorted(tensors.items()):
+        if name not in paired:
+            raise ValueError(f"the tensor {name} is not one of a pair of LoRA matrices")
+        if tensor.ndim != 2:
+            raise ValueError(f"the tensor {name} is not a matrix. Adapters of experts are not supported")
+    if not paths:
+        raise ValueError("it holds no tensors")
+    return [(path, tensors[path + first], tensors[path + second]) for path in paths]
+
+
+def _target_for(path: str, down: torch.Tensor, up: torch.Tensor, targets: Mapping[str, Target]) -> Target:
+    target = targets.get(layer_name(path))
+    if target is None:
+        raise ValueError(
+            f"the model has no linear layer {path} that can take an adapter. "
+            "Those of experts, embeddings and image encoders cannot"
+        )
+    if (down.shape[1], *up.shape) != (target.inputs, target.outputs, len(down)):
+        raise ValueError(
+            f"{path} has {target.inputs} inputs and {target.outputs} outputs, but its matrices are "
+            f"{tuple(down.shape)} and {tuple(up.shape)}. Was it trained on another model?"
+        )
+    return target
