@@ -61,7 +61,10 @@ class Bench:
 
 
 @lru_cache(maxsize=1)
-def bench_for(size, bits=16):
+def bench_for(size, bits=16, quantize_cache=False):
     config, bits = SIZES[size], None if bits == 16 else bits
     module = build(config, mx.bfloat16, bits=bits)
-    return Bench(config, bits, Scheduler(prepare(module), POOL_TOKENS, WORKSPACE_TOKENS))
+    heads = config.get("text_config", config)["num_attention_heads"]
+    return Bench(
+        config, bits, Scheduler(prepare(module, heads, quantize_cache), POOL_TOKENS, WORKSPACE_TOKENS)
+    )

@@ -62,26 +62,28 @@ def requests_for(bench, work):
 
 @pytest.fixture
 def race(mlx_benchmark, note):
-    def run(theirs, ours, tokens, target):
+    def run(theirs, ours, tokens):
         mlx_benchmark.configure(tokens=tokens)
         result = mlx_benchmark.compare(theirs, ours)
-        note(f"{result.speedup:.3f} times mlx-lm ({result.low:.3f} to {result.high:.3f}); target {target}")
+        note(f"{result.speedup:.3f} times mlx-lm ({result.low:.3f} to {result.high:.3f})")
 
     return run
 
 
 @large
 @pytest.mark.parametrize(
-    ("size", "context", "target"),
-    [("1b", 256, 1.2), ("1b", 4096, 1.1), *((size, 256, 1.0) for size in HYBRIDS)],
+    ("size", "context", "kv_bits"),
+    [("1b", 256, None), ("1b", 4096, None), ("1b", 4096, 8), *((size, 256, None) for size in HYBRIDS)],
 )
-def test_decode_alone(race, size, context, target):
+def test_decode_alone(race, size, context, kv_bits):
     """Both sides have the context cached, and run one pass more than the tokens that they count."""
-    bench = bench_for(size, 16)
+    bench = bench_for(size, 16, quantize_cache=True) if kv_bits else bench_for(size, 16)
     context = round_up(context, bench.scheduler.layout.block_size)
     module, prompt = bench.stock, bench.tokens(context + 1)
     cached = make_prompt_cache(module)
     module(mx.array([prompt[:-1]]), cache=cached)
+    if kv_bits:
+        cached = [layer.to_quantized(bits=kv_bits) for layer in cached]
     mx.eval([layer.state for layer in cached])
 
     def theirs():
@@ -89,7 +91,9 @@ def test_decode_alone(race, size, context, target):
         cache = copy.deepcopy(cached) if bench.model.recurrent else cached
         if not bench.model.recurrent:
             trim_prompt_cache(cache, cache[0].offset - context)
-        steps = generate_step(mx.array(prompt[-1:]), module, max_tokens=-1, prompt_cache=cache)
+        steps = generate_step(
+            mx.array(prompt[-1:]), module, max_tokens=-1, prompt_cache=cache, kv_bits=kv_bits
+        )
         tokens = [token for token, _ in islice(steps, DECODE_TOKENS)]
         steps.close()
         mx.eval([layer.state for layer in cache])
@@ -99,20 +103,15 @@ def test_decode_alone(race, size, context, target):
         return bench.generate([prompt], [DECODE_TOKENS + 1], cached=True)[0][:-1]
 
     assert len(theirs()) == len(ours()) == DECODE_TOKENS
-    race(theirs, ours, DECODE_TOKENS, target)
+    race(theirs, ours, DECODE_TOKENS)
 
 
 @large
 @pytest.mark.parametrize(
-    ("size", "work", "target"),
-    [
-        ("1b", "mixed", 2),
-        ("1b", "steady", 2),
-        ("1b", "shared-prefix", 3),
-        *((size, "mixed", 1.2) for size in HYBRIDS),
-    ],
+    ("size", "work"),
+    [("1b", "mixed"), ("1b", "steady"), ("1b", "shared-prefix"), *((size, "mixed") for size in HYBRIDS)],
 )
-def test_32_requests(race, size, work, target):
+def test_32_requests(race, size, work):
     """Both sides start with nothing cached."""
     bench = bench_for(size, 16)
     prompts, counts = requests_for(bench, work)
@@ -125,7 +124,7 @@ def test_32_requests(race, size, work, target):
         return bench.generate(prompts, counts, every=every)
 
     assert list(map(len, theirs())) == list(map(len, ours())) == counts
-    race(theirs, ours, sum(counts), target)
+    race(theirs, ours, sum(counts))
 
 
 @large
@@ -146,11 +145,11 @@ def test_peak_memory(note, work):
 
     theirs = peak(partial(mlx_lm_outputs, bench.stock))
     ours = peak(bench.generate)
-    note(f"{ours / theirs:.3f} times mlx-lm ({ours / 1e9:.2f} and {theirs / 1e9:.2f} GB); target 1.1 at most")
+    note(f"{ours / theirs:.3f} times mlx-lm ({ours / 1e9:.2f} and {theirs / 1e9:.2f} GB)")
 
 
-@pytest.mark.parametrize(("batch", "target"), [(1, 0.9), (8, 1.0)])
-def test_whole_engine(race, served, batch, target):
+@pytest.mark.parametrize("batch", [1, 8])
+def test_whole_engine(race, served, batch):
     module, llm = served
     prompts = [random_tokens(LLAMA_4M, 16 + 2 * row, row) for row in range(batch)]
     count = 32
@@ -162,4 +161,4 @@ def test_whole_engine(race, served, batch, target):
         return generate_afresh(llm, prompts, count)
 
     assert theirs() == ours()
-    race(theirs, ours, batch * count, target)
+    race(theirs, ours, batch * count)
