@@ -51,5 +51,5 @@ $(VENV)/.base-$(BACKEND): pyproject.toml | $(BIN)/uv
 	@touch $@
 
 $(VENV)/.dev-$(BACKEND): pyproject.toml | $(BIN)/uv
-	$(INSTALL) --editable ".[$(BACKEND),vllm,vision,dev]" $(PINS)
+	$(INSTALL) --editable ".[$(BACKEND),vllm,vision,dev,vllm-dev]" $(PINS)
 	@touch $@

@@ -8,6 +8,7 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.utils import maybe_set_recommended_wired_limit
 from vllm.logger import init_logger
+from vllm.lora.request import LoRARequest
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, DraftTokenIds, ModelRunnerOutput
@@ -31,6 +32,7 @@ from vllm_mlx.serving.checkpoint import (
     warn_of_an_ignored_window,
     warn_of_ignored_rope_settings,
 )
+from vllm_mlx.serving.loras import LoraStore
 from vllm_mlx.serving.outputs import PendingOutput
 from vllm_mlx.serving.quantization import KV_CACHE_8BIT
 from vllm_mlx.serving.ranks import connect
@@ -52,6 +54,7 @@ class MLXWorker(WorkerBase):
     _seed: int
     _runner: Runner
     _scheduled: list[str]
+    loras: LoraStore  # with --enable-lora
     _pool_number: int | None = 0
     _failure: str | None = None  # why the pool is lost, until the scheduler has heard of it
 
@@ -74,6 +77,8 @@ class MLXWorker(WorkerBase):
         warn_of_ignored_rope_settings(self.model_config, self._model)
         self._drafter = speculation.make_drafter(self.vllm_config, self._model)
         self._layout = kv_cache.plan_layout(self.vllm_config, self._model)
+        if self.lora_config:
+            self.loras = LoraStore(module, self.lora_config)
         self._log_weights()
 
     def _prepare(self, module: Any) -> ServedModel:
@@ -189,6 +194,19 @@ class MLXWorker(WorkerBase):
             if new_blocks:
                 self._runner.append_blocks(request_id, new_blocks)
 
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        self.loras.load(lora_request)
+        return True
+
+    def remove_lora(self, lora_id: int) -> bool:
+        return self.loras.remove(lora_id)
+
+    def pin_lora(self, lora_id: int) -> bool:
+        return self.loras.pin(lora_id)
+
+    def list_loras(self) -> set[int]:
+        return self.loras.ids() if self.lora_config else set()
+
     def sleep(self, level: int = 1) -> None:
         """Give up the pool. At either level the weights stay: unified memory has nowhere else for them."""
         self.discard(("kv_cache",))
@@ -233,7 +251,7 @@ class MLXWorker(WorkerBase):
 
     def shutdown(self) -> None:
         # An engine in the caller's process outlives this call, and would keep the pool and the weights.
-        for name in ("_runner", "_model"):
+        for name in ("_runner", "_model", "loras"):
             if hasattr(self, name):
                 delattr(self, name)
         mx.clear_cache()

@@ -19,7 +19,7 @@ def add_lora_layers(module, seed=0, **settings):
     module.freeze()
     linear_to_lora_layers(module, BLOCKS, SETTINGS | settings)
     weights = {
-        name: 0.005 * mx.random.normal(weight.shape) if name.endswith("lora_b") else weight
+        name: 0.02 * mx.random.normal(weight.shape) if name.endswith("lora_b") else weight
         for name, weight in tree_flatten(module.trainable_parameters())
     }
     module.load_weights(list(weights.items()), strict=False).eval()

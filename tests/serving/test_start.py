@@ -17,7 +17,6 @@ BY_SHARE = {"kv_cache_memory_bytes": None}
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"enable_lora": True}, "--enable-lora is not supported"),
         ({"kv_cache_dtype": "fp8", "cpu_offload_gb": 1}, "--cpu-offload-gb, --kv-cache-dtype fp8"),
         ({"speculative_config": {"method": "ngram_gpu", "num_speculative_tokens": 2}}, "only ngram"),
         ({"pipeline_parallel_size": 2}, "--pipeline-parallel-size"),

@@ -32,6 +32,12 @@ class Target:
     inputs: int
     outputs: int
 
+    def __hash__(self) -> int:
+        return id(self.layer)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Target) and other.layer is self.layer
+
 
 @dataclass(frozen=True)
 class Update:

@@ -39,7 +39,7 @@ def install() -> None:
             # An engine in another process would report a bad adapter only in a result with no text.
             tried = vars(engine).setdefault("_mlx_loaded_loras", set())
             if (lora, lora.lora_path) not in tried:
-                engine.add_lora(lora)
+                engine.engine_core.add_lora(lora)
                 tried.add((lora, lora.lora_path))
         try:
             return stock_add(engine, request_id, *args, **kwargs)

@@ -13,6 +13,7 @@ from vllm_mlx.runtime.layout import Layout
 from vllm_mlx.runtime.memory import Budget, DeviceMemory, Needs
 from vllm_mlx.runtime.model import ServedModel
 from vllm_mlx.serving.images import encoder_bytes
+from vllm_mlx.serving.loras import lora_bytes
 
 # The memory is the user's desktop too. Unless asked for a share, the pool stops at so many sequences of so
 # many tokens, or at one of the greatest length if that is more.
@@ -51,7 +52,7 @@ def _own_budget(config: VllmConfig, model: ServedModel, layout: Layout, device: 
     longest = 1 if options.original_max_model_len == -1 else options.max_model_len
     images = encoder_bytes(config, model)
     needs = Needs(
-        weights=model.weight_bytes,
+        weights=model.weight_bytes + lora_bytes(config, model.module),
         activations=images
         + memory.estimate_attention(model, scheduler.max_num_batched_tokens, options.max_model_len)
         + memory.estimate_activations(

@@ -10,7 +10,7 @@ from vllm.sampling_params import SamplingParams
 from vllm.utils.torch_utils import resolve_kv_cache_dtype_string
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-from vllm_mlx.serving import images, pooling
+from vllm_mlx.serving import images, loras, pooling
 from vllm_mlx.serving.quantization import KV_CACHE_8BIT
 
 _REQUEST_FIELDS = ("thinking_token_budget", "prompt_logprob_token_ids", "trace_decode_token_ids")
@@ -32,14 +32,14 @@ def refuse_unsupported_request(inputs: Mapping[str, Any], params: object) -> Non
 
 
 def refuse_unsupported_config(config: VllmConfig) -> None:
-    if config.lora_config:
-        raise ValueError("--enable-lora is not supported on MLX. Merge the adapter with mlx_lm.fuse.")
     options = _engine_options(config)
     if config.speculative_config:
         options |= _speculation_options(config.speculative_config) | _limits_below_a_draft(config)
     if config.model_config:
         _refuse_unsupported_model(config.model_config)
         options |= _model_options(config.model_config)
+        if config.lora_config:
+            options |= loras.unsupported_options(config)
         if config.model_config.supports_multimodal_inputs:
             images.check_model(config)
             options |= images.unsupported_options(config)
