@@ -4,32 +4,36 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from pytest_mlx.analysis.reasons import Reason, failed_on_time, regressions
 from pytest_mlx.results.records import Acceptance, Past, Result, parse_time
 
 BASELINE_RUNS = 30
-_MAX_RUNS_READ = 200  # of a benchmark that keeps failing
+_MAX_RUNS_READ = 200  # of a benchmark that keeps failing, or is seldom timed
 
 
 @dataclass(frozen=True)
 class Baseline:
-    runs: tuple[Past, ...] = ()  # the oldest first
+    timed: tuple[Past, ...] = ()  # the runs that its time is compared with, the oldest first
+    counted: tuple[Past, ...] = ()  # likewise for work and memory, which untimed runs have too
     unresolved_runs: int = 0  # the latest ones that were inconclusive and over the tolerance
     acceptances: tuple[str, ...] = ()
-    accepted_reason: str | None = None  # set while an acceptance is what leaves `runs` empty
+    accepted_reason: str | None = None  # set if an acceptance has cut off earlier runs
 
 
-def find_baseline(newest_first: Iterable[Past], acceptances: Sequence[Acceptance] = ()) -> Baseline:
+def find_baseline(
+    newest_first: Iterable[Past], acceptances: Sequence[Acceptance] = (), with_times: bool = True
+) -> Baseline:
     """Take the runs since the last acceptance, less failed tests and a regression that still stands."""
-    honoured = {one.name for one in acceptances}
+    honoured = {acceptance.name for acceptance in acceptances}
     missed: list[Acceptance] = []
 
     def since_acceptance() -> Iterator[Past]:
         started_anew = False
         for past in itertools.islice(newest_first, _MAX_RUNS_READ):
             if honoured.issubset(past.result.acceptances):
-                if _has_valid_time(past.result):
+                if _can_serve(past.result):
                     honoured.update(past.result.acceptances)  # deleting the file does not undo it
-                    started_anew = past.result.verdict == "new"
+                    started_anew = (past.result.verdict or past.result.memory_verdict) == "new"
                     yield past
                 continue
             missed[:] = [one for one in acceptances if one.name not in past.result.acceptances]
@@ -37,17 +41,25 @@ def find_baseline(newest_first: Iterable[Past], acceptances: Sequence[Acceptance
             if started_anew or any(parse_time(past.run.time) < parse_time(one.time) for one in missed):
                 return
 
-    candidates = since_acceptance()
-    slow, earlier = _split_slow_tail(candidates)
-    runs = [*reversed(earlier + list(itertools.islice(candidates, BASELINE_RUNS - 1))), *reversed(slow)]
-    failed = [one for one in slow if one.result.verdict == "slower" or one.result.outcome != "passed"]
-    if failed:
+    for_counts, for_times = itertools.tee(since_acceptance())
+    counted = list(itertools.islice(for_counts, BASELINE_RUNS))
+    timed, unresolved = _timed_runs(
+        past for past in (for_times if with_times else ()) if past.result.seconds is not None
+    )
+    reason = "; ".join(acceptance.reason for acceptance in missed) or None
+    return Baseline(timed, tuple(reversed(counted)), unresolved, tuple(sorted(honoured)), reason)
+
+
+def _timed_runs(newest_first: Iterator[Past]) -> tuple[tuple[Past, ...], int]:
+    """Return the runs for a time's baseline, and how many of the latest are unresolved."""
+    slow, earlier = _split_slow_tail(newest_first)
+    runs = [*reversed(earlier + list(itertools.islice(newest_first, BASELINE_RUNS - 1))), *reversed(slow)]
+    if failed := [past for past in slow if failed_on_time(past.result)]:
         good = runs[: runs.index(failed[-1])]
         # One run cannot hold out against two: it may have been lucky.
         runs = runs if len(good) == 1 and len(slow) > 1 else good
-    unresolved = sum(1 for _ in itertools.takewhile(lambda one: one.result.verdict == "inconclusive", slow))
-    reason = None if runs else "; ".join(one.reason for one in missed) or None
-    return Baseline(tuple(runs[-BASELINE_RUNS:]), unresolved, tuple(sorted(honoured)), reason)
+    unresolved = itertools.takewhile(lambda past: past.result.verdict == "inconclusive", slow)
+    return tuple(runs[-BASELINE_RUNS:]), len(list(unresolved))
 
 
 def _split_slow_tail(newest_first: Iterator[Past]) -> tuple[list[Past], list[Past]]:
@@ -68,9 +80,8 @@ def _was_slow(result: Result) -> bool:
     return result.verdict == "slower" or (result.verdict == "inconclusive" and over)
 
 
-def _has_valid_time(result: Result) -> bool:
+def _can_serve(result: Result) -> bool:
     """A test that failed for anything but its time may have done other work."""
-    failed_on_time = result.verdict in ("slower", "inconclusive") and result.failure is not None
-    passed = result.outcome == "passed" or failed_on_time or result.verdict == "slower"
-    failed_on_work = result.work_verdict == "more" and result.outcome != "passed"
-    return passed and result.memory_verdict != "larger" and not failed_on_work
+    if set(regressions(result)) - {Reason.SLOWER}:
+        return False
+    return result.outcome == "passed" or failed_on_time(result)

@@ -1,46 +1,64 @@
-"""A benchmark's verdict against its saved runs."""
+"""A benchmark's verdicts against its saved runs."""
 
 import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Protocol
 
 from pytest_mlx.analysis.baseline import Baseline
 from pytest_mlx.analysis.differences import condition_differences, version_differences
+from pytest_mlx.analysis.memory import MemoryChange, MemoryFigures
 from pytest_mlx.analysis.prediction import assumed_noise, margin
-from pytest_mlx.analysis.verdicts import Interval, TimeChange, Verdict, classify, classify_memory
-from pytest_mlx.results.records import Anchor, Past, Run
+from pytest_mlx.analysis.verdicts import Interval, TimeChange, Verdict, classify
+from pytest_mlx.analysis.work import against_history
+from pytest_mlx.results.records import Anchor, Past, Result, Run
 
 RECENT_RUNS = 20
 ANCHOR_RUNS = 10
 _RUNS_OF_AN_IMPROVEMENT = 5
-# The first measuring method moved arrays between rounds, which alone changes a time by up to 15%.
+# Methods differ in how they warm up and where arrays lie, which alone changes a time by up to 15%.
 _OTHER_METHOD_MARGIN = math.log1p(0.15)
 
 
-class Measured(Protocol):
-    """A new timing, or a stored result."""
+def judge(
+    now: Result, run: Run, baseline: Baseline, tolerance: float, work_tolerance: float | None = None
+) -> Verdict:
+    """Judge whichever of time, memory and work `now` has, and give the anchor that it hands on."""
+    verdict = _judge_time(now, run, baseline, tolerance) if now.seconds is not None else Verdict(timed=False)
+    # Another method's peak says nothing of this one's: it can be a quarter of it, or four times it.
+    alike = [past.result for past in baseline.counted if past.run.method == run.method]
+    memory, held = _judge_memory(MemoryFigures.stored_in(now), alike, tolerance)
+    anchor = replace(
+        verdict.anchor or Anchor(None),
+        peak_memory_bytes=held.peak,
+        input_memory_bytes=held.input,
+        retained_memory_bytes=held.retained,
+    )
+    work = None
+    if now.work and not now.rate_of:
+        work_tolerance = tolerance if work_tolerance is None else work_tolerance
+        work = against_history(now.work, now.device, run, baseline.counted, work_tolerance)
+        if work.verdict == "same" and (work.estimate or 0) > 0:  # or else this count is itself the cheapest
+            anchor = replace(anchor, work=work.baseline, work_commit=work.baseline_commit)
+    is_new = not (baseline.timed if verdict.timed else baseline.counted)
+    return replace(
+        verdict,
+        memory=memory,
+        work=work,
+        anchor=None if anchor == Anchor(None) else anchor,
+        acceptances=baseline.acceptances,
+        accepted_reason=baseline.accepted_reason if is_new else None,
+    )
 
-    @property
-    def seconds(self) -> float | None: ...
-    @property
-    def samples(self) -> Sequence[float]: ...
-    @property
-    def peak_memory_bytes(self) -> int | None: ...
 
-
-def judge(now: Measured, run: Run, baseline: Baseline, tolerance: float) -> Verdict:
+def _judge_time(now: Result, run: Run, baseline: Baseline, tolerance: float) -> Verdict:
     """Compare the fastest round with those of the baseline's runs."""
-    baseline = replace(baseline, runs=tuple(past for past in baseline.runs if past.result.seconds))
-    if not baseline.runs or now.seconds is None:
-        memory = classify_memory(now.peak_memory_bytes, None, tolerance)
-        return Verdict(
-            None, memory, acceptances=baseline.acceptances, accepted_reason=baseline.accepted_reason
-        )
+    timed = [past for past in baseline.timed if past.run.method == run.method or _saw_same_work(past, now)]
+    if not timed:
+        return Verdict(other_method=bool(baseline.timed))
 
-    alike = [past for past in baseline.runs if past.run.method == run.method]
-    usable = alike if len(alike) >= ANCHOR_RUNS else baseline.runs
+    alike = [past for past in timed if past.run.method == run.method]
+    usable = alike if len(alike) >= ANCHOR_RUNS else timed
     mixed = len(alike) < len(usable)
     by_fastest = bool(now.samples) and all(past.result.samples for past in usable)
     time_of = fastest_seconds if by_fastest else _median_seconds
@@ -48,18 +66,18 @@ def judge(now: Measured, run: Run, baseline: Baseline, tolerance: float) -> Verd
     start = _last_improvement([time_of(past.result) for past in usable], tolerance)
     runs, recent = usable[start:], usable[start:][-RECENT_RUNS:]
     first = runs[:ANCHOR_RUNS]
-    # Only the present method stores anchors of fastest rounds.
-    handed_on = runs[-1].result.anchor if run.method > 1 and by_fastest and not (start or mixed) else None
-    anchor = handed_on or Anchor(
-        statistics.median_high(time_of(past.result) for past in first),
-        peak_memory_bytes=_usual_peak(first),
-        commit=first[-1].run.commit,
-    )
+    # Method 1 stored anchors of medians.
+    stored = runs[-1].result.anchor if run.method > 1 and by_fastest and not (start or mixed) else None
+    if stored and stored.seconds:
+        anchor_seconds, anchor_commit, settled = stored.seconds, stored.commit, True
+    else:
+        anchor_seconds = statistics.median_high(time_of(past.result) for past in first)
+        anchor_commit, settled = first[-1].run.commit, len(runs) >= ANCHOR_RUNS
     times = [time_of(past.result) for past in recent]
-    level = min(anchor.seconds, statistics.median_high(times))
+    level = min(anchor_seconds, statistics.median_high(times))
 
     noise = assumed_noise(run.hardware.virtual, [_scatter(past.result) for past in recent])
-    half_width = margin([math.log(one) for one in times], noise) + mixed * _OTHER_METHOD_MARGIN
+    half_width = margin([math.log(time) for time in times], noise) + (_OTHER_METHOD_MARGIN if mixed else 0)
     estimate = math.log(time_of(now) / level)
     interval = Interval.from_logs(estimate, estimate - half_width, estimate + half_width)
     latest = runs[-1].run
@@ -70,37 +88,60 @@ def judge(now: Measured, run: Run, baseline: Baseline, tolerance: float) -> Verd
         interval=interval,
         tolerance=tolerance,
         baseline_runs=len(recent),
-        baseline_commit=latest.commit if level == statistics.median_high(times) else anchor.commit,
+        baseline_commit=latest.commit if level == statistics.median_high(times) else anchor_commit,
         versions=version_differences(latest.versions, run.versions),
         conditions=condition_differences(latest, run),
     )
     unresolved = interval.estimate > tolerance and classify(interval, tolerance) == "inconclusive"
-    # Another method's peak says nothing of this one's: it can be a quarter of it, or four times it.
-    peaks = (_usual_peak(alike[-ANCHOR_RUNS:]), None if mixed else anchor.peak_memory_bytes)
-    usual_peak = min((one for one in peaks if one is not None), default=None)
     return Verdict(
         change,
-        classify_memory(now.peak_memory_bytes, usual_peak, tolerance),
-        usual_peak,
         unresolved_runs=baseline.unresolved_runs + 1 if unresolved and not mixed else 0,
-        anchor=anchor if by_fastest and not mixed and (handed_on or len(runs) >= ANCHOR_RUNS) else None,
-        acceptances=baseline.acceptances,
+        anchor=Anchor(anchor_seconds, commit=anchor_commit) if settled and by_fastest and not mixed else None,
     )
 
 
-def fastest_seconds(measured: Measured) -> float:
+def _saw_same_work(past: Past, now: Result) -> bool:
+    """Another method may have missed part of a call's state, and then timed less than this one does."""
+    before, after = past.result.work, now.work
+    return before is None or after is None or before.operations == after.operations
+
+
+def _judge_memory(
+    now: MemoryFigures, oldest_first: Sequence[Result], tolerance: float
+) -> tuple[MemoryChange, MemoryFigures]:
+    """Compare with the recent runs or the anchor, whichever is smaller. Also return the anchor to hand on."""
+    recent = _usual_memory(oldest_first[-ANCHOR_RUNS:])
+    stored = oldest_first[-1].anchor if oldest_first else None
+    anchor = MemoryFigures.stored_in(stored) if stored else MemoryFigures()
+    settled = anchor != MemoryFigures()
+    if not settled:
+        anchor, settled = _usual_memory(oldest_first[:ANCHOR_RUNS]), len(oldest_first) >= ANCHOR_RUNS
+    # Losing a lasting improvement is a regression, so the anchor follows it down.
+    figures = MemoryChange(recent, anchor, tolerance).compared()
+    improved = {figure.name: figure.now_bytes for figure in figures if figure.verdict == "smaller"}
+    held = anchor._replace(**improved) if settled else MemoryFigures()
+    return MemoryChange(now, recent.least(anchor), tolerance), held
+
+
+def _usual_memory(results: Sequence[Result]) -> MemoryFigures:
+    columns = zip(*map(MemoryFigures.stored_in, results), strict=True)
+    measured = ([size for size in column if size is not None] for column in columns)
+    return MemoryFigures(*(statistics.median_high(sizes) if sizes else None for sizes in measured))
+
+
+def fastest_seconds(result: Result) -> float:
     """Noise only ever adds time, so the fastest round varies least between runs."""
-    return _median_seconds(measured) * (min(measured.samples) / statistics.median(measured.samples))
+    return _median_seconds(result) * (min(result.samples) / statistics.median(result.samples))
 
 
-def _median_seconds(measured: Measured) -> float:
-    assert measured.seconds is not None
-    return measured.seconds
+def _median_seconds(result: Result) -> float:
+    assert result.seconds is not None
+    return result.seconds
 
 
-def _scatter(measured: Measured) -> float:
+def _scatter(result: Result) -> float:
     """Return how far nine in ten rounds were from the fastest, as a logarithm."""
-    ordered = sorted(measured.samples or [_median_seconds(measured)])
+    ordered = sorted(result.samples or [_median_seconds(result)])
     return math.log(ordered[int(0.9 * (len(ordered) - 1))] / ordered[0])
 
 
@@ -111,8 +152,3 @@ def _last_improvement(times: Sequence[float], tolerance: float) -> int:
         if max(times[start:]) * (1 + tolerance) < min(times[start - span : start]):
             return start
     return 0
-
-
-def _usual_peak(runs: Sequence[Past]) -> int | None:
-    peaks = [past.result.peak_memory_bytes for past in runs if past.result.peak_memory_bytes is not None]
-    return statistics.median_high(peaks) if peaks else None

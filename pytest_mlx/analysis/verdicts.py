@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 
 from pytest_mlx.analysis.differences import Difference
+from pytest_mlx.analysis.memory import MemoryChange
 from pytest_mlx.analysis.work import WorkChange
 from pytest_mlx.results.records import Against, Anchor
 
-_MEMORY_SLACK_BYTES = 64 * 1024  # the allocator rounds each buffer up to a page
 _LARGEST_LOG = 100
 
 
@@ -41,33 +41,26 @@ class TimeChange:
 
 @dataclass(frozen=True)
 class Verdict:
-    """Time, peak memory and counted work against a baseline."""
+    """Time, memory and counted work against a baseline."""
 
     change: TimeChange | None = None  # None when there is no baseline
-    memory: str | None = None  # "new", "same", "smaller" or "larger"
-    baseline_memory_bytes: int | None = None
+    memory: MemoryChange | None = None
     work: WorkChange | None = None
+    timed: bool = True  # False if the benchmark was only counted
     against: Against | None = None  # set if the baseline is the other side of a paired run
     reason: str | None = None  # what a reader must know beside that comparison
     # The rest comes only from a history.
     unresolved_runs: int = 0  # inconclusive and over the tolerance, in a row, this one included
+    other_method: bool = False  # it has saved times, but an earlier measuring method saw other work
     anchor: Anchor | None = None
     acceptances: tuple[str, ...] = ()
     accepted_reason: str | None = None
 
     @property
-    def time(self) -> str:
+    def time(self) -> str | None:
+        if not self.timed:
+            return None
         return classify(self.change.interval, self.change.tolerance) if self.change else "new"
-
-    @property
-    def fails_on_work(self) -> bool:
-        """More work counts unless the timing rules out a slowdown beyond the tolerance."""
-        harmless = self.change is not None and self.change.interval.high <= self.change.tolerance
-        return self.work is not None and self.work.verdict == "more" and not harmless
-
-    @property
-    def regressed(self) -> bool:
-        return self.time == "slower" or self.memory == "larger" or self.fails_on_work
 
 
 def classify(interval: Interval, tolerance: float) -> str:
@@ -79,14 +72,3 @@ def classify(interval: Interval, tolerance: float) -> str:
     if abs(interval.estimate) <= tolerance and interval.high < 2 * tolerance:
         return "same"
     return "inconclusive"
-
-
-def classify_memory(peak_bytes: int | None, baseline_bytes: int | None, tolerance: float) -> str | None:
-    """Return "larger", "smaller", "same" or "new". A peak is repeatable, so it needs no interval."""
-    if peak_bytes is None:
-        return None
-    if baseline_bytes is None:
-        return "new"
-    if abs(peak_bytes - baseline_bytes) <= max(tolerance * baseline_bytes, _MEMORY_SLACK_BYTES):
-        return "same"
-    return "larger" if peak_bytes > baseline_bytes else "smaller"

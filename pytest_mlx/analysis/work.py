@@ -1,10 +1,11 @@
 """The estimated cost of counted work, and its verdict against another count."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pytest_mlx.counting.work import OperationWork, Work
+from pytest_mlx.counting.work import FIGURES, OperationWork, Work
 from pytest_mlx.results.records import Past, Result, Run
 
 NO_OPERATION = OperationWork(0, 0, 0)
@@ -25,6 +26,13 @@ class Weights(NamedTuple):
     def of_work(self, work: Work) -> float:
         total = OperationWork(work.operations, work.flops, work.bytes)
         return self.of_operation(total) + (work.waits + 1) * self.wait_seconds  # one more, for its result
+
+    def only(self, figures: Sequence[str]) -> "Weights":
+        """Return weights under which FLOPs and bytes cost nothing unless they are among `figures`."""
+        return self._replace(
+            bytes_per_second=self.bytes_per_second if "bytes" in figures else math.inf,
+            flops_per_second=self.flops_per_second if "flops" in figures else math.inf,
+        )
 
 
 _WEIGHTS = {
@@ -56,18 +64,30 @@ class WorkChange:
     baseline_commit: str | None = None
 
     @property
-    def estimate(self) -> float | None:
-        """The change in estimated cost, 0.1 being 10% more; None unless both counts can be trusted."""
+    def compared(self) -> tuple[str, ...]:
+        """The figures that both counts have. Empty unless both can be trusted."""
         if self.baseline is None or not (is_steady(self.work) and is_steady(self.baseline)):
+            return ()
+        return tuple(filter(self.baseline.knows, known_figures(self.work)))
+
+    @property
+    def counted_alike(self) -> bool:
+        return self.same_mlx and (self.baseline is None or self.baseline.rules == self.work.rules)
+
+    @property
+    def estimate(self) -> float | None:
+        """The change in estimated cost, 0.1 being 10% more, over the figures that are compared."""
+        if self.baseline is None or not self.compared:
             return None
-        return self.weights.of_work(self.work) / self.weights.of_work(self.baseline) - 1
+        cost = self.weights.only(self.compared).of_work
+        return cost(self.work) / cost(self.baseline) - 1
 
     @property
     def verdict(self) -> str | None:
         """Return "new", "same", "less" or "more"; None if the counts cannot be compared."""
         if self.baseline is None:
             return "new" if is_steady(self.work) else None
-        if self.estimate is None or not self.same_mlx:
+        if self.estimate is None or not self.counted_alike:
             return None
         if abs(self.estimate) <= self.tolerance:
             return "same"
@@ -75,7 +95,8 @@ class WorkChange:
 
     def by_operation(self) -> list[OperationChange]:
         """Return the operations whose count differs, the largest change in cost first."""
-        old, new = self.baseline.by_operation if self.baseline else {}, self.work.by_operation
+        old = _within(self.baseline, self.compared) if self.baseline else {}
+        new = _within(self.work, self.compared if self.baseline else FIGURES)
         pairs = (
             OperationChange(name, old.get(name, NO_OPERATION), new.get(name, NO_OPERATION))
             for name in sorted({*old, *new})
@@ -85,28 +106,69 @@ class WorkChange:
         return sorted(changed, key=lambda one: -abs(cost(one.after) - cost(one.before)))
 
 
+def _within(work: Work, figures: Sequence[str]) -> dict[str, OperationWork]:
+    """Return the operations, without their figures that are not among `figures`."""
+    return {
+        name: OperationWork(
+            total.calls,
+            total.flops if "flops" in figures else 0,
+            total.bytes if "bytes" in figures else 0,
+            total.dtypes if "bytes" in figures else (),  # they come with the shapes
+        )
+        for name, total in work.by_operation.items()
+    }
+
+
+def known_figures(work: Work) -> tuple[str, ...]:
+    return tuple(filter(work.knows, FIGURES))
+
+
 def is_steady(work: Work) -> bool:
-    return work.complete and work.repeatable is True
+    """Return whether a count can get a verdict: it has every operation, and it repeats."""
+    return work.knows("operations") and work.repeatable is True
+
+
+def steady_figure(work: Work | None, figure: str) -> int | None:
+    """Return the "operations", "waits", "flops" or "bytes" of a count; None if unknown or varying."""
+    if work is None or not is_steady(work) or not work.knows("operations" if figure == "waits" else figure):
+        return None
+    return int(getattr(work, figure))
+
+
+class _Saved(NamedTuple):
+    work: Work
+    commit: str | None
+    same_mlx: bool
 
 
 def against_history(
     work: Work, device: str | None, run: Run, baseline: Sequence[Past], tolerance: float
 ) -> WorkChange:
-    """Compare with the cheapest count of the baseline's runs, so that small steps cannot add up."""
+    """Compare with the cheapest count of the baseline's runs and anchors, so that steps cannot add up."""
     weights = weights_for(device, run)
-    counted: list[tuple[Work, Run]] = []
+    saved: list[_Saved] = []
     for result, past_run in baseline:
         if result.work_verdict == "more":
-            counted.clear()  # a baseline has such a run only if its timing showed the work to be harmless
+            saved.clear()  # a baseline has such a run only if its timing showed the work to be harmless
         if result.work and result.device == device:
-            counted.append((result.work, past_run))
-    if not counted:
+            same_mlx = _same_mlx(past_run, run)
+            if result.anchor and result.anchor.work and result.work_verdict != "more":
+                saved.append(_Saved(result.anchor.work, result.anchor.work_commit, same_mlx))
+            saved.append(_Saved(result.work, past_run.commit, same_mlx))
+    if not saved:
         return WorkChange(work, None, weights, tolerance)
-    alike = [one for one in counted if one[0].complete and _same_mlx(one[1], run)]
-    # Where two calls have once differed, two others may agree by chance.
-    varied = [one for one in alike if not one[0].repeatable]
-    chosen, its_run = min(reversed(varied or alike or counted[-1:]), key=lambda one: weights.of_work(one[0]))
-    return WorkChange(work, chosen, weights, tolerance, _same_mlx(its_run, run), its_run.commit)
+    alike = [
+        count
+        for count in saved
+        if count.same_mlx and count.work.rules == work.rules and count.work.knows("operations")
+    ]
+    # Where two counts of the same code have once differed, two others may agree by chance.
+    varied = [count for count in alike if not count.work.repeatable]
+    # Costs can be ranked only over the same figures.
+    as_full = [count for count in alike if all(map(count.work.knows, known_figures(work)))]
+    cost = weights.only(known_figures(work)).of_work
+    chosen = min(reversed(varied or as_full or alike[-1:] or saved[-1:]), key=lambda count: cost(count.work))
+    return WorkChange(work, chosen.work, weights, tolerance, chosen.same_mlx, chosen.commit)
 
 
 def _same_mlx(one: Run, other: Run) -> bool:
@@ -118,9 +180,8 @@ def _same_mlx(one: Run, other: Run) -> bool:
 
 def cost_shares(work: Work, weights: Weights) -> dict[str | None, float]:
     """Return each operation's share of the estimated cost, the largest first. None stands for waiting."""
-    costs: dict[str | None, float] = {
-        name: weights.of_operation(one) for name, one in work.by_operation.items()
-    }
+    cost = weights.only(known_figures(work)).of_operation
+    costs: dict[str | None, float] = {name: cost(total) for name, total in work.by_operation.items()}
     costs[None] = (work.waits + 1) * weights.wait_seconds
     total = sum(costs.values())
     return {name: costs[name] / total for name in sorted(costs, key=lambda name: -costs[name])}
@@ -128,7 +189,7 @@ def cost_shares(work: Work, weights: Weights) -> dict[str | None, float]:
 
 def estimates(result: Result) -> tuple[int | None, int | None]:
     """Return the counted bytes and FLOPs of a user's benchmark, each only if none was declared."""
-    work = result.work
-    if work is None or result.kind or not is_steady(work):
+    if result.kind or result.seconds is None:
         return None, None
-    return None if result.bytes else work.bytes or None, None if result.flops else work.flops or None
+    moved, flops = (steady_figure(result.work, figure) or None for figure in ("bytes", "flops"))
+    return None if result.bytes else moved, None if result.flops else flops

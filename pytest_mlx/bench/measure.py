@@ -1,20 +1,16 @@
 """From a benchmark to its Result, for the fixture and the built-in suite alike."""
 
 from collections.abc import Callable
-from typing import Any
 
 from pytest_mlx.analysis.roofline import Rates, Roofline, find_rates, find_roofline
-from pytest_mlx.analysis.verdicts import Verdict
 from pytest_mlx.bench.benchmark import Benchmark
 from pytest_mlx.bench.ceilings import Ceilings
-from pytest_mlx.bench.failures import find_failure
+from pytest_mlx.bench.failures import judged
 from pytest_mlx.bench.session import Benchmarking
 from pytest_mlx.compat import pytest_benchmark
 from pytest_mlx.measure.kernel import kernel_memory
 from pytest_mlx.measure.timing import Timing, rounded, time_workload
-from pytest_mlx.report.verdict_text import known_slowdown_causes, to_change
-from pytest_mlx.report.work_text import work_fields
-from pytest_mlx.results.records import Result, Run
+from pytest_mlx.results.records import Result
 
 
 def measure(session: Benchmarking, benchmark: Benchmark) -> Result:
@@ -31,7 +27,6 @@ def measure(session: Benchmarking, benchmark: Benchmark) -> Result:
     roofline = _roofline(benchmark, timing.seconds, rates, ceilings) if under_roofs else Roofline()
     uses_matmul = roofline.ceiling_gflops or (built_in and built_in.kind == "matmul")
     file, line = (None, None) if built_in else recorder.location(benchmark.item)
-    failure = find_failure(benchmark, timing, rates, roofline, verdict, session.options.fail_on, run)
 
     result = Result(
         id=benchmark.id,
@@ -66,9 +61,9 @@ def measure(session: Benchmarking, benchmark: Benchmark) -> Result:
         speedup_high=compared.high if compared else None,
         work=verdict.work.work if verdict and verdict.work else benchmark.work,  # the one that was judged
         tolerance=options.tolerance,
-        **(_verdict_fields(verdict, run) if verdict else {}),
-        failure=None if session.is_side else failure,
     )
+    if not session.is_side:
+        result = judged(result, verdict, benchmark, session.options.fail_on, run)
     recorder.hold(benchmark.item, benchmark.fixture, result)
     return result
 
@@ -92,22 +87,3 @@ def _roofline(benchmark: Benchmark, seconds: float, rates: Rates, ceilings: Ceil
     gbs = ceilings.bandwidth_gbs() if rates.bandwidth_gbs else None
     gflops = ceilings.gflops(benchmark.first.dtype) if rates.gflops else None
     return find_roofline(seconds, rates, benchmark.first.operations, gbs, gflops, ceilings.dispatch)
-
-
-def _verdict_fields(verdict: Verdict, run: Run) -> dict[str, Any]:
-    reasons = known_slowdown_causes(run.conditions) if verdict.time in ("slower", "inconclusive") else []
-    if verdict.reason:
-        reasons.append(verdict.reason)
-    if verdict.accepted_reason:
-        reasons.append(f"accepted: {verdict.accepted_reason}")
-    return {
-        "verdict": verdict.time,
-        "reason": "; ".join(reasons) or None,
-        "change": to_change(verdict.change) if verdict.change else None,
-        "memory_verdict": verdict.memory,
-        "baseline_memory_bytes": verdict.baseline_memory_bytes,
-        **work_fields(verdict),
-        "against": verdict.against,
-        "anchor": verdict.anchor,
-        "acceptances": verdict.acceptances,
-    }

@@ -5,11 +5,11 @@ import difflib
 import sys
 from pathlib import Path
 
+from pytest_mlx.analysis.reasons import failed_on_time, regressions
 from pytest_mlx.cli.folders import default_history, from_rootdir
-from pytest_mlx.report.findings import is_regression
 from pytest_mlx.report.formatting import one_line
 from pytest_mlx.results.acceptance import write_acceptance
-from pytest_mlx.results.records import EVERYTHING, Result, selects
+from pytest_mlx.results.records import EVERYTHING, selects
 from pytest_mlx.results.sources import load_run, load_runs
 
 
@@ -32,10 +32,11 @@ def run(arguments: argparse.Namespace) -> int:
     if ids and history.is_dir():
         _warn_of_unknown(ids, history)
     if arguments.source:
-        regressions = [result.id for result in load_run(arguments.source).results if _regressed(result)]
-        if not regressions:
+        results = load_run(arguments.source).results
+        regressed = [result.id for result in results if regressions(result) or failed_on_time(result)]
+        if not regressed:
             raise ValueError(f"{arguments.source}: holds no regression to accept")
-        ids += regressions
+        ids += regressed
     if not ids:
         raise ValueError("name the benchmarks to accept, or give a result file with --from=RESULT.json")
     path = write_acceptance(history, tuple(dict.fromkeys(ids)), reason)
@@ -43,11 +44,6 @@ def run(arguments: argparse.Namespace) -> int:
     for one in dict.fromkeys(ids):
         print("  every benchmark" if one == EVERYTHING else f"  {one_line(one)}")
     return 0
-
-
-def _regressed(result: Result) -> bool:
-    stuck = result.verdict == "inconclusive" and result.outcome == "failed"
-    return is_regression(result) or stuck
 
 
 def _warn_of_unknown(ids: list[str], history: Path) -> None:

@@ -11,13 +11,12 @@ from pathlib import Path
 from pytest_mlx import values
 from pytest_mlx.analysis.baseline import Baseline, find_baseline
 from pytest_mlx.analysis.history_verdict import judge
-from pytest_mlx.analysis.verdicts import Verdict
-from pytest_mlx.analysis.work import against_history
+from pytest_mlx.analysis.reasons import regressions
 from pytest_mlx.cli.conversion import warn
 from pytest_mlx.cli.folders import project_setup
 from pytest_mlx.machine.identity import machine_facts, machine_key
 from pytest_mlx.options import DEFAULT_TOLERANCE
-from pytest_mlx.report import verdict_text, work_text
+from pytest_mlx.report import findings, verdict_text, work_text
 from pytest_mlx.report.formatting import one_line, percent
 from pytest_mlx.results.history import History, StoredRun, read_newest_first, read_stored
 from pytest_mlx.results.listing import in_order, list_runs, read_acceptances
@@ -55,8 +54,8 @@ def run(arguments: argparse.Namespace) -> int:
         baseline = _baseline(history, result, of_folder, arguments.force)
         # A count has no noise, so two files need no wider tolerance for it.
         exact = DEFAULT_TOLERANCE if named is None and result.tolerance is None else tolerance
-        work = against_history(result.work, result.device, new, baseline.runs, exact) if result.work else None
-        verdicts[result.id] = replace(judge(result, new, baseline, tolerance), work=work)
+        verdicts[result.id] = judge(result, new, baseline, tolerance, exact)
+    results = [verdict_text.with_verdict(result, verdicts[result.id], new) for result in new.results]
 
     latest = next(history.runs(), None)
     if latest is None:
@@ -64,12 +63,12 @@ def run(arguments: argparse.Namespace) -> int:
     for path, one in ((arguments.new, new), *([(latest.path, latest.run)] if latest else [])):
         if not one.complete:
             warn(f"{path}: the run was cut off, so results are missing")
-    _print(new, verdicts, set(latest.results) if latest else set())
+    _print(results, new.complete, set(latest.results) if latest else set())
     if named is None and not of_folder:
         counted = any(one.work and one.work.baseline for one in verdicts.values())
         limit = f"{percent(usual)} counts" + f" ({DEFAULT_TOLERANCE:.0%} in counted work)" * counted
         print(f"Between two files, only a change over {limit}; --tolerance sets another limit.")
-    return int(any(one.regressed for one in verdicts.values()))
+    return int(any(map(regressions, results)))
 
 
 def _named_tolerance(flag: str | None) -> float | None:
@@ -168,33 +167,30 @@ def _baseline(history: History, result: Result, of_folder: bool, force: bool) ->
     )
     if not of_folder:
         # An anchor comes from the history behind the file, which was not asked about.
-        return Baseline(tuple(Past(replace(past.result, anchor=None), past.run) for past in pasts))
+        runs = tuple(Past(replace(past.result, anchor=None), past.run) for past in pasts)
+        return Baseline(tuple(past for past in runs if past.result.seconds is not None), runs)
     return find_baseline(pasts, [one for one in history.acceptances if one.covers(result.id)])
 
 
-def _print(new: Run, verdicts: dict[str, Verdict], earlier_ids: set[str]) -> None:
-    changes = {name: verdict_text.to_change(one.change) for name, one in verdicts.items() if one.change}
-    for line in dict.fromkeys(text for one in changes.values() for text in (*one.versions, *one.conditions)):
+def _print(results: list[Result], complete: bool, earlier_ids: set[str]) -> None:
+    changes = [result.change for result in results if result.change]
+    for line in dict.fromkeys(text for change in changes for text in (*change.versions, *change.conditions)):
         print(one_line(line))
-    for result in sorted(new.results, key=lambda one: not verdicts[one.id].regressed):
-        verdict, details = verdicts[result.id], []
-        print(f"{verdict.time:<13}{one_line(result.id)}")
-        if change := changes.get(result.id):
-            times = verdict_text.describe_times(change, result)
-            details.append(f"{times}, {verdict_text.describe_interval(change)}")
-        elif verdict.accepted_reason:
-            details.append(f"accepted: {verdict.accepted_reason}")
-        elif result.id in earlier_ids:
-            details.append("its device or workload changed, it was accepted, or no earlier run passed")
-        if verdict.memory in ("smaller", "larger"):
-            peaks = result.peak_memory_bytes, verdict.baseline_memory_bytes
-            details.append(verdict_text.describe_memory(verdict.memory, *peaks))
-        details += filter(
-            None, [work_text.describe_verdict(replace(result, **work_text.work_fields(verdict)))]
-        )
-        for detail in details:
+    for result in sorted(results, key=lambda result: not regressions(result)):
+        verdict = result.verdict or findings.untimed_verdict(result)
+        print(f"{verdict:<12} {one_line(result.id)}")
+        details = [result.reason, result.memory_reason, work_text.describe_verdict(result)]
+        if change := result.change:
+            details.insert(
+                0, f"{verdict_text.describe_times(change, result)}, {verdict_text.describe_interval(change)}"
+            )
+        elif verdict == "new" and not result.reason and result.id in earlier_ids:
+            details.insert(
+                0, "its device or workload changed, it was accepted, or no earlier run passed or timed it"
+            )
+        for detail in filter(None, details):
             print(f"{'':<13}{one_line(detail)}")
-    for result_id in sorted(earlier_ids.difference(verdicts)):
-        print(f"{'vanished' if new.complete else 'not run':<13}{one_line(result_id)}")
-    if sensitivity := verdict_text.describe_sensitivity(changes.values()):
+    for result_id in sorted(earlier_ids.difference(result.id for result in results)):
+        print(f"{'vanished' if complete else 'not run':<13}{one_line(result_id)}")
+    if sensitivity := verdict_text.describe_sensitivity(changes):
         print(sensitivity)

@@ -24,6 +24,9 @@ class MemoryUse:
     peak_bytes: int  # the rise above what was in use before the call; the highest seen
     growth_bytes: int = 0  # per call, whoever holds it
     leak_bytes: int = 0  # per call, and not held by the state passed in
+    input_bytes: int | None = None
+    retained_bytes: int | None = None
+    cache_bytes: int | None = None
 
 
 def peak_of(workload: Workload, call: Callable[[], T]) -> tuple[int, T]:

@@ -8,7 +8,8 @@ from dataclasses import replace
 import pytest
 
 from pytest_mlx.analysis.differences import version_differences
-from pytest_mlx.analysis.verdicts import TimeChange, Verdict, classify_memory
+from pytest_mlx.analysis.memory import MemoryChange, MemoryFigures
+from pytest_mlx.analysis.verdicts import TimeChange, Verdict
 from pytest_mlx.analysis.work import WorkChange, weights_for
 from pytest_mlx.bench.benchmark import Benchmark
 from pytest_mlx.bench.session import Benchmarking, is_benchmark
@@ -78,7 +79,7 @@ class PairedJudge:
         versions = self._experiment.collected[self._experiment.base].versions
         weights = weights_for(benchmark.target.name, self._session.recorder.run)
         verdict = Verdict(
-            memory="new",
+            memory=MemoryChange(MemoryFigures.of(timing.memory), None, self._options.tolerance),
             work=WorkChange(benchmark.work, None, weights, self._options.tolerance),
             against=Against(self._base.commit, versions, self._base.python),
             reason=None if accepted else explanations.reason(evidence),
@@ -110,8 +111,7 @@ class PairedJudge:
         return replace(
             verdict,
             change=change,
-            memory=classify_memory(peak, base_peak, tolerance),
-            baseline_memory_bytes=base_peak,
+            memory=MemoryChange(MemoryFigures(peak), MemoryFigures(base_peak), tolerance),
             work=self._work(evidence),
             against=replace(verdict.against, seconds=base_seconds, ratios=evidence.ratios),
         )

@@ -8,9 +8,10 @@ import re
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
 
-from pytest_mlx.analysis.work import is_steady
+from pytest_mlx.analysis.work import steady_figure
 from pytest_mlx.machine.description import describe
 from pytest_mlx.report.formatting import per_second
+from pytest_mlx.report.work_text import describe_unknown
 from pytest_mlx.results.records import Result, Run
 
 BENCHER_MAX_NAME_BYTES = 1024
@@ -30,6 +31,15 @@ _RESULT_COLUMNS = (
     "tokens_per_second",
     "peak_memory_bytes",
 )
+# They come after the others, which so keep their places.
+_LATER_COLUMNS = (
+    "rate_of",
+    "unit",
+    "items_per_second",
+    "input_memory_bytes",
+    "retained_memory_bytes",
+    "cache_memory_bytes",
+)
 
 
 def github_action_benchmark(run: Run, results: Iterable[Result], metric: str) -> str:
@@ -46,7 +56,9 @@ def github_action_benchmark(run: Run, results: Iterable[Result], metric: str) ->
     if not entries and metric == "time":
         raise ValueError("no result has a time: export --format=bencher or csv for counts and memory")
     if not entries:
-        raise ValueError("no result has a rate: declare bytes, flops or tokens, or export --metric=time")
+        raise ValueError(
+            "no result has a rate: declare bytes, flops, tokens, items or rates, or export --metric=time"
+        )
     return _json(entries)
 
 
@@ -63,6 +75,9 @@ def bencher(results: Iterable[Result]) -> str:
             "tokens-per-second": result.tokens_per_second,
             "items-per-second": result.items_per_second,
             "peak-memory": result.peak_memory_bytes,
+            "input-memory": result.input_memory_bytes,
+            "retained-memory": result.retained_memory_bytes,
+            "cache-memory": result.cache_memory_bytes,
             **{f"work-{name}": count for name, count in _counts(result).items()},
         }
         measures = {name: {"value": value} for name, value in others.items() if value is not None}
@@ -90,6 +105,9 @@ def spreadsheet(runs: Sequence[Run]) -> str:
             *(f"work_{name}" for name in _COUNTS),
             "test",
             "group",
+            *_LATER_COLUMNS,
+            "work_compared",
+            "work_unknown",
             *(f"param_{name}" for name in parameters),
         )
     )
@@ -100,8 +118,10 @@ def spreadsheet(runs: Sequence[Run]) -> str:
             figures = (getattr(result, name) for name in _RESULT_COLUMNS)
             change = (result.change and getattr(result.change, name) for name in ("estimate", "low", "high"))
             work = (result.work_verdict, *_counts(result).values())
-            sweep = (result.test, result.group, *(_parameter(result, name) for name in parameters))
-            writer.writerow(map(_inert, (*origin, *figures, *change, *work, *sweep)))
+            later = (getattr(result, name) for name in ("test", "group", *_LATER_COLUMNS))
+            unknown = (" ".join(result.work_compared), result.work and describe_unknown(result.work))
+            sweep = (_parameter(result, name) for name in parameters)
+            writer.writerow(map(_inert, (*origin, *figures, *change, *work, *later, *unknown, *sweep)))
     return output.getvalue()
 
 
@@ -112,9 +132,8 @@ def _parameter(result: Result, name: str) -> str | Decimal:
 
 
 def _counts(result: Result) -> dict[str, int | None]:
-    """Another tool cannot be told that a count is partial or varies, so it gets none then."""
-    steady = result.work is not None and is_steady(result.work)
-    return {name: getattr(result.work, name) if steady else None for name in _COUNTS}
+    """Another tool cannot be told that a figure is unknown or varies, so it gets none then."""
+    return {name: steady_figure(result.work, name) for name in _COUNTS}
 
 
 def _time(result: Result) -> dict[str, float]:

@@ -4,10 +4,14 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from pytest_mlx.analysis.memory import FigureChange
+from pytest_mlx.analysis.reasons import Reason, regressions
 from pytest_mlx.report import formatting, verdict_text, work_text
 from pytest_mlx.results.records import IMPOSSIBLE_SHARE, Result, Run, parse_time
 
 _SAME = "with no clear change"
+_LESS = "with less work"
+_VERDICTS = ("inconclusive", "faster", "less work", "new", "same")
 _NAMED = 2
 
 
@@ -18,22 +22,26 @@ class Problem(NamedTuple):
 
 
 def is_regression(result: Result) -> bool:
-    return result.verdict == "slower" or result.memory_verdict == "larger" or _fails_on_work(result)
-
-
-def _fails_on_work(result: Result) -> bool:
-    harmless = result.change is not None and result.change.high <= result.change.tolerance
-    return result.work_verdict == "more" and not harmless
+    return bool(regressions(result))
 
 
 def work_changes(run: Run) -> list[tuple[Result, str]]:
-    """The changes in counted work that no problem's message has."""
-    changed = [one for one in run.results if one.work_verdict in ("more", "less")]
+    """Return what there is to say of counted work, where no problem's message says it."""
     return [
-        (one, work_text.describe_verdict(one) or "")
-        for one in changed
-        if not (one.verdict == "slower" or _fails_on_work(one))
+        (result, text)
+        for result in run.results
+        if (text := work_text.describe_verdict(result))
+        and {Reason.SLOWER, Reason.MORE_WORK}.isdisjoint(regressions(result))
     ]
+
+
+def untimed_verdict(result: Result) -> str:
+    """Return the one verdict that sums up the work and memory of a benchmark that was only counted."""
+    if found := regressions(result):
+        return "more work" if Reason.MORE_WORK in found else "more memory"
+    if result.work_verdict is None:
+        return "inconclusive" if result.memory_verdict else ""
+    return "less work" if result.work_verdict == "less" else result.work_verdict
 
 
 def problems(run: Run) -> list[Problem]:
@@ -45,7 +53,9 @@ def problems(run: Run) -> list[Problem]:
 
 def headline(run: Run) -> str:
     """Like "1 regression, 2 new, 9 with no clear change"."""
-    counts = dict.fromkeys(("regression", "failed", "inconclusive", "faster", "new", _SAME, "measured"), 0)
+    counts = dict.fromkeys(
+        ("regression", "failed", "inconclusive", "faster", _LESS, "new", _SAME, "measured"), 0
+    )
     for result in run.results:
         counts[_category(result)] += 1
     parts = [f"{n} {word}{'s' * (word == 'regression' and n > 1)}" for word, n in counts.items() if n]
@@ -113,8 +123,22 @@ def cautions(run: Run) -> list[str]:
         "Low-power mode was on.": run.hardware.low_power_mode,
         "The run was cut off, so results are missing.": not run.complete,
     }
-    advice = sensitivity(run), cached(run)
+    advice = untimed(run), rate_changes(run), sensitivity(run), cached(run)
     return [note for note, applies in notes.items() if applies] + list(filter(None, advice))
+
+
+def untimed(run: Run) -> str | None:
+    """Say what a run that only counted has left unchecked."""
+    if not run.results or any(result.seconds is not None for result in run.results):
+        return None
+    return (
+        "Only work and memory were judged. Nothing was timed, so no time, rate or min_efficiency was checked."
+    )
+
+
+def rate_changes(run: Run) -> str | None:
+    shown = any(result.rate_of and result.change for result in run.results)
+    return "The change beside a rate is in the time per item, so a plus is slower." if shown else None
 
 
 def cached(run: Run) -> str | None:
@@ -163,15 +187,37 @@ def differences(run: Run) -> list[str]:
 
 
 def _cells(result: Result) -> dict[str, str]:
+    counts = work_text.work_columns(result.work if result.seconds is None else None)
+    memory = formatting.memory_figures(result)
     return {
         "Time": formatting.time_per_call(result),
         "Rate": formatting.rate(result),
         "Of peak": "" if result.efficiency is None else formatting.percent(result.efficiency),
         "Time change": verdict_text.describe_interval(result.change) if result.change else "",
         "Speedup": f"{formatting.significant(result.speedup)}x" if result.speedup else "",
-        "Peak memory": formatting.size(result.peak_memory_bytes) if result.peak_memory_bytes else "",
+        **{heading[0].upper() + heading[1:]: cell for heading, cell in counts.items()},
+        "Work change": work_change(result),
+        **{
+            f"{name.capitalize()} memory": formatting.size(held) if held else ""
+            for name, held in memory.items()
+        },
         "Verdict": _verdict(result),
     }
+
+
+def work_change(result: Result) -> str:
+    """Return the change in estimated cost of a benchmark that has no change in time to show."""
+    if result.seconds is not None or result.work_change is None:
+        return ""
+    return formatting.signed_percent(result.work_change)
+
+
+def memory_change(result: Result) -> str | None:
+    if result.memory_reason or result.memory_verdict not in ("larger", "smaller"):
+        return result.memory_reason
+    # Earlier releases judged only the peak, and stored no reason.
+    peaks = result.peak_memory_bytes or 0, result.baseline_memory_bytes or 0
+    return verdict_text.describe_figure(FigureChange("peak", result.memory_verdict or "", *peaks))
 
 
 def _category(result: Result) -> str:
@@ -179,25 +225,26 @@ def _category(result: Result) -> str:
         return "regression"
     if result.outcome == "failed":
         return "failed"
-    if result.verdict in ("inconclusive", "faster", "new"):
-        return result.verdict
-    return _SAME if result.verdict == "same" else "measured"
+    verdict = result.verdict or (untimed_verdict(result) if result.seconds is None else "")
+    return {"same": _SAME, "less work": _LESS}.get(verdict, verdict) if verdict in _VERDICTS else "measured"
 
 
 def _verdict(result: Result) -> str:
     memory = {"larger": "more memory", "smaller": "less memory"}.get(result.memory_verdict or "")
     outcome = None if result.outcome == "passed" else result.outcome
     work = {"more": "more work", "less": "less work"}.get(result.work_verdict or "")
-    return ", ".join(filter(None, (result.verdict, work, memory, outcome)))
+    main = untimed_verdict(result) if result.seconds is None else result.verdict
+    return ", ".join(dict.fromkeys(filter(None, (main, work, memory, outcome))))
 
 
 def _title(result: Result) -> str:
-    if result.verdict == "slower":
+    found = regressions(result)
+    if Reason.SLOWER in found:
         title = f"Slower ({formatting.signed_percent(result.change.estimate)})" if result.change else "Slower"
-    elif _fails_on_work(result):
+    elif Reason.MORE_WORK in found:
         title = f"More work ({formatting.signed_percent(result.work_change or 0)})"
     else:
-        title = "More memory" if result.memory_verdict == "larger" else "Failed"
+        title = "More memory" if Reason.MORE_MEMORY in found else "Failed"
     return title + (", expected to fail" if result.outcome == "xfailed" else "")
 
 
@@ -206,8 +253,5 @@ def _explanation(result: Result) -> str:
     if result.verdict == "slower" and (change := result.change):
         times = verdict_text.describe_times(change, result)
         parts += [f"{times}, {verdict_text.describe_interval(change)}", *change.versions, *change.conditions]
-    if result.memory_verdict == "larger" and result.peak_memory_bytes:
-        before = formatting.size(result.baseline_memory_bytes or 0)
-        parts.append(f"peak memory from {before} to {formatting.size(result.peak_memory_bytes)}")
-    parts += filter(None, [work_text.describe_verdict(result)])
+    parts += filter(None, [memory_change(result), work_text.describe_verdict(result)])
     return "; ".join(parts) or result.reason or "see the test's own output"

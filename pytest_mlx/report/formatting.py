@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from pytest_mlx.analysis.roofline import Roofline
 from pytest_mlx.analysis.work import estimates
 from pytest_mlx.results.records import Result
 
@@ -52,6 +51,15 @@ def size(size_bytes: float) -> str:
     return f"{size_bytes:.0f} B"
 
 
+def memory_figures(result: Result) -> dict[str, int | None]:
+    return {
+        "peak": result.peak_memory_bytes,
+        "input": result.input_memory_bytes,
+        "retained": result.retained_memory_bytes,
+        "cache": result.cache_memory_bytes,
+    }
+
+
 class Rate(NamedTuple):
     value: float
     unit: str
@@ -90,7 +98,7 @@ def rate(result: Result) -> str:
     return str(next(iter(rates(result)), ""))
 
 
-def binding_limit(result: Result | Roofline) -> str | None:
+def binding_limit(result: Result) -> str | None:
     """None if even the nearest limit explains little of the time, which then goes to something undeclared."""
     share = result.ceiling_efficiency
     return result.bound if result.bound == "dispatch" or share is None or share >= _BINDING_SHARE else None

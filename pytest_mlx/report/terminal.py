@@ -13,6 +13,7 @@ from pytest_mlx.report import findings, work_text
 from pytest_mlx.report.formatting import (
     binding_limit,
     duration,
+    memory_figures,
     one_line,
     percent,
     rate,
@@ -51,6 +52,8 @@ def write_summary(
         findings.base(run),
         changed and f"changed since the baseline: {changed}",
         work_text.describe_estimates(run),
+        findings.untimed(run),
+        findings.rate_changes(run),
         findings.cached(run),
         findings.sensitivity(run),
         run.judging,
@@ -108,19 +111,39 @@ def _time_and_rate(results: Sequence[Result]) -> Columns:
 
 def _table(results: Sequence[Result], names: Columns, figures: Columns, width: int | None) -> list[str]:
     shares = ["" if one.efficiency is None else percent(one.efficiency) for one in results]
-    remarks = {"verdict": list(map(_verdict, results)), "change (interval)": list(map(_change, results))}
-    return lay_out(names, figures | {"peak": shares}, remarks, width)
+    remarks = {
+        "verdict": list(map(_verdict, results)),
+        "change (interval)": list(map(_change, results)),
+        "change": list(map(findings.work_change, results)),
+    }
+    return lay_out(names, figures | {"peak": shares} | _counts(results), remarks, width)
+
+
+def _counts(results: Sequence[Result]) -> Columns:
+    """Return the columns that stand in for the times of benchmarks that were only counted."""
+    if any(result.seconds is not None for result in results):
+        return {}
+    rows = [
+        work_text.work_columns(result.work) | {"memory": size(result.peak_memory_bytes or 0)}
+        for result in results
+    ]
+    return {heading: [row[heading] for row in rows] for heading in rows[0]}
 
 
 def _rows(results: Sequence[Result], rows: Sequence[str], verbose: bool) -> Lines:
     for result, row in zip(results, rows, strict=True):
         yield row, "red" if result.outcome == "failed" else _COLOURS.get(result.verdict or "")
         if verbose:
-            details = "; ".join([*_details(result), *_notes(result)])
+            details = "; ".join(_details(result))
+            details = "; ".join(
+                filter(None, [details, *(note for note in _notes(result) if note not in details)])
+            )
             yield from ((line, None) for line in _wrapped(details, indent="    "))
 
 
 def _verdict(result: Result) -> str:
+    if result.seconds is None and (result.outcome == "passed" or findings.is_regression(result)):
+        return findings.untimed_verdict(result)
     failed_otherwise = result.outcome != "passed" and result.verdict != "slower"
     return result.outcome.upper() if failed_otherwise else result.verdict or ""
 
@@ -144,9 +167,10 @@ def _notes(result: Result) -> Iterator[str]:
     """What is news even without -v."""
     if result.speedup and result.speedup_low and result.speedup_high:
         yield f"speedup {result.speedup:.2f}x ({result.speedup_low:.2f} to {result.speedup_high:.2f})"
-    if result.memory_verdict in ("smaller", "larger"):
-        yield f"memory {result.memory_verdict} (was {size(result.baseline_memory_bytes or 0)})"
-    yield from map(one_line, filter(None, (work_text.describe_verdict(result), result.reason)))
+    notes = findings.memory_change(result), work_text.describe_verdict(result), result.reason
+    yield from map(one_line, filter(None, notes))
+    if result.work and not result.work_reason and result.kind is None:
+        yield from map(one_line, filter(None, [work_text.describe_unknown(result.work)]))
 
 
 def _details(result: Result) -> Iterator[str]:
@@ -155,9 +179,11 @@ def _details(result: Result) -> Iterator[str]:
         yield from _roofline(result)
     if result.kind is None:
         yield from map(str, rates(result)[1:])
-        yield f"spread {percent(result.spread or 0)}"
+        if result.spread is not None:
+            yield f"spread {percent(result.spread)}"
         yield from _roofline(result)
-        yield f"peak memory {size(result.peak_memory_bytes or 0)}"
+        memory = memory_figures(result).items()
+        yield from (f"{name} memory {size(held)}" for name, held in memory if held is not None)
         if result.work:
             yield one_line(work_text.describe_work(result.work))
         if result.leak_bytes_per_call:

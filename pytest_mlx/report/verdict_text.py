@@ -3,9 +3,11 @@
 import shlex
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from pytest_mlx.analysis.differences import Difference
-from pytest_mlx.analysis.verdicts import Interval, TimeChange
+from pytest_mlx.analysis.memory import FigureChange
+from pytest_mlx.analysis.verdicts import Interval, TimeChange, Verdict
 from pytest_mlx.report.formatting import (
     Rate,
     duration,
@@ -15,7 +17,35 @@ from pytest_mlx.report.formatting import (
     significant,
     size,
 )
-from pytest_mlx.results.records import Against, Change, Result, typeable
+from pytest_mlx.report.work_text import work_fields
+from pytest_mlx.results.records import Against, Change, Result, Run, typeable
+
+
+def with_verdict(result: Result, verdict: Verdict, run: Run) -> Result:
+    """Return the result with this verdict in its stored form, in place of any that it had."""
+    reasons = known_slowdown_causes(run.conditions) if verdict.time in ("slower", "inconclusive") else []
+    if verdict.reason:
+        reasons.append(verdict.reason)
+    if verdict.other_method:
+        reasons.append("its saved times are by an earlier measuring method, which saw other work")
+    if verdict.accepted_reason:
+        reasons.append(f"accepted: {verdict.accepted_reason}")
+    memory = verdict.memory
+    changed = [figure for figure in memory.compared() if figure.verdict != "same"] if memory else []
+    changed.sort(key=lambda figure: figure.verdict != "larger")
+    return replace(
+        result,
+        verdict=verdict.time,
+        reason="; ".join(reasons) or None,
+        change=to_change(verdict.change) if verdict.change else None,
+        memory_verdict=memory.verdict if memory else None,
+        baseline_memory_bytes=memory.baseline.peak if memory and memory.baseline else None,
+        memory_reason="; ".join(map(describe_figure, changed)) or None,
+        **work_fields(verdict),
+        against=verdict.against,
+        anchor=verdict.anchor,
+        acceptances=verdict.acceptances,
+    )
 
 
 def to_change(change: TimeChange) -> Change:
@@ -59,10 +89,14 @@ def describe_times(change: Change, result: Result) -> str:
     return f"fastest round {times}" if change.statistic == "fastest" else times
 
 
-def describe_change(change: Change, bytes_per_call: int | None = None, paired: bool = False) -> str:
-    """Return the body of a failure's message."""
+def describe_change(result: Result) -> str:
+    """Return the body of the message for a result that fails on its time."""
+    change, bytes_per_call, paired = result.change, result.bytes, result.against is not None
+    assert change is not None
 
     def timed(seconds: float) -> str:
+        if result.rate_of:
+            return str(Rate(1 / seconds, per_second(result)))
         rate = f" ({significant(bytes_per_call / seconds / 1e9)} GB/s)" if bytes_per_call else ""
         return duration(seconds) + rate
 
@@ -73,7 +107,8 @@ def describe_change(change: Change, bytes_per_call: int | None = None, paired: b
         runs = f"{change.baseline_runs} saved run{'s' * (change.baseline_runs != 1)}"
         source = f"{runs}, {commit or 'commit unknown'}"
     lines = [
-        f"{signed_percent(change.estimate)} (interval {signed_percent(change.low)} to "
+        f"{signed_percent(change.estimate)}{' in time per item' if result.rate_of else ''} "
+        f"(interval {signed_percent(change.low)} to "
         f"{signed_percent(change.high)}; tolerance {percent(change.tolerance)})",
         "fastest round "
         * (change.statistic == "fastest")
@@ -85,10 +120,9 @@ def describe_change(change: Change, bytes_per_call: int | None = None, paired: b
     return "\n  ".join(lines)
 
 
-def describe_memory(verdict: str | None, peak_bytes: int | None, baseline_bytes: int | None) -> str:
-    return (
-        f"peak memory is {verdict}: {size(peak_bytes or 0)} against a baseline of {size(baseline_bytes or 0)}"
-    )
+def describe_figure(figure: FigureChange) -> str:
+    now, before = size(figure.now_bytes), size(figure.baseline_bytes)
+    return f"{figure.name} memory is {figure.verdict}: {now} against a baseline of {before}"
 
 
 def describe_sensitivity(changes: Iterable[Change]) -> str | None:

@@ -1,14 +1,22 @@
 """Counted work in words: what a call does, and how that differs from its baseline."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pytest_mlx.analysis.verdicts import Verdict
-from pytest_mlx.analysis.work import NO_OPERATION, OperationChange, WorkChange, estimates, is_steady
-from pytest_mlx.counting.work import Work
+from pytest_mlx.analysis.work import (
+    NO_OPERATION,
+    OperationChange,
+    WorkChange,
+    estimates,
+    is_steady,
+    steady_figure,
+)
+from pytest_mlx.counting.work import FIGURES, Work
 from pytest_mlx.report.formatting import percent, signed_percent, significant, size
 from pytest_mlx.results.records import Result, Run
 
+_NOUNS = {"operations": "operations", "flops": "FLOPs", "bytes": "bytes"}
 _NAMED_OPERATIONS = 3
 _NAMED_MISSING = 3
 _MISDECLARED_RATIO = 2
@@ -18,29 +26,74 @@ _LEAST_RATIO = 0.01  # of a total that is worth naming
 def work_fields(verdict: Verdict) -> dict[str, Any]:
     """Return the stored form of a verdict on work, as fields of Result."""
     if (change := verdict.work) is None:
-        return dict.fromkeys(("work_verdict", "work_change", "work_reason"))
-    explained = verdict.time == "slower" or change.verdict in ("more", "less")
+        return {"work_verdict": None, "work_change": None, "work_compared": (), "work_reason": None}
+    # Without a time, work is the main verdict, and its absence must be explained.
+    unjudged = not verdict.timed and change.verdict is None
+    explained = verdict.time == "slower" or change.verdict in ("more", "less") or unjudged
     return {
         "work_verdict": change.verdict,
         "work_change": change.estimate if change.verdict else None,
-        "work_reason": describe_reason(change) if explained else None,
+        "work_compared": change.compared if change.verdict else (),
+        "work_reason": describe_reason(change) if explained else _describe_compared(change),
     }
 
 
 def describe_work(work: Work) -> str:
     """Like "12 operations, 1.05 GFLOP, 4 MiB, 1 wait"."""
-    parts = [_counted(work.operations, "operation"), flops(work.flops), size(work.bytes)]
-    if work.waits:
+    figures = {
+        "operations": _counted(work.operations, "operation"),
+        "flops": flops(work.flops),
+        "bytes": size(work.bytes),
+    }
+    parts = [text for figure, text in figures.items() if work.knows(figure)]
+    if work.waits and work.knows("operations"):
         parts.append(_counted(work.waits, "wait"))
-    text = ", ".join(parts)
-    return f"{text} ({caveat})" if (caveat := describe_caveat(work)) else text
+    return "; ".join(filter(None, [", ".join(parts), describe_unknown(work), _describe_varying(work)]))
 
 
-def describe_caveat(work: Work) -> str | None:
-    """Say why a count gets no verdict."""
-    if not work.complete:
-        return f"the count lacks {' and '.join(work.missing[:_NAMED_MISSING])}"
-    return "the count differs from call to call" if work.repeatable is False else None
+def work_columns(work: Work | None) -> dict[str, str]:
+    """Return a count's cells in a table, by heading."""
+    figures = {"operations": "{:,}".format, "flops": flops, "bytes": size}
+    return {
+        _NOUNS[figure]: ""
+        if work is None
+        else text(getattr(work, figure))
+        if work.knows(figure)
+        else "unknown"
+        for figure, text in figures.items()
+    }
+
+
+def describe_unknown(work: Work) -> str | None:
+    """Like "FLOPs and bytes are unknown, because the function uses mx.checkpoint"."""
+    if not (unknown := [_NOUNS[figure] for figure in FIGURES if not work.knows(figure)]):
+        return None
+    causes = " and ".join(work.missing[:_NAMED_MISSING])
+    # An earlier release named what its count lacks, not the cause.
+    return (
+        f"{_listed(unknown)} are unknown, because {causes if work.unknown else f'the count lacks {causes}'}"
+    )
+
+
+def _describe_varying(work: Work) -> str | None:
+    return "the count differs between calls or processes" if work.repeatable is False else None
+
+
+def _describe_unsteady(work: Work) -> str:
+    return _describe_varying(work) or describe_unknown(work) or "the count was not repeated"
+
+
+def _describe_compared(change: WorkChange) -> str | None:
+    """Say which figures a verdict rests on, unless it is all of them."""
+    if change.baseline is None or not change.verdict or change.compared == FIGURES:
+        return None
+    unknown = describe_unknown(change.work) or f"in the baseline, {describe_unknown(change.baseline)}"
+    compared = _listed(["operations", "waits", *(_NOUNS[figure] for figure in change.compared[1:])])
+    return f"only {compared} were compared: {unknown}"
+
+
+def _listed(words: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
 def flops(count: float) -> str:
@@ -64,7 +117,7 @@ def describe_verdict(result: Result) -> str | None:
 
 def describe_misdeclared(result: Result) -> str | None:
     work, declared = result.work, result.flops
-    if not (declared and work and is_steady(work) and work.operations):
+    if not (declared and work and work.operations) or steady_figure(work, "flops") is None:
         return None
     if work.flops / _MISDECLARED_RATIO <= declared <= work.flops * _MISDECLARED_RATIO:
         return None
@@ -80,17 +133,20 @@ def describe_more_work(change: WorkChange) -> str:
 def describe_reason(change: WorkChange) -> str | None:
     """Name the largest differences from the baseline, or say that there are none."""
     work, baseline = change.work, change.baseline
+    if not is_steady(work):
+        return f"the work cannot be compared: {_describe_unsteady(work)}"
     if baseline is None:
         return None
-    if not is_steady(work):
-        return f"the work cannot be compared: {describe_caveat(work)}"
     if not is_steady(baseline):
-        return f"the work cannot be compared: in the baseline, {describe_caveat(baseline)}"
-    if work == baseline:
+        return f"the work cannot be compared: in the baseline, {_describe_unsteady(baseline)}"
+    differences = "; ".join([*_causes(change, baseline), *_totals(change, baseline)])
+    if not change.counted_alike:
+        other = "counted with another MLX, backend or version of pytest-mlx"
+        return f"{differences} ({other})" if differences else f"the work cannot be compared: it was {other}"
+    if partly := _describe_compared(change):
+        return f"{differences or 'the same work'}; {partly}"
+    if not differences:
         return "the work is the same, which points at the machine, MLX or Python"
-    differences = "; ".join([*_causes(change, baseline), *_totals(work, baseline)])
-    if not change.same_mlx:
-        return f"{differences} (counted with another MLX, backend or method)"
     return f"nearly the same work: {differences}" if change.verdict == "same" else differences
 
 
@@ -125,10 +181,11 @@ def _describe_operation(one: OperationChange) -> str:
     return f"{name} moves {size(after.bytes)}, was {size(before.bytes)}"
 
 
-def _totals(work: Work, baseline: Work) -> Iterator[str]:
-    for noun, now, before in (("bytes", work.bytes, baseline.bytes), ("FLOPs", work.flops, baseline.flops)):
-        if before and abs(now / before - 1) >= _LEAST_RATIO:
-            yield f"{significant(now / before)} times the {noun}"
+def _totals(change: WorkChange, baseline: Work) -> Iterator[str]:
+    for figure in ("bytes", "flops"):
+        now, before = getattr(change.work, figure), getattr(baseline, figure)
+        if figure in change.compared and before and abs(now / before - 1) >= _LEAST_RATIO:
+            yield f"{significant(now / before)} times the {_NOUNS[figure]}"
 
 
 def _counted(count: int, noun: str) -> str:

@@ -38,13 +38,17 @@ class Change:
 
 @dataclass(frozen=True)
 class Anchor:
-    """The level that a benchmark is held to, handed from run to run so that small steps cannot add up."""
+    """The levels that a benchmark is held to, handed from run to run so that small steps cannot add up."""
 
-    seconds: float
+    seconds: float | None
     control_seconds: dict[str, float] = field(default_factory=dict, hash=False)  # method 1 only
     peak_memory_bytes: int | None = None
     commit: str | None = None
     mlx_version: str | None = None  # method 1 only
+    input_memory_bytes: int | None = None
+    retained_memory_bytes: int | None = None
+    work: Work | None = None  # the cheapest count so far, unless that is the result's own
+    work_commit: str | None = None
 
 
 @dataclass(frozen=True)
@@ -141,11 +145,12 @@ class Result:
     against: Against | None = None  # set if the verdicts come from a paired run, not from the history
     memory_verdict: str | None = None  # "new", "same", "smaller" or "larger"
     baseline_memory_bytes: int | None = None  # the baseline's peak
-    memory_reason: str | None = None  # which figures grew or shrank
+    memory_reason: str | None = None  # which figures grew or shrank, as a sentence
     work: Work | None = None
     work_verdict: str | None = None  # "new", "same", "less" or "more"
     work_change: float | None = None  # in estimated cost: 0.1 is 10% more
-    work_reason: str | None = None  # how the work differs, if it does or the benchmark is slower
+    work_compared: tuple[str, ...] = ()  # which of "operations", "flops" and "bytes" the verdict rests on
+    work_reason: str | None = None  # how the work differs, or why some of it was not compared
     causes: tuple[Cause, ...] = ()  # of a change in work, time or memory; the likeliest first
     functions: tuple[FunctionTime, ...] | None = None  # in a saved run, to explain a later slowdown
     profile: Profile | None = None  # with --mlx-profile

@@ -79,7 +79,7 @@ def decode_result(path: Path, raw: object) -> Result:
         raise BadFileError(
             path, f"is damaged: {result.id!r:.80} has a time that is zero, negative or out of range"
         )
-    if work := result.work:
+    for work in filter(None, [result.work, result.anchor.work if result.anchor else None]):
         rows = [(work.operations, work.flops, work.bytes, work.waits), *work.by_operation.values()]
         if not all(0 <= one < _MAX_COUNT for row in rows for one in row if isinstance(one, int)):
             raise BadFileError(path, f"is damaged: {result.id!r:.80} has a count that is out of range")

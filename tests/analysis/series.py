@@ -8,10 +8,11 @@ from datetime import UTC, datetime, timedelta
 
 from pytest_mlx.analysis.baseline import find_baseline
 from pytest_mlx.analysis.history_verdict import judge
-from pytest_mlx.bench.failures import fails_on_time
+from pytest_mlx.analysis.reasons import TIME_REASONS, reasons_to_fail
+from pytest_mlx.bench.failures import verdict_gates
 from pytest_mlx.bench.history_judge import measure_until_settled
 from pytest_mlx.hardware import HardwareInfo
-from pytest_mlx.report.verdict_text import to_change
+from pytest_mlx.report.verdict_text import with_verdict
 from pytest_mlx.results.records import METHOD, Past, Result, Run
 
 MAC = HardwareInfo("M3 Max", 64, 400, 40, backend="metal", virtual=False, cpu_cores=16, model="Mac15,9")
@@ -67,35 +68,30 @@ class Series:
         for _ in range(saved):
             self.step(save=True, **fields)
 
-    def step(self, work=1.0, *, save=False, tolerance=0.05, fail_on=(), method=METHOD, **fields):
-        """`work` may be a list, with a value for each measurement."""
-        works = list(work) if isinstance(work, list) else [work] * 3
+    def step(
+        self, slowdown=1.0, /, *, save=False, tolerance=0.05, fail_on=(), method=METHOD, timed=True, **fields
+    ):
+        """`slowdown` may be a list, with a value for each measurement."""
+        works = list(slowdown) if isinstance(slowdown, list) else [slowdown] * 3
 
         def measure():
             self.measurements += 1
             fastest = works.pop(0) * next(self._speeds)
             median = fastest * next(self._scatters)
-            return result(median, samples=(fastest, median, median), **fields)
+            times = {"seconds": median, "samples": (fastest, median, median)} if timed else {"seconds": None}
+            return result(**times, **fields)
 
-        def fails(verdict):
-            return fails_on_time(verdict, fail_on, self.hardware)
+        def judged(found):
+            verdict = judge(found, this, baseline, tolerance)
+            found = with_verdict(found, verdict, this)
+            return found, reasons_to_fail(found, verdict_gates(verdict, fail_on, this))
 
         this = run(len(self.past), hardware=self.hardware, method=method)
         baseline = find_baseline(reversed(self.past), self.acceptances)
-        found, verdict = measure_until_settled(
-            measure, lambda one: judge(one, this, baseline, tolerance), fails, 0
-        )
-        failed = fails(verdict) or verdict.regressed
-        found = replace(
-            found,
-            verdict=verdict.time,
-            change=verdict.change and to_change(verdict.change),
-            memory_verdict=verdict.memory,
-            anchor=verdict.anchor,
-            acceptances=verdict.acceptances,
-            outcome="failed" if failed else "passed",
-            failure="failed" if failed else None,
-        )
+        best = measure_until_settled(measure, lambda found: bool(TIME_REASONS & set(judged(found)[1])), 0)
+        found, reasons = judged(best)
+        if reasons:
+            found = replace(found, outcome="failed", failure="failed")
         if save:
             self.past.append(Past(found, this))
         return found

@@ -55,7 +55,7 @@ def test_a_verdict_agrees_with_its_interval_and_its_two_times(noise):
                 abs(change.estimate) <= tolerance and change.high < 2 * tolerance
             )
             assert change.seconds / change.baseline_seconds == pytest.approx(1 + change.estimate)
-            now, before = printed_seconds(describe_change(change))
+            now, before = printed_seconds(describe_change(found))
             assert now / before == pytest.approx(1 + change.estimate, rel=0.01)
     assert seen == {"slower", "faster", "same", "inconclusive"}
 
@@ -230,4 +230,4 @@ def test_memory_cannot_creep_either(step):
 
 def test_a_benchmark_that_has_never_passed_does_not_read_its_whole_past():
     endless = (Past(result(verdict="new", outcome="failed"), run(-index)) for index in itertools.count())
-    assert find_baseline(endless).runs == ()
+    assert find_baseline(endless).timed == ()

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_mlx.analysis.baseline import find_baseline
+from pytest_mlx.analysis.reasons import regressions
 from pytest_mlx.analysis.verdicts import Interval, TimeChange, Verdict
 from pytest_mlx.analysis.work import against_history, cost_shares, weights_for
 from pytest_mlx.counting.work import OperationWork, Work
@@ -15,7 +16,7 @@ from pytest_mlx.json_file import BadFileError
 from pytest_mlx.report import findings
 from pytest_mlx.report.verdict_text import to_change
 from pytest_mlx.report.work_text import describe_reason, work_fields
-from pytest_mlx.results.records import Past, Result, Run
+from pytest_mlx.results.records import Change, Past, Result, Run
 from pytest_mlx.results.result_file import dump_run, read_run
 
 RUN = Run(HardwareInfo("M3 Max", 128, 400, 40, backend="metal"), versions={"MLX": "0.32.5"})
@@ -32,7 +33,7 @@ def saved(work, run=RUN, **fields):
 
 
 def change(work, *history, run=RUN):
-    return against_history(work, "gpu", run, find_baseline(reversed(history)).runs, 0.05)
+    return against_history(work, "gpu", run, find_baseline(reversed(history)).counted, 0.05)
 
 
 @pytest.mark.parametrize(("count", "verdict"), [(90, "less"), (100, "same"), (104, "same"), (110, "more")])
@@ -67,15 +68,14 @@ def test_a_count_that_has_varied_gets_no_verdict():
 
 
 def test_added_work_that_passed_is_the_new_baseline():
-    assert (
-        change(matmuls(120), saved(matmuls(100)), saved(matmuls(120), work_verdict="more")).verdict == "same"
-    )
+    excused = saved(matmuls(120), work_verdict="more", change=Change(0, -0.01, 0.01, 0.05, 1.0, 1))
+    assert change(matmuls(120), saved(matmuls(100)), excused).verdict == "same"
 
 
 @pytest.mark.parametrize(
     ("now", "before", "said"),
     [
-        (matmuls(2, repeatable=False), saved(matmuls(1)), "differs from call to call"),
+        (matmuls(2, repeatable=False), saved(matmuls(1)), "differs between calls"),
         (matmuls(2), saved(matmuls(1, repeatable=False)), "in the baseline"),
         (matmuls(2, complete=False, missing=("the FLOPs of SVD",)), saved(matmuls(1)), "the FLOPs of SVD"),
         (matmuls(2), saved(matmuls(1), replace(RUN, versions={"MLX": "0.31.0"})), "another MLX"),
@@ -97,14 +97,13 @@ def test_more_work_fails_unless_the_timing_rules_out_a_slowdown(high, fails):
     time = TimeChange(1.0, 1.0, "median", Interval(0.0, -high, high), 0.05, 1)
     verdict = Verdict(time, work=change(matmuls(2), saved(matmuls(1))))
     stored = replace(RUN, results=(Result("test", 1.0, change=to_change(time), **work_fields(verdict)),))
-    assert verdict.regressed is fails
+    assert bool(regressions(stored.results[0])) is fails
     # Either way, reports give the reason once.
     (said,) = [one.message for one in findings.problems(stored)] + [
         t for _, t in findings.work_changes(stored)
     ]
     assert "1 more Matmul" in said
     assert bool(findings.problems(stored)) is fails
-    assert not Verdict(time, work=change(matmuls(1), saved(matmuls(2)))).regressed
 
 
 def test_the_reason():

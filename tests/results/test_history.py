@@ -131,8 +131,8 @@ def test_a_long_history_is_barely_read(tmp_path, monkeypatch):
     opened, read = [], history_module.read_document
     monkeypatch.setattr(history_module, "read_document", lambda *given: opened.append(1) or read(*given))
     history = open_history(tmp_path, run(-1), pytest.fail)
-    assert len(find_baseline(history.past(ID, "gpu", {})).runs) == len(opened) == 30
-    assert not find_baseline(history.past("new", "gpu", {})).runs
+    assert len(find_baseline(history.past(ID, "gpu", {})).timed) == len(opened) == 30
+    assert not find_baseline(history.past("new", "gpu", {})).timed
     assert len(opened) == history_module.MAX_ABSENT_RUNS
 
 
