@@ -40,7 +40,7 @@ _FLAGS = {
     "tolerance": ("PCT", "The smallest slowdown that counts (default: 5)."),
     "against": ("REF", "Compare the working tree with its merge base with REF, both measured now, in turns."),
     "against-python": ("PATH", "The base's interpreter. Alone, it compares two environments on this tree."),
-    "against-time": ("SECONDS", "The most to spend on benchmarks that stay undecided (default: 120)."),
+    "against-time": ("SECONDS", "The most to spend on benchmarks that stay inconclusive (default: 120)."),
     "json": ("FILE", "Write the result file."),
     "markdown": ("FILE", "Write a Markdown report."),
     "html": ("FILE", "Write a self-contained HTML report."),

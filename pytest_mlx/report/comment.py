@@ -122,7 +122,7 @@ def _cells(result: Result) -> dict[str, str]:
     outcome = None if result.outcome == "passed" else result.outcome
     cells = {
         "Verdict": ", ".join(filter(None, (result.verdict, outcome))),
-        "Base": formatting.time_or_rate(result, change and change.baseline_seconds),
+        "Base": formatting.time_or_rate(result, change.baseline_seconds if change else None),
         "Now": formatting.time_or_rate(result, (change and change.seconds) or result.seconds),
         "Time change (interval)": verdict_text.describe_interval(change) if change else "",
         "Work": _work(result),

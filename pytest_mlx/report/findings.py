@@ -9,7 +9,6 @@ from pytest_mlx.analysis.reasons import Reason, regressions
 from pytest_mlx.report import formatting, verdict_text, work_text
 from pytest_mlx.results.records import IMPOSSIBLE_SHARE, Result, Run, parse_time
 
-_SAME = "with no clear change"
 _LESS = "with less work"
 _VERDICTS = ("inconclusive", "faster", "less work", "new", "same")
 _NAMED = 2
@@ -52,9 +51,9 @@ def problems(run: Run) -> list[Problem]:
 
 
 def headline(run: Run) -> str:
-    """Like "1 regression, 2 new, 9 with no clear change"."""
+    """Like "1 regression, 2 new, 9 same"."""
     counts = dict.fromkeys(
-        ("regression", "failed", "inconclusive", "faster", _LESS, "new", _SAME, "measured"), 0
+        ("regression", "failed", "inconclusive", "faster", _LESS, "new", "same", "measured"), 0
     )
     for result in run.results:
         counts[_category(result)] += 1
@@ -168,10 +167,10 @@ def some_of(results: Sequence[Result]) -> str:
 def sensitivity(run: Run) -> str | None:
     """Say what the history, or a paired run, was too noisy to show."""
     by_history = (one.change for one in run.results if one.change and not one.against)
-    undecided = [
+    inconclusive = [
         one.change for one in run.results if one.change and one.against and one.verdict == "inconclusive"
     ]
-    notes = verdict_text.describe_sensitivity(by_history), verdict_text.describe_undecided(undecided)
+    notes = verdict_text.describe_sensitivity(by_history), verdict_text.describe_inconclusive(inconclusive)
     return " ".join(filter(None, notes)) or None
 
 
@@ -226,7 +225,7 @@ def _category(result: Result) -> str:
     if result.outcome == "failed":
         return "failed"
     verdict = result.verdict or (untimed_verdict(result) if result.seconds is None else "")
-    return {"same": _SAME, "less work": _LESS}.get(verdict, verdict) if verdict in _VERDICTS else "measured"
+    return {"less work": _LESS}.get(verdict, verdict) if verdict in _VERDICTS else "measured"
 
 
 def _verdict(result: Result) -> str:

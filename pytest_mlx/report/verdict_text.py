@@ -144,12 +144,12 @@ def describe_base(against: Against) -> str:
     return f"Measured in turns against {commit}{f' under {against.python}' if against.python else ''}."
 
 
-def describe_undecided(changes: Sequence[Change]) -> str | None:
+def describe_inconclusive(changes: Sequence[Change]) -> str | None:
     """Say what a paired run's inconclusive verdicts leave open."""
     if not changes:
         return None
     return (
-        f"{len(changes)} benchmark{'s' * (len(changes) != 1)} stayed undecided: a slowdown of up to "
+        f"{len(changes)} benchmark{'s' * (len(changes) != 1)} stayed inconclusive: a slowdown of up to "
         f"{percent(max(0, *(one.high for one in changes)))} is not ruled out. "
         "A higher --mlx-against-time narrows that."
     )
