@@ -19,6 +19,7 @@ NEEDING_MLX_LM = (
     "test_engine.py",
     "test_windows.py",
     "test_speculation.py",
+    "test_loras.py",
     "serving_mlx_lm.py",
 )
 
@@ -26,7 +27,7 @@ NEEDING_MLX_LM = (
 def pytest_pycollect_makemodule(module_path, parent):
     if module_path.name in NEEDING_MLX_LM:
         return module_needing("mlx_lm").from_parent(parent, path=module_path)
-    if module_path.name == "serving_mlx_vlm.py":
+    if module_path.name in ("serving_mlx_vlm.py", "test_rerankers.py"):
         return module_needing("mlx_lm", "mlx_vlm").from_parent(parent, path=module_path)
     return None
 
