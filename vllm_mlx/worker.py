@@ -188,7 +188,7 @@ class MLXWorker(WorkerBase):
         for identifier in step.free_encoder_mm_hashes:
             self._model.encoded_images.pop(identifier, None)
         for request in step.scheduled_new_reqs:
-            self._runner.add(to_sequence(request, self._model.vocab_size))
+            self._runner.add(to_sequence(request, self._model.vocab_size, self.vllm_config.reasoning_config))
         running = step.scheduled_cached_reqs
         for request_id, new_blocks in zip(running.req_ids, running.new_block_ids, strict=True):
             if new_blocks:

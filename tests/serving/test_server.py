@@ -20,6 +20,8 @@ END = "2"
 def server(checkpoint, tmp_path_factory):
     log = tmp_path_factory.mktemp("server") / "log"
     flags = ["--kv-cache-memory-bytes=8388608", "--max-num-batched-tokens=256"]
+    flags += ['--reasoning-config={"reasoning_start_str": "user:", "reasoning_end_str": "</think>"}']
+    flags += ["--max-model-len=4096", '--hf-overrides={"max_position_embeddings": 4096}']
     with serve(checkpoint("llama"), log, *flags) as server:
         server.wait_until_ready()
         yield server
@@ -126,6 +128,17 @@ def test_a_long_prompt_sent_twice(server, client):
     before = server.metric("prefix_cache_hits_total")
     assert tokens_of(client, prompt(800), 5) == tokens_of(client, prompt(800), 5) == usual(prompt(800), 5)
     assert server.metric("prefix_cache_hits_total") - before == 800 - 16
+
+
+def test_an_anthropic_client_may_set_a_thinking_budget(client):
+    """Here reasoning starts at "user:", so the prompt spends most of the least budget that the API takes."""
+    messages = [{"role": "user", "content": "a" * 1000}]
+    request = {"model": "tiny", "messages": messages, "max_tokens": 1040, "temperature": 0}
+    request |= {"thinking": {"type": "enabled", "budget_tokens": 1024}, "stop_sequences": ["</think>"]}
+    reply = client.post("/messages", body=request, cast_to=object)
+    assert reply["usage"]["output_tokens"] == 1024 - (reply["usage"]["input_tokens"] - len("user:")) + len(
+        "</think>"
+    )
 
 
 def test_an_unsupported_option_is_a_400(client):

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from vllm_mlx.runtime.sequence import Sequence
 
 NEVER = float("-inf")
+FORCED = 1e9  # the logit that vLLM gives a forced token
 # Bit b of word w is set when token 32w + b may come next.
 Bitmask = NDArray[np.int32]
 
@@ -32,6 +33,13 @@ def apply_bitmasks(logits: mx.array, masks: Mapping[int, Bitmask]) -> mx.array:
 def unless_empty(narrowed: mx.array, logits: mx.array) -> mx.array:
     """A rule that leaves a row no token gives way, for that row and step, to the rules before it."""
     return mx.where(narrowed.max(axis=1, keepdims=True) > NEVER, narrowed, logits)
+
+
+def force(logits: mx.array, tokens: Mapping[int, int]) -> mx.array:
+    """Make these rows choose these tokens, whatever ruled them out."""
+    rows, vocab_size = logits.shape
+    wanted = mx.array([tokens.get(row, -1) for row in range(rows)])[:, None]
+    return mx.where(mx.arange(vocab_size) == wanted, FORCED, logits.astype(mx.float32))
 
 
 def allowed_bias(rows: Seq[Sequence], vocab_size: int) -> mx.array | None:

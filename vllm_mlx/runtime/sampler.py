@@ -43,10 +43,19 @@ class Sampler:
         self._reported = max((min(count, vocab_size) for count in counts if count is not None), default=None)
         adjusts = self._biases or self._penalties or self._has_bans or settings.masked_tokens
         self._is_plain = not (adjusts or self._draw) and self._reported is None
-        self.reads_last_token = any(len(word) > 1 for o in options for word in o.bad_words)
+        self._has_long_bans = any(len(word) > 1 for o in options for word in o.bad_words)
+        self._budgets = {index: row.thinking for index, row in enumerate(rows) if row.thinking}
+
+    @property
+    def reads_last_token(self) -> bool:
+        """Whether the next call needs the tokens that are in flight."""
+        return self._has_long_bans or any(
+            budget.may_be_spent(self._rows[index].tokens, self._rows[index].in_flight)
+            for index, budget in self._budgets.items()
+        )
 
     def __call__(self, logits: mx.array, masks: Mapping[int, Bitmask]) -> tuple[mx.array, Logprobs | None]:
-        return self._choose(logits, masks, self._rows)
+        return self._choose(logits, masks, self._forced_tokens(), self._rows)
 
     def verify(
         self, logits: mx.array, masks: Mapping[int, Bitmask], drafts: Seq[list[int]]
@@ -56,9 +65,10 @@ class Sampler:
         So a row's tokens are those that it would get one at a time, up to the first that is not the draft's.
         Logprobs are ordered by row and then by position.
         """
-        if self._is_plain and not masks:
-            return mx.argmax(logits, axis=2), None
         width = logits.shape[1]
+        forced = [self._forced_tokens(drafts, place) for place in range(width)]
+        if self._is_plain and not masks and not any(forced):
+            return mx.argmax(logits, axis=2), None
         expected = mx.array([draft + [-1] * (width - len(draft)) for draft in drafts])
         on_course = mx.ones(len(drafts), mx.bool_)
         choices, reports = [], []
@@ -68,20 +78,35 @@ class Sampler:
                 ahead = zip(rows, drafts, strict=True)
                 rows = [replace(row, tokens=row.tokens + draft[:place]) for row, draft in ahead]
             masks_here = {row: mask[place] for row, mask in masks.items()}
-            tokens, scores = self._choose(logits[:, place], masks_here, rows, on_course)
+            tokens, scores = self._choose(logits[:, place], masks_here, forced[place], rows, on_course)
             on_course = on_course & (tokens == expected[:, place])
             choices.append(tokens)
             reports += [scores] if scores else []
         return mx.stack(choices, axis=1), interleave(reports) if reports else None
 
+    def _forced_tokens(self, drafts: Seq[list[int]] = (), place: int = 0) -> dict[int, int]:
+        """By row, the token that a spent thinking budget demands after so many tokens of its draft."""
+        forced = {
+            index: budget.forced_token(self._rows[index].tokens, drafts[index][:place] if place else ())
+            for index, budget in self._budgets.items()
+        }
+        return {index: token for index, token in forced.items() if token is not None}
+
     def _choose(
-        self, logits: mx.array, masks: Mapping[int, Bitmask], rows: Seq[Sequence], counted: int | mx.array = 1
+        self,
+        logits: mx.array,
+        masks: Mapping[int, Bitmask],
+        forced: Mapping[int, int],
+        rows: Seq[Sequence],
+        counted: int | mx.array = 1,
     ) -> tuple[mx.array, Logprobs | None]:
         if masks:
             logits = adjustments.apply_bitmasks(logits, masks)
         if masked := self._settings.masked_tokens:
             logits = unless_empty(logits.at[:, mx.array(masked)].minimum(NEVER), logits)
         scores = self._adjust(logits, rows)
+        if forced:
+            scores = adjustments.force(scores, forced)
         if self._draw:
             scores = self._draw.truncate(scores)
             tokens = mx.argmax(scores + self._draw.noise(rows), axis=1)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from vllm_mlx.runtime.images import Image
 from vllm_mlx.runtime.lora import Lora
+from vllm_mlx.runtime.thinking import ThinkingBudget
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class Sequence:
     num_replayed_tokens: int = 0  # those that the next step computes again, beyond the scheduler's count
     lora: Lora | None = None
     second_segment: range = range(0)  # the tokens of type 1: for a reranker, the document's
+    thinking: ThinkingBudget | None = None
 
     @property
     def length(self) -> int:

@@ -13,7 +13,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm_mlx.serving import images, loras, pooling
 from vllm_mlx.serving.quantization import KV_CACHE_8BIT
 
-_REQUEST_FIELDS = ("thinking_token_budget", "prompt_logprob_token_ids", "trace_decode_token_ids")
+_REQUEST_FIELDS = ("prompt_logprob_token_ids", "trace_decode_token_ids")
 
 
 def refuse_unsupported_request(inputs: Mapping[str, Any], params: object) -> None:

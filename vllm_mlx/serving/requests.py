@@ -1,13 +1,15 @@
 """vLLM's requests as the runtime's sequences."""
 
+from vllm.config import ReasoningConfig
 from vllm.sampling_params import SamplingParams, SamplingType
 from vllm.v1.core.sched.output import NewRequestData
 
 from vllm_mlx.runtime.sequence import SamplingOptions, Sequence
+from vllm_mlx.runtime.thinking import Markers, ThinkingBudget
 from vllm_mlx.serving.images import to_image
 
 
-def to_sequence(request: NewRequestData, vocab_size: int) -> Sequence:
+def to_sequence(request: NewRequestData, vocab_size: int, reasoning: ReasoningConfig | None) -> Sequence:
     """A request that was preempted arrives as a new one, with its output so far among the tokens."""
     extras = (request.pooling_params and request.pooling_params.extra_kwargs) or {}
     return Sequence(
@@ -20,7 +22,20 @@ def to_sequence(request: NewRequestData, vocab_size: int) -> Sequence:
         images=tuple(map(to_image, request.mm_features)),
         lora=request.lora_request and request.lora_request.lora,
         second_segment=range(*extras.get("compressed_token_type_ids", (0, 0))),
+        thinking=_to_thinking_budget(request.sampling_params, reasoning),
     )
+
+
+def _to_thinking_budget(params: SamplingParams | None, config: ReasoningConfig) -> ThinkingBudget | None:
+    """vLLM has refused a budget if the engine knows no markers."""
+    if params is None or params.thinking_token_budget is None:
+        return None
+    markers = Markers(
+        start=tuple(config.reasoning_start_token_ids),
+        end=tuple(config.natural_reasoning_end_token_ids),
+        forced_end=tuple(config.reasoning_end_token_ids),
+    )
+    return ThinkingBudget(params.thinking_token_budget, markers)
 
 
 def _to_options(params: SamplingParams | None, vocab_size: int) -> SamplingOptions:
