@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 # vLLM sets up handlers only under its own name.
 logger = init_logger(f"vllm.{__name__}")
 
-VLLM_SERIES = "0.35"
+VLLM_SERIES = ("0.35", "0.36")
 RECURRENT_FAMILIES = ("mamba", "rwkv", "retnet")
 
 
@@ -50,10 +50,10 @@ def _is_apple_silicon() -> bool:
 
 def _check_installation() -> None:
     version = vllm.version.__version__
-    if not version.startswith(f"{VLLM_SERIES}."):
+    if ".".join(version.split(".")[:2]) not in VLLM_SERIES:
         raise RuntimeError(
-            f"The MLX platform needs vLLM {VLLM_SERIES}.x, and this is {version}. "
-            "Install that version, or set VLLM_PLUGINS= to run vLLM without MLX."
+            f"The MLX platform needs vLLM {' or '.join(VLLM_SERIES)}, and this is {version}. "
+            "Install one of those, or set VLLM_PLUGINS= to run vLLM without MLX."
         )
     if not _is_mlx_available():
         raise RuntimeError(
@@ -167,7 +167,7 @@ class MLXPlatform(Platform):
         from vllm.config import CompilationMode, CUDAGraphMode
 
         from vllm_mlx.runtime.layout import BLOCK_SIZE
-        from vllm_mlx.serving import admission, images, pooling
+        from vllm_mlx.serving import admission, images, pooling, scheduler
         from vllm_mlx.serving.refusals import refuse_unsupported_config
 
         compilation, parallel = vllm_config.compilation_config, vllm_config.parallel_config
@@ -188,6 +188,7 @@ class MLXPlatform(Platform):
             images.configure(vllm_config)
             pooling.limit_length(vllm_config.model_config)
             admission.install()
+            scheduler.install(vllm_config)
         # A forked child hangs once its parent has run an MLX operation.
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         if parallel.nnodes == 1:

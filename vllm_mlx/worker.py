@@ -182,6 +182,8 @@ class MLXWorker(WorkerBase):
             self.wake_up()
 
     def _update_sequences(self, step: SchedulerOutput) -> None:
+        # vLLM 0.36 asks for a state from inside a chunk only if a layer's spec offers it, and ours do not.
+        assert not getattr(step, "mamba_prefill_checkpoints", None)
         for request_id in (*step.finished_req_ids, *(step.preempted_req_ids or ())):
             self._runner.remove(request_id)
         # An image is encoded by the first pass that needs it, which is when the scheduler counts it in.

@@ -60,13 +60,16 @@ def generate(module, tokens, count, cache):
     ]
 
 
+def expected_tokens(family, model, tokens, count):
+    reference = quantized_cache if family in ("llama-fused-attention", "lfm2") else rounding_cache
+    return generate(model.module, tokens, count, reference(model.module, model.layers))
+
+
 @pytest.mark.parametrize("family", WIDER)
 def test_tokens_with_prefix_hits_preemption_and_drafts(family):
-    module = module_of(family)
-    model = prepare(module, quantize_cache=True)
-    reference = quantized_cache if family in ("llama-fused-attention", "lfm2") else rounding_cache
+    model = prepare(module_of(family), quantize_cache=True)
     prompts = [prompt(33), prompt(33) + prompt(2), *(prompt(14, seed) for seed in range(3))]
-    expected = [generate(module, tokens, 20, reference(module, model.layers)) for tokens in prompts]
+    expected = [expected_tokens(family, model, tokens, 20) for tokens in prompts]
     scheduler = Scheduler(model, 2048, block_size=16)
     scheduler.blocks.take(len(scheduler.blocks.free) - scheduler.layout.blocks_needed(60, 35) * 3 // 2)
     drafts = model.ragged and not model.recurrent

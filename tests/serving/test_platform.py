@@ -5,9 +5,11 @@ import mlx.core as mx
 import numpy as np
 import pytest
 import torch
+from vllm import EngineArgs
 from vllm.config import CacheConfig, CUDAGraphMode, ParallelConfig, VllmConfig
 from vllm.platforms import current_platform
 from vllm.platforms.interface import Platform, PlatformEnum
+from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.attention.backend import AttentionBackend
 
@@ -127,9 +129,14 @@ def test_dual_batch_overlap_is_switched_off(warnings):
 
 
 def test_another_vllm_version_is_refused(monkeypatch):
-    monkeypatch.setattr("vllm.version.__version__", "0.36.0")
-    with pytest.raises(RuntimeError, match=r"needs vLLM 0\.35\.x, and this is 0\.36\.0"):
+    monkeypatch.setattr("vllm.version.__version__", "0.37.0")
+    with pytest.raises(RuntimeError, match=r"needs vLLM 0\.35 or 0\.36, and this is 0\.37\.0"):
         MLXPlatform.pre_register_and_update()
+
+
+def test_the_command_line_takes_our_cache_type():
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
+    assert parser.parse_args(["--kv-cache-dtype", "mlx-8bit"]).kv_cache_dtype == "mlx-8bit"
 
 
 def test_quantization_names():

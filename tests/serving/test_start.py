@@ -22,6 +22,7 @@ BY_SHARE = {"kv_cache_memory_bytes": None}
         ({"pipeline_parallel_size": 2}, "--pipeline-parallel-size"),
         ({"attention_backend": "TRITON_ATTN"}, "--attention-backend"),
         ({"load_format": "dummy"}, "--load-format dummy"),
+        ({"kv_cache_dtype": "mlx-8bit"}, "multiples of 32, .* Leave out --kv-cache-dtype"),
         ({"quantization": "fp8"}, "fp8 quantization is not supported"),
     ],
 )
@@ -56,9 +57,25 @@ def test_the_pool_follows_the_share_of_memory(start):
     assert gained == pytest.approx(0.01 * device_memory().total * (1 - WORKSPACE_SHARE), rel=0.01)
 
 
-def test_a_small_model_does_not_take_all_memory_unasked(start):
-    cache = start("llama", **BY_SHARE).llm_engine.vllm_config.cache_config
-    assert cache.num_gpu_blocks * cache.block_size == 131_072
+@pytest.mark.parametrize(("longest", "pool_tokens"), [(65_536, 32 * 4096), (200_000, 200_000 + 16)])
+def test_a_small_model_does_not_take_all_memory_unasked(start, longest, pool_tokens):
+    llm = start("llama", max_model_len=longest, hf_overrides={"max_position_embeddings": longest}, **BY_SHARE)
+    cache = llm.llm_engine.vllm_config.cache_config
+    assert cache.num_gpu_blocks * cache.block_size == pool_tokens
+
+
+def test_memory_is_wired_unless_that_is_switched_off(start, monkeypatch):
+    calls = []
+    monkeypatch.setattr("vllm_mlx.worker.maybe_set_recommended_wired_limit", lambda: calls.append("wired"))
+    monkeypatch.setenv("VLLM_MLX_WIRE_MEMORY", "0")
+    start("llama")
+    assert not calls
+    monkeypatch.delenv("VLLM_MLX_WIRE_MEMORY")
+    start("llama")
+    assert calls
+    monkeypatch.setenv("VLLM_MLX_WIRE_MEMORY", "maybe")
+    with pytest.raises(ValueError, match="VLLM_MLX_WIRE_MEMORY must be 0 or 1, not 'maybe'"):
+        start("llama")
 
 
 def test_the_longest_sequence_can_be_fitted_to_the_pool(start):

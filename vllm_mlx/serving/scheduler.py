@@ -5,10 +5,12 @@ step's requests, forgets every cached block, and has the worker start a new pool
 computed again, as after a preemption.
 """
 
+import logging
 import re
 from dataclasses import dataclass
 from typing import Any
 
+from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.outputs import RequestError
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
@@ -64,3 +66,17 @@ class MLXScheduler(Scheduler):
 
 class MLXAsyncScheduler(MLXScheduler, AsyncScheduler):
     pass
+
+
+def install(config: VllmConfig) -> None:
+    """Use our scheduler, unless the user or the model has chosen another."""
+    options = config.scheduler_config
+    if options.scheduler_cls is None:
+        chosen = MLXAsyncScheduler if options.async_scheduling else MLXScheduler
+        options.scheduler_cls = f"{__name__}.{chosen.__name__}"
+    logging.getLogger("vllm.config.scheduler").addFilter(_is_not_about_ours)
+
+
+def _is_not_about_ours(record: logging.LogRecord) -> bool:
+    """vLLM warns that a custom scheduler may be slow or may not fit its version. Ours is tested with it."""
+    return __name__ not in record.getMessage()
