@@ -5,6 +5,7 @@ from __future__ import annotations  # pytest 8.1 does not export TerminalReporte
 import functools
 import json
 import os
+import sys
 from collections.abc import Callable, Collection, Generator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -38,6 +39,11 @@ class _Held:
 
 _HELD = pytest.StashKey[_Held]()
 _FROM_WORKER = "mlx_recorded"  # the name under which xdist carries a worker's findings to its controller
+READS_TIMINGS = "reads timings"  # begins the reason of a skip that leaves the results and the gates standing
+
+
+def _reads_timings(error: BaseException | None) -> bool:
+    return isinstance(error, pytest.skip.Exception) and str(error).startswith(READS_TIMINGS)
 
 
 class Recorder:
@@ -78,7 +84,9 @@ class Recorder:
         item.stash.setdefault(_HELD, _Held()).failures[benchmark_id] = failure
 
     def drop(self, item: pytest.Item, subtest_id: str) -> None:
-        """Forget what a subtest has measured."""
+        """Forget what a subtest has measured. Call it while handling the subtest's exception."""
+        if _reads_timings(sys.exception()):
+            return
         held = item.stash.setdefault(_HELD, _Held())
         for key in [key for key in held.results if f"{key}::".startswith(f"{subtest_id}::")]:
             del held.results[key]
@@ -99,14 +107,14 @@ class Recorder:
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         try:
             yield
-        except pytest.skip.Exception:
-            self._fail_if_gated(item, timed_too=False)  # reading timings must not hide the memory gate
+        except pytest.skip.Exception as skip:
+            if _reads_timings(skip):
+                self._fail_if_gated(item)
             raise
-        self._fail_if_gated(item, timed_too=True)
+        self._fail_if_gated(item)
 
-    def _fail_if_gated(self, item: pytest.Item, timed_too: bool) -> None:
-        held = item.stash.get(_HELD, None)
-        if held and (timed_too or not held.results):
+    def _fail_if_gated(self, item: pytest.Item) -> None:
+        if held := item.stash.get(_HELD, None):
             held.survived = True
             if held.failures:
                 messages = (
@@ -123,9 +131,12 @@ class Recorder:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         held = item.stash.get(_HELD, None)
+        error = call.excinfo.value if call.excinfo else None
+        if held and held.raised and _reads_timings(error):  # unittest has reported the skip, not the gate
+            error, report.outcome, report.longrepr = held.raised, "failed", str(held.raised)
         # A subtest is reported while its test still runs.
-        if held and held.survived and not report.passed:
-            gated = call.excinfo is not None and call.excinfo.value is held.raised
+        if held and held.survived and not report.passed and not _reads_timings(error):
+            gated = error is not None and error is held.raised
             if report.when == "call" and call.excinfo and not gated:
                 held.survived = False  # unittest reports a failure or a skip without raising it
             outcome = "xfailed" if hasattr(report, "wasxfail") else "failed"
