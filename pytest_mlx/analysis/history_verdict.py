@@ -45,6 +45,7 @@ def judge(
         verdict,
         memory=memory,
         work=work,
+        other_method=verdict.other_method if verdict.timed else bool(work and not work.counted_alike),
         anchor=None if anchor == Anchor(None) else anchor,
         acceptances=baseline.acceptances,
         accepted_reason=baseline.accepted_reason if is_new else None,
@@ -95,6 +96,9 @@ def _judge_time(now: Result, run: Run, baseline: Baseline, tolerance: float) -> 
     unresolved = interval.estimate > tolerance and classify(interval, tolerance) == "inconclusive"
     return Verdict(
         change,
+        baseline_functions=next(
+            (past.result.functions for past in reversed(recent) if past.result.functions is not None), None
+        ),
         unresolved_runs=baseline.unresolved_runs + 1 if unresolved and not mixed else 0,
         anchor=Anchor(anchor_seconds, commit=anchor_commit) if settled and by_fastest and not mixed else None,
     )

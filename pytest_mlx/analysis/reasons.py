@@ -31,7 +31,7 @@ class Gates(NamedTuple):
     """What a run knows beyond the result: the user's limits, the machine, and the benchmark's past."""
 
     fail_on: Collection[str] = ()
-    restarted: bool = False  # an acceptance, or a new measuring method, is why there is no baseline
+    restarted: bool = False  # an acceptance, or a new way to measure or count, is why there is no baseline
     bare_metal: bool = False
     unresolved_runs: int = 0  # inconclusive and over the tolerance, in a row, this one included
     max_memory: int | None = None
@@ -57,7 +57,9 @@ def reasons_to_fail(result: Result, gates: Gates) -> list[Reason]:
         Reason.INCONCLUSIVE: inconclusive and not stuck and "inconclusive" in gates.fail_on,
         Reason.MORE_WORK: result.work_verdict == "more" and not slowdown_ruled_out,
         Reason.MORE_MEMORY: result.memory_verdict == "larger",
-        Reason.WORK_NOT_COMPARED: work_not_compared and "inconclusive" in gates.fail_on,
+        Reason.WORK_NOT_COMPARED: work_not_compared
+        and "inconclusive" in gates.fail_on
+        and not gates.restarted,
         Reason.NEW: new and "new" in gates.fail_on and not gates.restarted,
         Reason.OVER_MAX_MEMORY: max_memory is not None and (result.peak_memory_bytes or 0) > max_memory,
         Reason.UNDER_MIN_EFFICIENCY: min_efficiency is not None

@@ -16,9 +16,11 @@ from pytest_mlx.bench.benchmark import Benchmark
 from pytest_mlx.bench.benchmark_options import BenchmarkOptions
 from pytest_mlx.bench.floors import Peak
 from pytest_mlx.report.formatting import binding_limit, percent, significant, size
+from pytest_mlx.report.line_text import describe_causes
 from pytest_mlx.report.verdict_text import (
     accept_command,
     describe_change,
+    describe_trade,
     known_slowdown_causes,
     with_verdict,
 )
@@ -82,18 +84,26 @@ def _verdict_messages(reasons: Sequence[Reason], result: Result, verdict: Verdic
         Reason.INCONCLUSIVE: "inconclusive (--mlx-fail-on)",
     }
     on_time, on_work = TIME_REASONS.intersection(reasons), Reason.MORE_WORK in reasons
+    regressed = on_time or on_work or Reason.MORE_MEMORY in reasons
+
+    def lines(*kinds: str) -> list[str]:
+        return [f"  {text}" for text in describe_causes([one for one in result.causes if one.kind in kinds])]
+
+    if regressed and (trade := describe_trade(verdict)):
+        yield trade
     for reason in on_time:
-        yield f"{titles[reason]}: {describe_change(result)}"
+        title, *details = f"{titles[reason]}: {describe_change(result)}".split("\n")
+        yield from (title, *(lines("python") if on_work else lines("python", "promotion", "work")), *details)
         yield from (f"  {cause}" for cause in known_slowdown_causes(run.conditions))
     if verdict.work and on_work:
-        yield describe_more_work(verdict.work)
+        yield from (describe_more_work(verdict.work), *lines("promotion", "work"))
     if verdict.work and (on_time or on_work) and (difference := describe_reason(verdict.work)):
         yield f"  {difference}"
     if Reason.MORE_MEMORY in reasons:
-        yield result.memory_reason or ""
+        yield from (result.memory_reason or "", *lines("memory"))
     if Reason.WORK_NOT_COMPARED in reasons:
         yield f"no verdict on work (--mlx-fail-on): {result.work_reason}"
-    if on_time or on_work or Reason.MORE_MEMORY in reasons:
+    if regressed:
         yield f"If this is intended: {accept_command(result.id)}"
     if Reason.NEW in reasons:
         why = verdict.reason or "this machine has no baseline for it; --mlx-save adds one"

@@ -16,7 +16,7 @@ from pytest_mlx.cli.conversion import warn
 from pytest_mlx.cli.folders import project_setup
 from pytest_mlx.machine.identity import machine_facts, machine_key
 from pytest_mlx.options import DEFAULT_TOLERANCE
-from pytest_mlx.report import findings, verdict_text, work_text
+from pytest_mlx.report import findings, line_text, verdict_text, work_text
 from pytest_mlx.report.formatting import one_line, percent
 from pytest_mlx.results.history import History, StoredRun, read_newest_first, read_stored
 from pytest_mlx.results.listing import in_order, list_runs, read_acceptances
@@ -180,6 +180,7 @@ def _print(results: list[Result], complete: bool, earlier_ids: set[str]) -> None
         verdict = result.verdict or findings.untimed_verdict(result)
         print(f"{verdict:<12} {one_line(result.id)}")
         details = [result.reason, result.memory_reason, work_text.describe_verdict(result)]
+        details += line_text.describe_causes(result.causes)
         if change := result.change:
             details.insert(
                 0, f"{verdict_text.describe_times(change, result)}, {verdict_text.describe_interval(change)}"

@@ -4,6 +4,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 FIGURES = ("operations", "flops", "bytes")  # "operations" covers the waits too
+# Operations that move no data, unless the layout of their input forces a copy.
+VIEWS = frozenset(
+    {"Reshape", "Flatten", "Unflatten", "ExpandDims", "Squeeze", "Broadcast", "Transpose", "Slice", "Split"}
+    | {"AsStrided", "View", "Copy", "Depends", "StopGradient", "Contiguous"}
+)
 FLOAT_BITS = {"float16": 16, "bfloat16": 16, "float32": 32, "float64": 64}
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pytest_mlx.analysis.memory import FigureChange
 from pytest_mlx.analysis.reasons import Reason, regressions
-from pytest_mlx.report import formatting, verdict_text, work_text
+from pytest_mlx.report import formatting, line_text, verdict_text, work_text
 from pytest_mlx.results.records import IMPOSSIBLE_SHARE, Result, Run, parse_time
 
 _LESS = "with less work"
@@ -27,7 +27,7 @@ def is_regression(result: Result) -> bool:
 def work_changes(run: Run) -> list[tuple[Result, str]]:
     """Return what there is to say of counted work, where no problem's message says it."""
     return [
-        (result, text)
+        (result, "; ".join([text, *map(line_text.describe_cause, result.causes[:1])]))
         for result in run.results
         if (text := work_text.describe_verdict(result))
         and {Reason.SLOWER, Reason.MORE_WORK}.isdisjoint(regressions(result))
@@ -253,4 +253,5 @@ def _explanation(result: Result) -> str:
         times = verdict_text.describe_times(change, result)
         parts += [f"{times}, {verdict_text.describe_interval(change)}", *change.versions, *change.conditions]
     parts += filter(None, [memory_change(result), work_text.describe_verdict(result)])
-    return "; ".join(parts) or result.reason or "see the test's own output"
+    summary = "; ".join(parts) or result.reason or "see the test's own output"
+    return "\n".join([summary, *line_text.describe_causes(result.causes)])

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import pytest
 
 from pytest_mlx.machine.description import describe
-from pytest_mlx.report import findings, work_text
+from pytest_mlx.report import findings, line_text, work_text
 from pytest_mlx.report.formatting import (
     binding_limit,
     duration,
@@ -169,6 +169,7 @@ def _notes(result: Result) -> Iterator[str]:
         yield f"speedup {result.speedup:.2f}x ({result.speedup_low:.2f} to {result.speedup_high:.2f})"
     notes = findings.memory_change(result), work_text.describe_verdict(result), result.reason
     yield from map(one_line, filter(None, notes))
+    yield from map(line_text.describe_cause, result.causes[:1])
     if result.work and not result.work_reason and result.kind is None:
         yield from map(one_line, filter(None, [work_text.describe_unknown(result.work)]))
 

@@ -2,12 +2,14 @@
 
 import shlex
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from pytest_mlx.analysis.differences import Difference
+from pytest_mlx.analysis.lines import slower_functions
 from pytest_mlx.analysis.memory import FigureChange
 from pytest_mlx.analysis.verdicts import Interval, TimeChange, Verdict
+from pytest_mlx.report import line_text
 from pytest_mlx.report.formatting import (
     Rate,
     duration,
@@ -18,21 +20,24 @@ from pytest_mlx.report.formatting import (
     size,
 )
 from pytest_mlx.report.work_text import work_fields
-from pytest_mlx.results.records import Against, Change, Result, Run, typeable
+from pytest_mlx.results.records import Against, Cause, Change, Result, Run, typeable
+
+_BETTER, _WORSE = ("faster", "less", "smaller"), ("slower", "more", "larger")
 
 
 def with_verdict(result: Result, verdict: Verdict, run: Run) -> Result:
     """Return the result with this verdict in its stored form, in place of any that it had."""
     reasons = known_slowdown_causes(run.conditions) if verdict.time in ("slower", "inconclusive") else []
+    if trade := describe_trade(verdict):
+        reasons.insert(0, trade)
     if verdict.reason:
         reasons.append(verdict.reason)
-    if verdict.other_method:
+    if verdict.other_method and verdict.timed:  # else the reason about its work says so
         reasons.append("its saved times are by an earlier measuring method, which saw other work")
     if verdict.accepted_reason:
         reasons.append(f"accepted: {verdict.accepted_reason}")
     memory = verdict.memory
-    changed = [figure for figure in memory.compared() if figure.verdict != "same"] if memory else []
-    changed.sort(key=lambda figure: figure.verdict != "larger")
+    changed = _memory_figures(verdict, "larger") + _memory_figures(verdict, "smaller")
     return replace(
         result,
         verdict=verdict.time,
@@ -42,10 +47,55 @@ def with_verdict(result: Result, verdict: Verdict, run: Run) -> Result:
         baseline_memory_bytes=memory.baseline.peak if memory and memory.baseline else None,
         memory_reason="; ".join(map(describe_figure, changed)) or None,
         **work_fields(verdict),
+        causes=_causes(result, verdict),
         against=verdict.against,
         anchor=verdict.anchor,
         acceptances=verdict.acceptances,
     )
+
+
+def _causes(result: Result, verdict: Verdict) -> tuple[Cause, ...]:
+    """Return the source lines behind a change in work, time or memory, the likeliest first."""
+    work, change, slower = verdict.work, verdict.change, verdict.time == "slower"
+    causes: list[Cause] = []
+    if work and work.verdict in (("more", "same") if slower else ("more", "less")):
+        causes += line_text.work_causes(work)
+    if change and slower and result.functions and verdict.baseline_functions is not None:
+        slowdown_seconds = change.seconds - change.baseline_seconds
+        profiles = verdict.baseline_functions, result.functions
+        python = line_text.python_causes(*profiles, slowdown_seconds)
+        growth = sum(now.seconds - was for now, was in slower_functions(*profiles, slowdown_seconds))
+        mostly_python = growth >= slowdown_seconds / 2 and not (work and work.verdict == "more")
+        causes = [*python, *causes] if mostly_python else [*causes, *python]
+    # No line of the call holds its inputs.
+    grown = {figure.name for figure in _memory_figures(verdict, "larger")} - {"input"}
+    if grown and work and work.baseline and work.verdict:
+        causes += line_text.memory_causes(work.baseline, work.work, retained="peak" not in grown)
+    return tuple(causes)
+
+
+def _memory_figures(verdict: Verdict, direction: str) -> list[FigureChange]:
+    compared = verdict.memory.compared() if verdict.memory else []
+    return [figure for figure in compared if figure.verdict == direction]
+
+
+def describe_trade(verdict: Verdict) -> str | None:
+    """Like "38% faster; 24% more memory". None unless one thing has improved and another has worsened."""
+
+    def changes(time: str, work: str, memory: str) -> Iterator[str]:
+        if verdict.change and verdict.time == time:
+            yield f"{percent(abs(verdict.change.interval.estimate))} {time}"
+        if verdict.work and verdict.work.verdict == work:
+            yield f"{percent(abs(verdict.work.estimate or 0))} {work} work"
+        if figures := _memory_figures(verdict, memory):
+            name, _, now, before = max(
+                figures, key=lambda figure: abs(figure.now_bytes - figure.baseline_bytes)
+            )
+            amount = percent(abs(now / before - 1)) if now < 10 * before else size(now - before)
+            yield f"{amount} {work} {'' if name == 'peak' else f'{name} '}memory"
+
+    gains, losses = (", ".join(changes(*words)) for words in (_BETTER, _WORSE))
+    return f"{gains}; {losses}" if gains and losses else None
 
 
 def to_change(change: TimeChange) -> Change:

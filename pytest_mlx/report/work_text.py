@@ -12,7 +12,7 @@ from pytest_mlx.analysis.work import (
     is_steady,
     steady_figure,
 )
-from pytest_mlx.counting.work import FIGURES, Work
+from pytest_mlx.counting.work import FIGURES, VIEWS, Work
 from pytest_mlx.report.formatting import percent, signed_percent, significant, size
 from pytest_mlx.results.records import Result, Run
 
@@ -158,10 +158,20 @@ def _causes(change: WorkChange, baseline: Work) -> Iterator[str]:
     if regions < before and work.operations > baseline.operations:
         yield f"less is fused by mx.compile: {_counted(regions, 'region')}, was {before:,}"
         changed = [one for one in changed if one.name != "Compiled"]
+    views = [one for one in changed if _is_free_view(one)]
+    changed = [one for one in changed if one not in views]
+    # Each still has to be dispatched, which matters only if nothing else has changed.
+    if not changed and (added := sum(one.after.calls - one.before.calls for one in views)):
+        noun = "more view" if added > 0 else "fewer view"
+        yield f"{_counted(abs(added), noun)} (reshapes, slices and the like)"
     named = changed[:_NAMED_OPERATIONS]
     # A change of type explains the conversions that come with it, however small it is by itself.
     retyped = next((one for one in changed if _is_retyped(one)), None)
     yield from map(_describe_operation, dict.fromkeys([retyped, *named] if retyped else named))
+
+
+def _is_free_view(change: OperationChange) -> bool:
+    return change.name in VIEWS and change.before.bytes == change.after.bytes
 
 
 def _is_retyped(one: OperationChange) -> bool:
@@ -174,6 +184,11 @@ def _describe_operation(one: OperationChange) -> str:
         return f"{name} now runs in {' and '.join(after.dtypes)}, was {' and '.join(before.dtypes)}"
     if added := after.calls - before.calls:
         moved = after.bytes - before.bytes
+        if moved * added < 0:
+            return (
+                f"{name} moves {size(after.bytes)} in {_counted(after.calls, 'call')}, "
+                f"was {size(before.bytes)} in {before.calls:,}"
+            )
         amount = f" ({'+' if moved > 0 else '-'}{size(abs(moved))})" if moved else ""
         return f"{abs(added):,} {'more' if added > 0 else 'fewer'} {name}{amount}"
     if after.flops != before.flops:

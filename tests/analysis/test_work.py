@@ -16,8 +16,9 @@ from pytest_mlx.json_file import BadFileError
 from pytest_mlx.report import findings
 from pytest_mlx.report.verdict_text import to_change
 from pytest_mlx.report.work_text import describe_reason, work_fields
-from pytest_mlx.results.records import Change, Past, Result, Run
+from pytest_mlx.results.records import METHOD, Change, Past, Result, Run
 from pytest_mlx.results.result_file import dump_run, read_run
+from tests.analysis.series import Series
 
 RUN = Run(HardwareInfo("M3 Max", 128, 400, 40, backend="metal"), versions={"MLX": "0.32.5"})
 
@@ -111,6 +112,73 @@ def test_the_reason():
     assert describe_reason(change(matmuls(6), saved(matmuls(4)))) == (
         "2 more Matmul (+190.7 MiB); 1.50 times the bytes; 1.50 times the FLOPs"
     )
+
+
+def with_operations(work, **added):
+    totals = [
+        sum(column) for column in zip((work.operations, work.flops, work.bytes), *added.values(), strict=True)
+    ]
+    by_operation = work.by_operation | {name: OperationWork(*figures) for name, figures in added.items()}
+    return replace(work, operations=totals[0], flops=totals[1], bytes=totals[2], by_operation=by_operation)
+
+
+def test_the_reason_names_only_what_costs_and_never_contradicts_itself():
+    before = with_operations(matmuls(1), Select=(10, 0, 2**20))
+    after = with_operations(matmuls(1), Select=(6, 0, 2**25), Broadcast=(50, 0, 0))
+    assert describe_reason(change(after, saved(before))) == (
+        "Select moves 32 MiB in 6 calls, was 1 MiB in 10; 1.32 times the bytes"
+    )
+    only_views = with_operations(before, Broadcast=(50, 0, 0), Reshape=(10, 0, 0))
+    assert describe_reason(change(only_views, saved(before))).startswith("60 more views")
+
+
+def without(work, *figures):
+    unknown = frozenset(figures)
+    return replace(work, complete=False, unknown=unknown, missing=("the function uses a custom kernel",))
+
+
+@pytest.mark.parametrize(
+    ("unknown", "compared"),
+    [(("flops",), "operations, waits and bytes"), (("flops", "bytes"), "operations and waits")],
+)
+@pytest.mark.parametrize("side", ["both", "now", "baseline"])
+def test_the_figures_that_both_sides_have_are_compared(unknown, compared, side):
+    def judged(count):
+        # What a count says of an unknown figure is a part of it, and must not matter.
+        now, before = matmuls(count), matmuls(1000)
+        now = now if side == "baseline" else replace(without(now, *unknown), flops=0)
+        before = before if side == "now" else replace(without(before, *unknown), flops=7)
+        return change(now, saved(before))
+
+    assert [judged(count).verdict for count in (900, 1000, 1100)] == ["less", "same", "more"]
+    reason = describe_reason(judged(1100))
+    assert f"only {compared} were compared" in reason
+    assert "unknown, because the function uses a custom kernel" in reason
+    assert "times the FLOPs" not in reason
+
+
+@pytest.mark.parametrize("timed", [True, False])
+def test_300_runs_that_are_each_a_little_dearer_fail_even_if_old_files_are_deleted(timed):
+    series, verdicts = Series(saved=0), []
+    for number in range(300):
+        growth = 1.0015**number
+        verdicts.append(series.step(save=True, timed=timed, work=matmuls(round(10**4 * growth))).work_verdict)
+        if verdicts[-1] == "more":
+            break
+        del series.past[:-3]
+    assert verdicts == ["new", *["same"] * 32, "more"]  # 1.0015 ** 33 is the first over 1.05
+
+
+@pytest.mark.parametrize("earlier", [{"method": 2}, {"method": 1}, {"rules": 1}])
+def test_an_older_way_to_count_fails_nothing_and_is_then_replaced(earlier):
+    series, strict = Series(saved=0), {"timed": False, "fail_on": ["new", "inconclusive"], "save": True}
+    old = matmuls(10, rules=earlier.get("rules", 2))
+    for _ in range(12):
+        series.step(save=True, work=old, method=earlier.get("method", METHOD))
+    first, second, third = (series.step(work=matmuls(count, rules=2), **strict) for count in (20, 20, 22))
+    assert (first.work_verdict, first.outcome) == (None, "passed")
+    assert "version of pytest-mlx" in first.work_reason
+    assert (second.work_verdict, third.work_verdict) == ("same", "more")
 
 
 def test_the_shares_of_the_cost_are_whole():
