@@ -8,7 +8,7 @@ BACKEND ?= cpu
 PINS ?=
 INSTALL := $(BIN)/uv pip install --quiet --system-certs --compile-bytecode --python $(BIN)/python
 
-.PHONY: bench bench-serving test test-lowest test-readme lint
+.PHONY: bench bench-serving test test-lowest test-readme test-serving lint
 
 bench: $(VENV)/.base-$(BACKEND)
 	$(BIN)/pytest --mlx-bench --mlx-suite=only $(ARGS)
@@ -27,6 +27,11 @@ test-lowest: | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --system-certs --python $(VENV)/lowest --editable ".[$(BACKEND),dev]" $(LOWEST)
 	$(VENV)/lowest/bin/pytest --ignore=tests/runtime --ignore=tests/serving --ignore=tests/vision \
 		--ignore=tests/workflows/test_lint.py --ignore=tests/report/test_page.py $(ARGS)
+
+# Fails if any of them was skipped, as they all are without vLLM.
+test-serving: $(VENV)/.dev-$(BACKEND)
+	$(BIN)/pytest -rfEs --junitxml=$(VENV)/serving.xml tests/serving tests/vision $(ARGS)
+	grep -q ' skipped="0"' $(VENV)/serving.xml
 
 test-readme: $(VENV)/.dev-$(BACKEND)
 	PYTHON=$(PYTHON) .ci/readme-commands

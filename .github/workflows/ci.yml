@@ -46,6 +46,33 @@ jobs:
           TARGETS: ${{ matrix.make }}
         run: xargs make <<< "$TARGETS"
 
+  # The test job has the newest vLLM on Linux, and none on a Mac.
+  serving:
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - runner: ubuntu-24.04
+            vllm: vllm==0.35.0
+          - runner: macos-26
+            vllm: https://github.com/vllm-project/vllm/releases/download/v0.36.0/vllm-0.36.0%2Bcpu-cp312-cp312-macosx_11_0_arm64.whl
+            # Two tensor-parallel ranks need more than this runner's 7 GB.
+            args: --ignore=tests/serving/test_tensor_parallel.py
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      - name: Run the serving tests, with no skips
+        env:
+          VLLM: ${{ matrix.vllm }}
+          ARGS: ${{ matrix.args }}
+        run: make test-serving PINS="$PINS $VLLM"
+
   bench:
     strategy:
       fail-fast: false
