@@ -9,7 +9,7 @@ import pytest
 from pytest_mlx.analysis.verdicts import Verdict
 from pytest_mlx.bench.benchmark_options import BenchmarkOptions
 from pytest_mlx.bench.case import Case
-from pytest_mlx.bench.floors import Peak
+from pytest_mlx.bench.ceilings import Peak
 from pytest_mlx.counting.work import Work
 from pytest_mlx.measure.comparison import Comparison
 from pytest_mlx.measure.device import Target

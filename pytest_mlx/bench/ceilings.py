@@ -1,10 +1,12 @@
-"""The best rates of a device in this run. One that the suite left out is measured on demand."""
+"""What a rate is held against: the published peak of a device, and its best rates in this run."""
 
 import contextlib
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from pytest_mlx.analysis.roofline import DispatchCost
+from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.measure.bandwidth import DEFINITIONS, bandwidth_kernel, dispatch_kernel
 from pytest_mlx.measure.compute import MATMUL_DTYPES, matmul_kernel, uses_tf32
 from pytest_mlx.measure.device import CannotMeasureError, Target, measuring_on
@@ -19,11 +21,41 @@ from pytest_mlx.measure.kernel import (
 from pytest_mlx.measure.memory import MemoryUse
 from pytest_mlx.measure.stopping import StoppingRule
 from pytest_mlx.measure.timing import time_workload
+from pytest_mlx.options import Options
 
 _CHAIN_OPERATIONS = 64
 
 
+@dataclass(frozen=True)
+class Peak:
+    gbs: float
+    floor_gbs: float  # the lowest bin's, when the bin is uncertain
+    source: str
+
+    @property
+    def uncertain(self) -> bool:
+        return self.floor_gbs != self.gbs
+
+    def describe(self, gbs: float) -> str:
+        return f"the {gbs:g} GB/s peak (from {self.source})"
+
+
+def find_peak(hardware: HardwareInfo, device: str, options: Options) -> Peak | None:
+    if options.simulate is not None:
+        return None
+    if options.peak_bandwidth_gbs:
+        return Peak(options.peak_bandwidth_gbs, options.peak_bandwidth_gbs, "--mlx-peak-bandwidth")
+    gbs = hardware.memory_bandwidth_gbs
+    # Apple's CPU shares the GPU's memory; an NVIDIA card's peak says nothing of the host's.
+    if gbs is None or not (hardware.apple_silicon or device == "gpu"):
+        return None
+    source = f"the {hardware.chip_name} profile" if hardware.apple_silicon else "NVML"
+    return Peak(gbs, hardware.min_bandwidth_gbs or gbs, source)
+
+
 class Ceilings:
+    """The suite fills these in. One that it has left out is measured on demand."""
+
     def __init__(self, target: Target) -> None:
         self._target = target
         self.bandwidth_by_kernel: dict[str, float | None] = {}  # None: it gave no usable figure

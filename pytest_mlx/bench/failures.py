@@ -14,7 +14,7 @@ from pytest_mlx.analysis.reasons import (
 from pytest_mlx.analysis.verdicts import Verdict
 from pytest_mlx.bench.benchmark import Benchmark
 from pytest_mlx.bench.benchmark_options import BenchmarkOptions
-from pytest_mlx.bench.floors import Peak
+from pytest_mlx.bench.ceilings import Peak
 from pytest_mlx.report.formatting import binding_limit, percent, significant, size
 from pytest_mlx.report.line_text import describe_causes
 from pytest_mlx.report.verdict_text import (

@@ -8,8 +8,7 @@ import mlx.core as mx
 import pytest
 
 from pytest_mlx.bench.benchmark import Benchmark, Judge
-from pytest_mlx.bench.ceilings import Ceilings
-from pytest_mlx.bench.floors import Peak, find_peak
+from pytest_mlx.bench.ceilings import Ceilings, Peak, find_peak
 from pytest_mlx.bench.history_judge import HistoryJudge
 from pytest_mlx.bench.recorder import Recorder
 from pytest_mlx.bench.vanished import Collected, Passed

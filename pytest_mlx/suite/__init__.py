@@ -1,1 +1,1 @@
-"""The built-in benchmarks, their floors, and the ceilings that they measure."""
+"""The built-in benchmarks and their floors."""

@@ -8,7 +8,6 @@ import pytest
 from pytest_mlx.bench.benchmark import Benchmark, BuiltIn
 from pytest_mlx.bench.benchmark_options import BenchmarkOptions
 from pytest_mlx.bench.failures import bandwidth_failure
-from pytest_mlx.bench.floors import describe_bandwidth, find_floors
 from pytest_mlx.bench.measure import measure
 from pytest_mlx.bench.session import Benchmarking
 from pytest_mlx.compat import pytest_benchmark
@@ -24,7 +23,8 @@ from pytest_mlx.measure.kernel import (
 )
 from pytest_mlx.results.records import IMPOSSIBLE_SHARE, Result
 from pytest_mlx.selection.outcomes import hardware_reason
-from pytest_mlx.suite.cases import Case
+from pytest_mlx.suite.cases import SuiteCase
+from pytest_mlx.suite.floors import describe_bandwidth, find_floors
 
 
 class Suite:
@@ -38,7 +38,7 @@ class Suite:
         if options.simulate is not None:
             self.floors = replace(self.floors, why_none="this run is simulated")
 
-    def run_case(self, case: Case, item: pytest.Item, fixture: Any) -> None:
+    def run_case(self, case: SuiteCase, item: pytest.Item, fixture: Any) -> None:
         pytest_benchmark.claim(fixture)
         fixture.group = f"mlx {case.kind}"
         try:
@@ -75,7 +75,7 @@ class Suite:
         if failure:
             pytest.fail(failure, pytrace=False)
 
-    def _benchmark(self, case: Case, item: pytest.Item, fixture: Any) -> Benchmark:
+    def _benchmark(self, case: SuiteCase, item: pytest.Item, fixture: Any) -> Benchmark:
         kernel = case.build()
         workload, first = start_kernel(kernel)
         sizes = {"bytes": kernel.bytes, "flops": kernel.flops, "array bytes": kernel.array_bytes}
@@ -95,7 +95,7 @@ class Suite:
             built_in=BuiltIn(case.kind, case.name, kernel.array_bytes, self.floors.each),
         )
 
-    def _note_ceiling(self, case: Case, result: Result) -> None:
+    def _note_ceiling(self, case: SuiteCase, result: Result) -> None:
         if case.kind == "matmul":
             self._ceilings.gflops_by_dtype[case.name] = result.gflops or 0
         elif case.kind == "bandwidth":

@@ -13,7 +13,7 @@ from pytest_mlx.report.formatting import size
 
 
 @dataclass(frozen=True)
-class Case:
+class SuiteCase:
     kind: str
     name: str
     build: Callable[[], Kernel]
@@ -23,21 +23,25 @@ class Case:
         return f"test_{self.kind}[{self.name.replace(' ', '')}]"
 
 
-def cases(target: Target, operators: bool = False) -> list[Case]:
+def cases(target: Target, operators: bool = False) -> list[SuiteCase]:
     def large(name: str) -> Kernel:
         return bandwidth_kernel(name, target, target.array_bytes)
 
     return [
-        *(Case("bandwidth", name, partial(large, name)) for name in DEFINITIONS),
+        *(SuiteCase("bandwidth", name, partial(large, name)) for name in DEFINITIONS),
         *(
-            Case("sweep", size(one), partial(bandwidth_kernel, "add", target, one))
+            SuiteCase("sweep", size(one), partial(bandwidth_kernel, "add", target, one))
             for one in sweep_sizes(target)
         ),
-        Case("dispatch", "latency", dispatch_kernel),
-        *(Case("matmul", one, partial(matmul_kernel, target, one)) for one in MATMUL_DTYPES),
+        SuiteCase("dispatch", "latency", dispatch_kernel),
+        *(SuiteCase("matmul", one, partial(matmul_kernel, target, one)) for one in MATMUL_DTYPES),
         *(
-            Case("quantized", f"{bits}-bit", partial(quantized_kernel, target, bits))
+            SuiteCase("quantized", f"{bits}-bit", partial(quantized_kernel, target, bits))
             for bits in QUANTIZED_BITS
         ),
-        *(Case("operator", name, partial(operator_kernel, name, target)) for name in OPERATORS if operators),
+        *(
+            SuiteCase("operator", name, partial(operator_kernel, name, target))
+            for name in OPERATORS
+            if operators
+        ),
     ]

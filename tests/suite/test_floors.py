@@ -1,9 +1,10 @@
 import pytest
 
+from pytest_mlx.bench.ceilings import Peak, find_peak
 from pytest_mlx.bench.failures import bandwidth_failure
-from pytest_mlx.bench.floors import Peak, describe_bandwidth, find_floors, find_peak
 from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.options import get_options
+from pytest_mlx.suite.floors import describe_bandwidth, find_floors
 
 MAC = HardwareInfo("M3 Max", 64, 400, None, backend="metal", virtual=False, min_bandwidth_gbs=300)
 GUEST = HardwareInfo("M1", 7, 68.25, None, backend="metal", virtual=True)

@@ -1,9 +1,9 @@
-"""The published peak of a device, and the shares of it that the built-in bandwidth kernels must reach."""
+"""The shares of a device's published peak that the built-in bandwidth kernels must reach."""
 
 from dataclasses import dataclass
 
+from pytest_mlx.bench.ceilings import Peak
 from pytest_mlx.hardware import HardwareInfo
-from pytest_mlx.options import Options
 from pytest_mlx.report.formatting import percent, significant
 
 # Healthy Apple GPUs reach 73 to 96% of peak; their CPUs, and VMs, may reach only a third.
@@ -12,38 +12,11 @@ KERNEL_FLOOR = 0.3
 
 
 @dataclass(frozen=True)
-class Peak:
-    gbs: float
-    floor_gbs: float  # the lowest bin's, when the bin is uncertain
-    source: str
-
-    @property
-    def uncertain(self) -> bool:
-        return self.floor_gbs != self.gbs
-
-    def describe(self, gbs: float) -> str:
-        return f"the {gbs:g} GB/s peak (from {self.source})"
-
-
-@dataclass(frozen=True)
 class Floors:
     peak: Peak | None
     best: float | None = None  # shares of the peak
     each: float | None = None
     why_none: str = ""
-
-
-def find_peak(hardware: HardwareInfo, device: str, options: Options) -> Peak | None:
-    if options.simulate is not None:
-        return None
-    if options.peak_bandwidth_gbs:
-        return Peak(options.peak_bandwidth_gbs, options.peak_bandwidth_gbs, "--mlx-peak-bandwidth")
-    gbs = hardware.memory_bandwidth_gbs
-    # Apple's CPU shares the GPU's memory; an NVIDIA card's peak says nothing of the host's.
-    if gbs is None or not (hardware.apple_silicon or device == "gpu"):
-        return None
-    source = f"the {hardware.chip_name} profile" if hardware.apple_silicon else "NVML"
-    return Peak(gbs, hardware.min_bandwidth_gbs or gbs, source)
 
 
 def find_floors(hardware: HardwareInfo, device: str, peak: Peak | None, asked: float | None) -> Floors:
