@@ -74,7 +74,7 @@ class Benchmarking:
 
     def pytest_collection_finish(self) -> None:
         if self._history_judge:
-            self._known_ids = self._history_judge.history.recent_ids()
+            self._known_ids = self._history_judge.history.recent_ids(with_rates=self.timing)
             self.recorder.add_vanished(self._collected.vanished(self._known_ids))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:

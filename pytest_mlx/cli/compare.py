@@ -63,7 +63,11 @@ def run(arguments: argparse.Namespace) -> int:
     for path, one in ((arguments.new, new), *([(latest.path, latest.run)] if latest else [])):
         if not one.complete:
             warn(f"{path}: the run was cut off, so results are missing")
-    _print(results, new.complete, set(latest.results) if latest else set())
+    timed = any(result.seconds is not None for result in results)
+    # A run that only counts has neither rates nor the built-in suite.
+    earlier = latest.results.items() if latest else ()
+    expected = {key for key, raw in earlier if timed or not (raw.get("rate_of") or raw.get("kind"))}
+    _print(results, new.complete, expected)
     if named is None and not of_folder:
         counted = any(one.work and one.work.baseline for one in verdicts.values())
         limit = f"{percent(usual)} counts" + f" ({DEFAULT_TOLERANCE:.0%} in counted work)" * counted

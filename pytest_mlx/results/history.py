@@ -64,11 +64,12 @@ class History:
                 seen.add((stored.run.time, result.seconds))
                 yield Past(result, stored.run)
 
-    def recent_ids(self) -> set[str]:
+    def recent_ids(self, with_rates: bool = True) -> set[str]:
         """Return the benchmarks of the last few runs, less those that a saved run has listed as vanished."""
         ids: set[str] = set()
         for stored in reversed(list(itertools.islice(self.runs(), _RECENT_RUNS))):
-            ids = ids.difference(stored.run.vanished).union(stored.results)
+            ids = ids.difference(stored.run.vanished)
+            ids.update(key for key, raw in stored.results.items() if with_rates or not raw.get("rate_of"))
         return ids
 
     def runs(self) -> Iterator[StoredRun]:
