@@ -3,24 +3,27 @@
 import collections
 import contextlib
 import gc
+import re
 import sys
 import warnings
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn, ParamSpec, TypeVar, Unpack, cast, overload
 
 import pytest
 
+from pytest_mlx.analysis.work import weights_for
 from pytest_mlx.bench import misuse
 from pytest_mlx.bench.benchmark import Benchmark
 from pytest_mlx.bench.benchmark_options import GivenOptions, from_markers
 from pytest_mlx.bench.case import Case
 from pytest_mlx.bench.failures import memory_failure
 from pytest_mlx.bench.measure import measure
+from pytest_mlx.bench.progress import Progress
 from pytest_mlx.bench.session import Benchmarking
 from pytest_mlx.bench.workload_identity import identify
 from pytest_mlx.compat import pytest_benchmark
 from pytest_mlx.compat.items import skip_at_test
-from pytest_mlx.counting.count import count_workload
+from pytest_mlx.counting.count import LOOP_WAITS, count_workload
 from pytest_mlx.counting.work import Work
 from pytest_mlx.measure import comparison
 from pytest_mlx.measure.bandwidth import cache_flusher
@@ -28,13 +31,15 @@ from pytest_mlx.measure.comparison import Comparison
 from pytest_mlx.measure.device import CannotMeasureError, Target, measuring_on
 from pytest_mlx.measure.memory import clear_caches, peak_of
 from pytest_mlx.measure.stopping import StoppingRule
-from pytest_mlx.measure.workload import FirstCall, Workload
+from pytest_mlx.measure.workload import FirstCall, RateError, Workload
 from pytest_mlx.report.formatting import one_line
 from pytest_mlx.results.records import Result
 
 P = ParamSpec("P")
 T = TypeVar("T")
 _QUEUED_ROUND_SECONDS = 0.05
+_LONG_CALL_SECONDS = 0.05  # by the count's estimate, which is the same on every machine
+_TIMED_FIELDS = re.compile(r"seconds|per_second|samples|spread|gbs|gflops|efficiency|speedup|^bound$")
 
 
 class MLXBenchmark:
@@ -44,6 +49,7 @@ class MLXBenchmark:
         self._case, self._item, self._benchmark, self._session = case, case.item, benchmark, session
         self._result: Result | None = None
         self._has_run = False
+        self._rate_names: set[str] = set()
         self._parts: dict[str, MLXBenchmark] = {}  # named ones and subtests, by id
         self._subtests = collections.Counter[str]()
         self._unapplied: set[str] = set()  # options from configure() that no benchmark has had yet
@@ -55,6 +61,8 @@ class MLXBenchmark:
         __tracebackhide__ = True
         if not isinstance(name, str) or not name.strip():
             pytest.fail(f'mlx_benchmark.named() needs a name such as "decode", not {name!r:.40}', False)
+        with _naming_bad_options():
+            self._check_distinct(self._rate_names & {name.strip()})
         return self._part(self._case.named(name.strip()))
 
     def configure(self, **options: Unpack[GivenOptions]) -> None:
@@ -69,11 +77,11 @@ class MLXBenchmark:
     def result(self) -> Result:
         """The figures. In a run that times nothing, reading them skips the test."""
         __tracebackhide__ = True
-        if not self._session.timing:
+        if not self._session.measuring:
             _skip_untimed()
         if self._result is None:
             pytest.fail("mlx_benchmark.result: nothing has been measured yet", pytrace=False)
-        return self._result
+        return self._result if self._session.timing else _UntimedResult(**vars(self._result))
 
     @overload
     def __call__(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
@@ -89,12 +97,12 @@ class MLXBenchmark:
     def __call__(self, fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> Any:
         """Time fn(*args, **kwargs), and return what its first call returned, evaluated."""
         __tracebackhide__ = True
-        with self._measuring(fn) as target:
-            workload = self._workload(target, fn, args, kwargs)
-            if not self._session.timing:
+        with self._running([fn], args, kwargs) as (target, [workload]):
+            if not self._session.measuring:
                 return self._run_once(workload)
             first, identity = self._first_call(workload)
-            self._time(workload, first, count_workload(workload), identity, target)
+            with self._undisturbed():
+                self._measure(workload, first, self._count(workload, target), identity, target)
             return first.output
 
     @overload
@@ -114,18 +122,20 @@ class MLXBenchmark:
     ) -> Comparison:
         """How many times as fast `candidate` is. Both get the arguments; `result` is the candidate's."""
         __tracebackhide__ = True
-        with self._measuring(baseline, candidate) as target:
-            old, new = (self._workload(target, fn, args, kwargs) for fn in (baseline, candidate))
-            old_first = old.first_call()
-            if not self._session.timing:
+        with self._running([baseline, candidate], args, kwargs) as (target, [old, new]):
+            old_first, found = old.first_call(), None
+            if not self._session.measuring:
                 self._run_once(new)
                 return cast(Comparison, _UntimedComparison())
             first, identity = self._first_call(new)
-            work = count_workload(new)  # now, while its state is the same in every run
-            found, old_peak = comparison.compare(old, new, self._rule())
-            self._time(new, first, work, identity, target, found)
-            self._warn(misuse.unseen_work(old, old_first, old_peak, "the baseline"))
-            return found
+            with self._undisturbed():
+                work = self._count(new, target)  # now, while its state is the same in every run
+                if self._session.timing:
+                    old.long = new.long
+                    found, old_peak = comparison.compare(old, new, self._rule())
+                    self._warn(misuse.unseen_work(old, old_first, old_peak, "the baseline"))
+                self._measure(new, first, work, identity, target, found)
+            return found or cast(Comparison, _UntimedComparison())
 
     def _part(self, case: Case) -> "MLXBenchmark":
         if case.id not in self._parts:
@@ -147,45 +157,60 @@ class MLXBenchmark:
             raise
 
     @contextlib.contextmanager
-    def _measuring(self, *functions: object) -> Iterator[Target]:
+    def _running(
+        self, functions: list[Callable[..., object]], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Iterator[tuple[Target, list[Workload]]]:
+        """Yield the device, set up for measuring, and each function's workload. The last has the rates."""
         __tracebackhide__ = True
         pytest_benchmark.claim(self._benchmark)
+        options, self._has_run, self._rate_names = self._options, True, set(self._options.rates)
         self._unapplied.clear()
-        self._has_run = True
         with _naming_bad_options():
-            self._options.check_consistent()
+            options.check_consistent()
+            self._check_distinct(name for name in options.rates if self._case.named(name).id in self._parts)
             for fn in functions:
                 if not callable(fn):
                     raise ValueError(f"needs a function, such as `lambda: a @ b`, not a {type(fn).__name__}")
-        target = self._session.current_target()
+        target, progress = self._session.current_target(), Progress(self._item.config, self._case.id)
         try:
-            with measuring_on(target), self._undisturbed():
-                yield target
+            with measuring_on(target), _naming_bad_options(RateError):
+                flush = cache_flusher(target) if options.cold and self._session.timing else None
+                workloads = [
+                    Workload(fn, args, kwargs, setup=options.setup, flush=flush, pipelined=options.pipelined)
+                    for fn in functions
+                ]
+                workloads[-1].rates = options.rates
+                for workload in workloads:
+                    workload.on_round = progress.note
+                yield target, workloads
         except CannotMeasureError as error:
             pytest.skip(f"cannot measure: {error}")
+        if self._session.measuring:
+            progress.finish()
+
+    def _check_distinct(self, shared_names: Iterable[str]) -> None:
+        for name in shared_names:
+            raise ValueError(f"a rate and a named benchmark are both called {name!r}: rename one")
 
     @contextlib.contextmanager
     def _undisturbed(self) -> Iterator[None]:
-        """Coverage's tracer would be timed with the code. An untimed run keeps it."""
+        """Coverage's tracer would be timed with the code. It has seen the first call."""
         tracer, collecting = sys.gettrace(), gc.isenabled()
-        if self._session.timing:
-            sys.settrace(None)
-            if pytest_benchmark.limits(self._benchmark).disable_gc:
-                gc.disable()
+        sys.settrace(None)
+        if pytest_benchmark.limits(self._benchmark).disable_gc:
+            gc.disable()
         try:
             yield
         finally:
-            if self._session.timing:
-                sys.settrace(tracer)
+            sys.settrace(tracer)
             if collecting:
                 gc.enable()
 
-    def _workload(
-        self, target: Target, fn: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Workload:
-        options = self._options
-        flush = cache_flusher(target) if options.cold and self._session.timing else None
-        return Workload(fn, args, kwargs, setup=options.setup, flush=flush, pipelined=options.pipelined)
+    def _count(self, workload: Workload, target: Target) -> Work:
+        work = count_workload(workload)
+        estimate = weights_for(target.name, self._session.recorder.run).of_work(work)
+        workload.long = work.waits >= LOOP_WAITS or estimate >= _LONG_CALL_SECONDS
+        return work
 
     def _rule(self) -> StoppingRule:
         min_time, max_time, min_rounds, _ = pytest_benchmark.limits(self._benchmark)
@@ -217,7 +242,7 @@ class MLXBenchmark:
         )
         return workload.run_first(), identity
 
-    def _time(
+    def _measure(
         self,
         workload: Workload,
         first: FirstCall,
@@ -264,6 +289,15 @@ class MLXBenchmark:
             )
 
 
+class _UntimedResult(Result):
+    def __getattribute__(self, name: str) -> Any:
+        __tracebackhide__ = True
+        return _skip_untimed() if _TIMED_FIELDS.search(name) else super().__getattribute__(name)
+
+    def __repr__(self) -> str:
+        return f"Result(id={self.id!r}, counted only)"
+
+
 class _UntimedComparison:
     @property
     def speedup(self) -> NoReturn:
@@ -279,8 +313,8 @@ def _skip_untimed() -> NoReturn:
 
 
 @contextlib.contextmanager
-def _naming_bad_options() -> Iterator[None]:
+def _naming_bad_options(kind: type[ValueError] = ValueError) -> Iterator[None]:
     try:
         yield
-    except ValueError as error:
+    except kind as error:
         raise pytest.fail.Exception(f"mlx_benchmark: {error}", pytrace=False) from None

@@ -22,7 +22,7 @@ from pytest_mlx.results.records import IN_FULL
 _MAX_LENGTH = 120
 _MAX_DEPTH = 6
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
-_DECLARED = ("bytes", "flops", "tokens", "cold", "pipelined")
+_DECLARED = ("bytes", "flops", "tokens", "items", "cold", "pipelined")
 # Values that an earlier test cannot have changed in place.
 _SETTLED = (str, int, float, tuple, enum.Enum, mx.Dtype, types.FunctionType)
 

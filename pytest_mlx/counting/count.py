@@ -1,6 +1,7 @@
-"""Counting a function once, as a test does, or twice, as a benchmark does."""
+"""Counting a function once, as a test does, or until it is seen to repeat, as a benchmark does."""
 
 import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from typing import ParamSpec
@@ -10,18 +11,21 @@ import mlx.core as mx
 from pytest_mlx.counting.snapshot import Snapshot
 from pytest_mlx.counting.stand_ins import exportable
 from pytest_mlx.counting.tally import tally
-from pytest_mlx.counting.trace import Arrays, Trace, trace
+from pytest_mlx.counting.trace import MAX_OPERATIONS, Trace, trace
 from pytest_mlx.counting.work import Work
-from pytest_mlx.measure.arrays import drain, find_arrays
-from pytest_mlx.measure.state import Search
+from pytest_mlx.measure.generators import drain
+from pytest_mlx.measure.graph import pending_arrays
+from pytest_mlx.measure.reach import Reach, find_arrays
+from pytest_mlx.measure.state import distinct, evaluate, new_arrays
 from pytest_mlx.measure.workload import Workload
 
 P = ParamSpec("P")
+LOOP_WAITS = 8  # a call that waits this often is a loop of steps, as a generation is
+_MAX_OPERATIONS_OF_A_LOOP = 20_000  # its operations are so short that their shapes take far longer than they
 # By id: during a count, every name for them leads to a wrapper instead.
 _UNOBSERVED = frozenset({id(mx.eval), id(mx.async_eval)})
-_one_at_a_time = (
-    threading.RLock()
-)  # a count wraps MLX's functions and may turn compiling off, for all threads
+# A count wraps MLX's functions and may turn compiling off, for all threads.
+_one_at_a_time = threading.RLock()
 
 
 def count_work(fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> Work:
@@ -32,63 +36,60 @@ def count_work(fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) ->
     """
     if not callable(fn):
         raise TypeError(f"count_work needs a function, such as `lambda: a @ b`, not a {type(fn).__name__}")
-    passed = [*args, *kwargs.values()]
-    missing = set[str]()
-
-    def held() -> list[mx.array]:
-        return Search(passed, fn).arrays()
+    passed = [*args, *kwargs.values(), fn]
+    unseen = set[str]()
 
     def call() -> list[mx.array]:
-        output = drain(fn(*args, **kwargs))
-        return [*find_arrays(output), *_state(Search(passed, fn), missing)]
+        with new_arrays() as made:
+            output = drain(fn(*args, **kwargs))
+        reach = Reach(passed)
+        unseen.update(_hidden_evaluations(reach))
+        return distinct(find_arrays(output), pending_arrays(reach.arrays() + made))
+
+    def traced() -> Trace:
+        return trace(call, lambda: Reach(passed).arrays())
 
     with _one_at_a_time:
-        before = Snapshot([fn, *passed])
-        can_rewind, checksums = before.can_rewind, before.checksums()  # the call may close a file
-        real = trace(call, held)
+        before = Snapshot(passed)
+        obstacle, checksums = before.used_up(), before.checksums()  # the call may close a file
+        real = traced()
         if not real.needs_second_call:
-            return tally(real, None, missing)
-        if not can_rewind:
-            stopped = "the shapes, which take a second call that would advance an iterator, queue or file"
-            return tally(real, Trace(stopped=stopped), missing)
+            return tally(real, None, unseen)
         if before.checksums() != checksums:
-            stopped = "the shapes, which take a second call that would write to a large NumPy array again"
-            return tally(real, Trace(stopped=stopped), missing)
+            obstacle = obstacle or "write to a large NumPy array again"
+        if obstacle:
+            return tally(real, Trace(stopped=f"shapes take a second call, which would {obstacle}"), unseen)
         after = Snapshot(before.objects)
         try:
             before.restore()
-            return tally(real, _second_call(real, call, held), missing)
+            return tally(real, _uncompiled(real, traced), unseen)
         finally:
             after.restore()
 
 
 def count_workload(workload: Workload) -> Work:
-    """Count a benchmark's call, after its first one, and see whether the count repeats."""
-    missing = set[str]()
-    outputs: list[mx.array] = []
+    """Count a benchmark's call, after its first one, and see whether the count repeats.
 
-    def call() -> list[mx.array]:
-        outputs[:] = workload.lazy_call()
-        return [*outputs, *_state(workload.search(), missing)]
-
-    def traced(real: Trace | None = None) -> Trace:
-        workload.prepare()
-        found = _second_call(real, call, workload.inputs) if real else trace(call, workload.inputs)
-        if found.may_communicate:
-            mx.eval(outputs)  # other ranks wait for it
-        outputs.clear()
-        workload.watch_state()
-        return found
-
-    def shapes_for(real: Trace) -> Trace | None:
-        return traced(real) if real.needs_second_call else None
-
+    One call lists the operations. Unless they are too many, the next gives the shapes. A last one checks.
+    """
+    unseen = set[str]()
     with _one_at_a_time:
-        real = traced()
-        work = tally(real, shapes_for(real), missing)
-        if work.complete:
-            shapes = shapes_for(real)  # straight after the last, or two batches used in turn would agree
-            work = replace(work, repeatable=tally(traced(), shapes, missing) == work)
+        real = _trace_workload(workload, unseen, shapes=False)
+        if real.waits >= LOOP_WAITS:
+            real.limit(_MAX_OPERATIONS_OF_A_LOOP)
+
+        def with_shapes() -> Work:
+            if real.needs_second_call:
+                return tally(real, _uncompiled(real, lambda: _trace_workload(workload, unseen)), unseen)
+            return tally(_trace_workload(workload, unseen), None, unseen)
+
+        work = tally(real, None, unseen) if real.stopped or real.shapeless else with_shapes()
+        if work.knows("bytes"):
+            work = replace(work, repeatable=with_shapes() == work and real.kinds.total() == work.operations)
+        elif work.knows("operations"):
+            again = _trace_workload(workload, unseen, shapes=False, limit=0)
+            same = again.kinds == real.kinds and again.waits == real.waits
+            work = replace(work, repeatable=same and real.kinds.total() == work.operations)
     workload.synchronize()
     return work
 
@@ -96,24 +97,48 @@ def count_workload(workload: Workload) -> Work:
 def count_kernel(run: Callable[[], object]) -> Work:
     """Count a built-in kernel. It has no state, so one call stands for all."""
 
-    def call() -> list[mx.array]:
-        return find_arrays(run())
+    def traced() -> Trace:
+        return trace(lambda: find_arrays(run()), list)
 
     with _one_at_a_time:
-        real = trace(call, list)
-        second = _second_call(real, call, list) if real.needs_second_call else None
+        real = traced()
+        second = _uncompiled(real, traced) if real.needs_second_call else None
     return replace(tally(real, second), repeatable=True)
 
 
-def _state(search: Search, missing: set[str]) -> list[mx.array]:
-    if not _UNOBSERVED.isdisjoint(map(id, search.objects)):
-        missing.add("what is evaluated through a reference to mx.eval in a default, list or partial")
-    return search.arrays()
+def _trace_workload(
+    workload: Workload, unseen: set[str], shapes: bool = True, limit: int = MAX_OPERATIONS
+) -> Trace:
+    workload.prepare("counting")
+    inputs = [weakref.ref(one) for one in workload.reach().arrays()]
+    pending: list[mx.array] = []
+
+    def call() -> list[mx.array]:
+        pending[:] = workload.lazy_call()[1]
+        unseen.update(_hidden_evaluations(workload.reach()))
+        return pending
+
+    found = trace(call, lambda: _alive(inputs), shapes, limit)
+    # State outlives this list. A result does not, and is evaluated only if other ranks wait for it.
+    references = [weakref.ref(one) for one in pending]
+    if not found.may_communicate:
+        pending.clear()
+    evaluate(_alive(references))
+    return found
 
 
-def _second_call(real: Trace, call: Arrays, held: Arrays) -> Trace:
+def _alive(references: list[weakref.ref[mx.array]]) -> list[mx.array]:
+    return [array for reference in references if (array := reference()) is not None]
+
+
+def _hidden_evaluations(reach: Reach) -> list[str]:
+    hidden = not _UNOBSERVED.isdisjoint(map(id, reach.objects))
+    return ["the function has mx.eval in a default, list or partial, where it is not seen"] if hidden else []
+
+
+def _uncompiled(real: Trace, traced: Callable[[], Trace]) -> Trace:
     try:
         with exportable(real.kinds):
-            return trace(call, held)
+            return traced()
     except Exception as error:  # the function works as the user calls it, so this is not the user's failure
-        return Trace(stopped=f"the shapes, as a second call with nothing compiled raised {error!r:.80}")
+        return Trace(stopped=f"a second call, with nothing compiled, raised {error!r:.80}")

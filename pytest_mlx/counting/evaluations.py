@@ -22,44 +22,46 @@ _METHODS = """
     __dlpack__ __getstate__ __buffer__
 """
 _MODULE_AND_ARGUMENT = 2  # references
+_observers: list[Observer] = []  # shared, since a function may keep a wrapper from an earlier count
+_busy = threading.local()  # one way to evaluate may call another
+
+
+class _Hidden(list[Callable[..., Any]]):
+    """Searches do not look into the objects of this package."""
+
+
+def _wrapped(original: Callable[..., Any], waits: bool = True) -> Callable[..., Any]:
+    # Not in the closure itself, where replaced() or the search for a function's inputs would find it.
+    hidden = _Hidden([original])
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if getattr(_busy, "now", False) or not _observers:
+            return hidden[0](*args, **kwargs)
+        _busy.now = True
+        try:
+            leaves: Any = tree_flatten([args, kwargs])
+            with _observers[-1]([one for _, one in leaves if isinstance(one, mx.array)], waits):
+                return hidden[0](*args, **kwargs)
+        finally:
+            _busy.now = False
+
+    return wrapper
 
 
 @contextlib.contextmanager
 def observed(observer: Observer) -> Iterator[None]:
     """Tell `observer` of every evaluation on any thread. MLX is as it was afterwards."""
-    busy = threading.local()  # one way to evaluate may call another
-
-    def wrapped(original: Callable[..., Any], waits: bool = True) -> Callable[..., Any]:
-        # Not in the closure itself, where a search for the function's state would find them.
-        hidden = types.CellType((original, observer))
-
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            evaluate, observe = hidden.cell_contents
-            if getattr(busy, "now", False) or not active:
-                return evaluate(*args, **kwargs)
-            busy.now = True
-            try:
-                leaves: Any = tree_flatten([args, kwargs])
-                with observe([one for _, one in leaves if isinstance(one, mx.array)], waits):
-                    return evaluate(*args, **kwargs)
-            finally:
-                busy.now = False
-
-        return wrapper
-
-    active = True  # the function may keep a wrapper
     with contextlib.ExitStack() as stack:
         for name in _FUNCTIONS.split():
-            stack.enter_context(replaced(mx, name, functools.partial(wrapped, waits=name != "async_eval")))
+            stack.enter_context(replaced(mx, name, functools.partial(_wrapped, waits=name != "async_eval")))
         for name in filter(vars(mx.array).__contains__, _METHODS.split()):
             stack.callback(setattr, mx.array, name, vars(mx.array)[name])
-            setattr(mx.array, name, wrapped(vars(mx.array)[name]))
+            setattr(mx.array, name, _wrapped(vars(mx.array)[name]))
         if sys.version_info < (3, 12):
             stack.enter_context(_before_each_buffer(mx.eval))
-        try:
-            yield
-        finally:
-            active = False
+        _observers.append(observer)
+        stack.callback(_observers.pop)
+        yield
 
 
 @contextlib.contextmanager
@@ -67,6 +69,7 @@ def replaced(module: types.ModuleType, name: str, substitute: Callable[[Any], ob
     """Rebind a function in every namespace and closure, to cover `from mlx.core import eval`."""
     # A search of the whole heap is slow, and usually only the module holds the function.
     elsewhere = sys.getrefcount(getattr(module, name)) > _MODULE_AND_ARGUMENT
+    gc.unfreeze()  # a frozen object is hidden from that search
     holders = [vars(module), *(gc.get_referrers(getattr(module, name)) if elsewhere else ())]
     old = getattr(module, name)
     new = substitute(old)

@@ -1,11 +1,12 @@
 """Following strides through views, to know how much a broadcast holds and when a reshape must copy."""
 
+import functools
 import math
 from typing import NamedTuple
 
 import mlx.core as mx
 
-from pytest_mlx.counting.graph import Graph, Node
+from pytest_mlx.measure.graph import Graph, Node
 
 RESHAPES = frozenset({"Reshape", "Flatten", "Unflatten", "ExpandDims", "Squeeze"})
 
@@ -67,6 +68,7 @@ def _view_strides(node: Node, source: Operand, shape: tuple[int, ...]) -> tuple[
     return None
 
 
+@functools.lru_cache(1024)
 def _row_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 

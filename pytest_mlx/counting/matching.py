@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from pytest_mlx.counting.costs import FUSABLE
-from pytest_mlx.counting.graph import Graph, Node, UnreadableError
 from pytest_mlx.counting.stand_ins import MARKED, RESULT, marked_inputs
+from pytest_mlx.measure.graph import Graph, Node, UnreadableError
 
 # Compiling and exporting add and drop these freely. They cost nothing.
 _TRANSPARENT = frozenset({"Broadcast", "BroadcastAxes", "Copy", "StopGradient"})
@@ -24,7 +24,7 @@ class Match(NamedTuple):
 
 class MismatchError(UnreadableError):
     def __init__(self) -> None:
-        super().__init__("the shapes, as a second call with nothing compiled built another graph")
+        super().__init__("a second call, with nothing compiled, built another graph")
 
 
 def match(listed: Graph, exported: Graph) -> list[Match]:

@@ -6,7 +6,6 @@ import copy
 import dataclasses
 import functools
 import io
-import itertools
 import queue
 import random
 import sys
@@ -15,19 +14,20 @@ import types
 import zlib
 from array import ArrayType
 from collections import ChainMap, UserDict, UserList, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
-from pytest_mlx.counting.graph import names_of
-from pytest_mlx.measure.arrays import PLAIN, attributes_of, parts_of
-from pytest_mlx.measure.closures import NamedMembers, captured_by
+from pytest_mlx.measure.generators import PLAIN
+from pytest_mlx.measure.graph import Listing
+from pytest_mlx.measure.reach import Reach, namespace_of
 
 _METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, functools.partial)
-_CONTAINERS = (dict, list, tuple, set, deque, bytearray, ChainMap, UserDict, UserList)
-_HOLDERS = (*_CONTAINERS, types.SimpleNamespace, argparse.Namespace, threading.local, *_METHODS)
+_MEMBERS = (property, classmethod, staticmethod, types.CellType)
+_CONTAINERS = (dict, list, tuple, set, deque, bytearray, ChainMap, UserDict, UserList, types.MappingProxyType)
+_HOLDERS = (*_CONTAINERS, *_METHODS, *_MEMBERS, types.SimpleNamespace, argparse.Namespace, threading.local)
 _MAX_COPIED_BYTES = 2**20  # of a NumPy array
 _LEFT_ALONE = sys.stdlib_module_names | {"_pytest", "pluggy", "pytest_mlx"}  # queues, locks, loggers, ...
 
@@ -35,45 +35,34 @@ _LEFT_ALONE = sys.stdlib_module_names | {"_pytest", "pluggy", "pytest_mlx"}  # q
 class Snapshot:
     """All that `roots` lead to, with the global random states. No MLX array's data is copied."""
 
-    def __init__(self, roots: Iterable[object]) -> None:
-        self.objects: list[Any] = [list(roots)]
+    def __init__(self, roots: list[Any]) -> None:
+        reach = Reach(roots, wanted=lambda one: type(one) not in PLAIN, enters=_is_state)
+        self.objects = reach.objects
         self._resets: list[Callable[[], None]] = [
             functools.partial(_reseed, *mx.random.state),  # type: ignore[misc]
             functools.partial(random.setstate, random.getstate()),
             functools.partial(np.random.set_state, np.random.get_state(legacy=False)),
+            *(reset for one in filter(_is_state, self.objects) for reset in _resets(one)),
+            *filter(None, map(_hidden_reset, self.objects)),
         ]
-        seen, members = set[int](), NamedMembers()
-        for one in filter(_is_state, self.objects):
-            self._resets += _resets(one)
-            groups = [list(parts) for _, parts in parts_of(one)]
-            for read, captured in itertools.chain(captured_by(one), members.added_by(one)):
-                groups.append(list(captured))
-                self._resets += [
-                    functools.partial(_rebind, key, value, functools.partial(read, one, key))
-                    for key, value in groups[-1]
-                    if type(key) is tuple  # a global, or an attribute of a module or class
-                ]
-            for parts in groups:
-                found = {id(part): part for _, part in parts if type(part) not in PLAIN}
-                self.objects += [part for key, part in found.items() if key not in seen]
-                seen.update(found)
-        self._resets += filter(None, map(_hidden_reset, self.objects))
-        self._arrays = [one for one in self.objects if type(one) is mx.array]
+        for owner, name in reach.variables:
+            self._resets.append(functools.partial(_rebind, owner, name, namespace_of(owner)[name]))
+        self._arrays = reach.arrays()
         self._values = [copy.copy(one) for one in self._arrays]
 
-    @property
-    def can_rewind(self) -> bool:
-        return not any(map(_is_used_up, self.objects))
+    def used_up(self) -> str | None:
+        """Return what a second call might do that cannot be undone."""
+        return "advance an iterator, queue or file" if any(map(_is_used_up, self.objects)) else None
 
     def checksums(self) -> list[int]:
         """Of the NumPy arrays that are too large to be put back."""
-        writable = (one for one in self.objects if type(one) is np.ndarray and one.flags.writeable)
+        writable = (one for one in self.objects if _is_writable(one))
         return [zlib.crc32(one.tobytes()) for one in writable if one.nbytes > _MAX_COPIED_BYTES]
 
     def restore(self) -> None:
         for reset in self._resets:
             reset()
-        names = names_of([*self._arrays, *self._values])
+        names = Listing([*self._arrays, *self._values]).roots
         for position, (array, value) in enumerate(zip(self._arrays, self._values, strict=True)):
             if names[position] != names[len(self._arrays) + position]:
                 array[()] = value
@@ -103,9 +92,13 @@ def _hidden_reset(one: Any) -> Callable[[], None] | None:
         return functools.partial(setattr, one.bit_generator, "state", one.bit_generator.state)
     if kind is ArrayType:
         return functools.partial(one.__setitem__, slice(None), one[:])
-    if kind is np.ndarray and one.flags.writeable and one.nbytes <= _MAX_COPIED_BYTES:
+    if _is_writable(one) and one.nbytes <= _MAX_COPIED_BYTES:
         return functools.partial(_copy_back, one, one.copy())
     return None
+
+
+def _is_writable(one: Any) -> bool:
+    return issubclass(type(one), np.ndarray) and bool(one.flags.writeable)
 
 
 def _copy_back(array: np.ndarray, saved: np.ndarray) -> None:
@@ -127,11 +120,13 @@ def _resets(one: Any) -> Iterator[Callable[[], None]]:
         return
     if issubclass(kind, dict | list | deque | set | bytearray):
         yield functools.partial(_refill, one, _contents(one))
-    if (attributes := attributes_of(one)) is not None:
-        yield functools.partial(_refill, attributes, _contents(attributes))
-    for cell in one.__closure__ or () if kind is types.FunctionType else ():
+    if kind.__dictoffset__:
+        with contextlib.suppress(AttributeError):  # a C type, such as TypeVar, may not show its own
+            attributes = object.__getattribute__(one, "__dict__")
+            yield functools.partial(_refill, attributes, _contents(attributes))
+    if kind is types.CellType:
         with contextlib.suppress(ValueError):  # not assigned yet
-            yield functools.partial(setattr, cell, "cell_contents", cell.cell_contents)
+            yield functools.partial(setattr, one, "cell_contents", one.cell_contents)
     for base in kind.__mro__:
         for slot in vars(base).values() if "__slots__" in vars(base) else ():
             if isinstance(slot, types.MemberDescriptorType):
@@ -139,9 +134,8 @@ def _resets(one: Any) -> Iterator[Callable[[], None]]:
                     yield functools.partial(slot.__set__, one, slot.__get__(one))
 
 
-def _rebind(variable: tuple[Any, ...], value: object, read: Callable[[], object]) -> None:
-    owner, name = variable
-    if read() is value:
+def _rebind(owner: Any, name: str, value: object) -> None:
+    if namespace_of(owner).get(name) is value:
         return
     if type(owner) is types.FunctionType:
         owner.__globals__[name] = value

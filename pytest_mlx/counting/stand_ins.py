@@ -13,7 +13,7 @@ from typing import Any
 import mlx.core as mx
 
 from pytest_mlx.counting.evaluations import replaced
-from pytest_mlx.counting.graph import Graph
+from pytest_mlx.measure.graph import Graph
 
 RESULT = -1  # operands are marked by position
 _AXES_OF_FIRST_OPERAND = 24

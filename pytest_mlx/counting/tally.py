@@ -1,44 +1,51 @@
 """Adding up a traced call by the cost rules."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import mlx.core as mx
 
 from pytest_mlx.counting.costs import RULES, RULES_VERSION, Call, Rule
-from pytest_mlx.counting.graph import Graph, Node, UnreadableError
 from pytest_mlx.counting.layout import Operand, operands
 from pytest_mlx.counting.matching import MismatchError, match
+from pytest_mlx.counting.shapes import as_written
 from pytest_mlx.counting.trace import Trace
-from pytest_mlx.counting.work import OperationWork, Work
+from pytest_mlx.counting.work import FIGURES, OperationWork, Work
+from pytest_mlx.measure.graph import Graph, Node, UnreadableError
+
+_OF_SHAPES = ("flops", "bytes")
 
 
-def tally(real: Trace, exportable: Trace | None = None, missing: Iterable[str] = ()) -> Work:
-    """`exportable` supplies the shapes that `real` lacks."""
-    totals = _Totals([*missing, *filter(None, [real.stopped])])
+def tally(real: Trace, exportable: Trace | None = None, unseen: Iterable[str] = ()) -> Work:
+    """`exportable` supplies the shapes that `real` lacks. `unseen` are reasons why it lacks operations."""
+    totals = _Totals(real.kinds)
+    for cause in filter(None, [*unseen, real.stopped]):
+        totals.missing[cause] = FIGURES
+    if real.shapeless:
+        totals.missing[real.shapeless] = _OF_SHAPES
     for position, part in enumerate(real.parts):
-        totals.calls.update(node.kind for node in part.listed.nodes)
         exported = part.exported
         if exportable and not isinstance(exported, Graph):
-            if exportable.stopped:
-                exported = UnreadableError(exportable.stopped)
+            if exportable.stopped or exportable.shapeless:
+                exported = UnreadableError(exportable.stopped or exportable.shapeless)
             elif len(exportable.parts) != len(real.parts):
                 exported = MismatchError()
             else:
                 exported = exportable.parts[position].exported
         try:
-            if not isinstance(exported, Graph):
+            if isinstance(exported, UnreadableError):
                 raise exported
-            totals.add(part.listed, exported)
+            if exported:
+                totals.add(part.listed, exported)
         except UnreadableError as error:
-            totals.missing.append(str(error))
+            totals.missing[str(error)] = _OF_SHAPES
     return totals.work(real.waits)
 
 
 class _Totals:
-    def __init__(self, missing: list[str]) -> None:
-        self.missing = missing
-        self.calls, self.flops, self.bytes = Counter[str](), Counter[str](), Counter[str]()
+    def __init__(self, calls: Counter[str]) -> None:
+        self.missing: dict[str, Collection[str]] = {}  # each cause, and the figures that it leaves unknown
+        self.calls, self.flops, self.bytes = calls, Counter[str](), Counter[str]()
         self.dtypes = defaultdict[str, Counter[str]](Counter)  # the bytes in each
 
     def add(self, listed: Graph, exported: Graph) -> None:
@@ -49,9 +56,7 @@ class _Totals:
             for node, fused in matches:
                 self._add(node, fused, layout, kept)
         except (LookupError, TypeError, ValueError) as error:
-            raise UnreadableError(
-                f"some costs, as an operation's arguments have changed ({error!r:.80})"
-            ) from None
+            raise UnreadableError(f"an operation's arguments have changed in MLX ({error!r:.80})") from None
 
     def _add(self, node: Node, fused: tuple[Node, ...], layout: dict[str, Operand], kept: set[str]) -> None:
         def call_of(one: Node) -> Call:
@@ -62,7 +67,7 @@ class _Totals:
         self.bytes[node.kind] += moved
         for one in fused or [node]:
             if one.kind not in RULES:
-                self.missing.append(f"the FLOPs of {one.kind}, which has no cost rule")
+                self.missing[f"{as_written(one.kind)} has no cost rule"] = ["flops"]
             call = call_of(one)
             flops = RULES.get(one.kind, Rule()).flops(call)
             # A comparison computes in its inputs' type; arithmetic on integers has no FLOPs.
@@ -91,5 +96,6 @@ class _Totals:
             by_operation=by_operation,
             rules=RULES_VERSION,
             complete=not self.missing,
-            missing=tuple(sorted(set(self.missing))),
+            missing=tuple(sorted(self.missing)),
+            unknown=frozenset().union(*self.missing.values()),
         )

@@ -3,19 +3,21 @@
 import contextlib
 import copy
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import mlx.core as mx
 
-from pytest_mlx.counting import graph
 from pytest_mlx.counting.costs import UPDATES
 from pytest_mlx.counting.evaluations import observed
-from pytest_mlx.counting.graph import COLLECTIVES, Graph, RefusedError, UnreadableError
+from pytest_mlx.counting.shapes import RefusedError, export
 from pytest_mlx.counting.stand_ins import NEEDED_FOR
+from pytest_mlx.measure.graph import COLLECTIVES, Graph, Listing, UnreadableError, pending_arrays
+from pytest_mlx.measure.state import evaluate
 
-MAX_OPERATIONS = 50_000
-MAX_EVALUATIONS = 2_000
+MAX_OPERATIONS = 50_000  # for shapes, which take twenty times as long to read as the operations' names
+MAX_EVALUATIONS = 20_000
 # A larger input that is still pending stays so, and a model can be counted without making its weights.
 _MAX_EVALUATED_INPUT_BYTES = 64 * 2**20
 
@@ -25,18 +27,16 @@ Arrays = Callable[[], list[mx.array]]
 @dataclass
 class Part:
     listed: Graph
-    exported: Graph | UnreadableError
+    exported: Graph | UnreadableError | None  # None if shapes were not asked for
 
 
 @dataclass
 class Trace:
-    parts: list[Part] = field(default_factory=list)
+    parts: list[Part] = field(default_factory=list)  # as far as the limit on operations allows
+    kinds: Counter[str] = field(default_factory=Counter)  # of the whole call
     waits: int = 0
-    stopped: str | None = None  # what is missing, if reading ended early
-
-    @property
-    def kinds(self) -> set[str]:
-        return {node.kind for part in self.parts for node in part.listed.nodes}
+    stopped: str | None = None  # why some operations were not seen
+    shapeless: str | None = None  # why some that were seen have no shapes
 
     @property
     def may_communicate(self) -> bool:
@@ -44,24 +44,28 @@ class Trace:
 
     @property
     def needs_second_call(self) -> bool:
-        return not (self.may_communicate or NEEDED_FOR.isdisjoint(self.kinds))
+        return not (self.may_communicate or self.shapeless or NEEDED_FOR.isdisjoint(self.kinds))
+
+    def limit(self, operations: int) -> None:
+        if self.kinds.total() > operations and not self.shapeless:
+            self.shapeless = f"the call has over {operations:,} operations"
 
 
-def trace(call: Arrays, held: Arrays) -> Trace:
+def trace(call: Arrays, held: Arrays, shapes: bool = True, limit: int = MAX_OPERATIONS) -> Trace:
     """`call` returns the arrays whose work counts; `held`, those that the caller holds at that moment."""
-    return _Tracer(held).run(call)
+    return _Tracer(held, shapes, limit).run(call)
 
 
 class _Tracer:
-    def __init__(self, held: Arrays) -> None:
-        self._held, self._trace, self._lock = held, Trace(), threading.Lock()
+    def __init__(self, held: Arrays, shapes: bool, limit: int) -> None:
+        self._held, self._shapes, self._limit = held, shapes, limit
+        self._trace, self._lock = Trace(), threading.Lock()
         self._given: list[mx.array] = []
-        self._operations = 0
+        self._evaluations = 0
         self._queued = False
 
     def run(self, call: Arrays) -> Trace:
-        with self._until_unreadable():
-            self._given = _pending_inputs(self._held())
+        self._given = _pending_inputs(self._held())
         with observed(self._evaluating):
             arrays = call()
         with self._until_unreadable():
@@ -84,43 +88,48 @@ class _Tracer:
             self._queued = not waits and (pending or self._queued)
         yield
         with self._lock, self._until_unreadable():
-            if pending and graph.list_operations(arrays).nodes:
-                raise UnreadableError("all work after an evaluation inside a gradient, which keeps its graph")
+            if pending and any(Listing(arrays).pending()):
+                raise UnreadableError("the function evaluates inside a gradient, where MLX keeps the graph")
 
     def _read(self, arrays: list[mx.array]) -> bool:
-        """Returns whether any operation is pending."""
+        """Return whether any operation is pending."""
         if self._trace.stopped:
             return False
-        if len(self._trace.parts) > MAX_EVALUATIONS:
-            raise UnreadableError(f"all work after the first {MAX_EVALUATIONS:,} evaluations")
-        listed = graph.list_operations(arrays, self._given)
-        self._operations += len(listed.nodes)
-        if self._operations > MAX_OPERATIONS:
-            raise UnreadableError(f"the work of a call with over {MAX_OPERATIONS:,} operations")
-        self._trace.parts.append(Part(listed, self._exported(listed, arrays)))
-        return bool(listed.nodes)
+        if self._evaluations > MAX_EVALUATIONS:
+            raise UnreadableError(f"the function evaluates over {MAX_EVALUATIONS:,} times")
+        self._evaluations += 1
+        listing = Listing(arrays, self._given)
+        kinds = listing.kinds()
+        self._trace.kinds.update(kinds)
+        self._trace.limit(self._limit)
+        if not self._trace.shapeless:
+            listed = listing.graph()
+            self._trace.parts.append(Part(listed, self._exported(listed, kinds, arrays)))
+        return bool(kinds)
 
-    def _exported(self, listed: Graph, arrays: list[mx.array]) -> Graph | UnreadableError:
-        kinds = {node.kind for node in listed.nodes}
+    def _exported(
+        self, listed: Graph, kinds: Counter[str], arrays: list[mx.array]
+    ) -> Graph | UnreadableError | None:
+        if not self._shapes:
+            return None
         if not kinds:
             return Graph([], listed.roots)
-        if refused := sorted(kinds & NEEDED_FOR):
+        if refused := sorted(kinds.keys() & NEEDED_FOR):
             return RefusedError(refused[0])
-        held = self._held() if kinds & UPDATES else []
-        kept = [one for one, (_, pending) in zip(held, graph.names_of(held), strict=True) if not pending]
+        held = self._held() if kinds.keys() & UPDATES else []
+        pending = set(map(id, pending_arrays(held)))
         try:
-            return graph.export(arrays, self._given, kept)
+            return export(listed, arrays, self._given, [one for one in held if id(one) not in pending])
         except UnreadableError as error:
             return error
 
 
 def _pending_inputs(held: list[mx.array]) -> list[mx.array]:
-    """Evaluate the inputs, as a benchmark does. Returns those that are left pending instead."""
-    held = [*held, *mx.random.state]  # type: ignore[misc]
-    pending = [copy.copy(one) for one, (_, lazy) in zip(held, graph.names_of(held), strict=True) if lazy]
+    """Evaluate the inputs, as a benchmark does. Return those that are left pending instead."""
+    pending = [copy.copy(one) for one in pending_arrays([*held, *mx.random.state])]  # type: ignore[misc]
     if sum(one.nbytes for one in pending) > _MAX_EVALUATED_INPUT_BYTES:
         with contextlib.suppress(UnreadableError):
-            graph.export([], pending)
+            export(Graph([], []), [], pending)
             return pending
-    mx.eval(pending)
+    evaluate(pending)
     return []

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from pytest_mlx.json_file import MIB
-from pytest_mlx.measure.arrays import pending_operations
 from pytest_mlx.measure.cuda_fill import cuda_fill
 from pytest_mlx.measure.device import CannotMeasureError, Target
+from pytest_mlx.measure.graph import pending_operations
 from pytest_mlx.measure.kernel import Kernel
 
 # Every array is rows of this many four-byte numbers. A row holds small whole numbers, so checks are exact.

@@ -22,8 +22,8 @@ def complete(value: Any, max_items: int, clock: Callable[[], float] = time.perf_
         result = await value if inspect.isawaitable(value) else await _listed(value, max_items)
         return result, clock() - start
 
-    with _callers_loop_paused():
-        return _loop().run_until_complete(timed())
+    with _usable_loop() as loop:
+        return loop.run_until_complete(timed())
 
 
 async def _listed(iterator: AsyncIterator[object], max_items: int) -> list[object]:
@@ -44,13 +44,32 @@ def _loop() -> asyncio.AbstractEventLoop:
 
 
 @contextlib.contextmanager
-def _callers_loop_paused() -> Iterator[None]:
-    """An async test's loop is blocked by our call anyway. These are asyncio's hooks for extending it."""
+def _usable_loop() -> Iterator[asyncio.AbstractEventLoop]:
+    """Yield an async test's own loop, since the function may wait for its tasks; or else ours.
+
+    asyncio has no public way to enter a running loop again, so this sets aside its marks of running.
+    """
+    running: Any = asyncio._get_running_loop()
+    if running is None:
+        yield _loop()
+        return
     with contextlib.ExitStack() as stack:
-        if running := asyncio._get_running_loop():
-            if task := asyncio.current_task():
-                asyncio._leave_task(running, task)
-                stack.callback(asyncio._enter_task, running, task)
-            asyncio._set_running_loop(None)
-            stack.callback(asyncio._set_running_loop, running)
-        yield
+        task = asyncio.current_task()
+        can_enter = hasattr(running, "_ready")  # uvloop, for one, has no such marks
+        if not can_enter and asyncio.all_tasks() - {task}:
+            raise RuntimeError(
+                f"an async function cannot be measured while a {type(running).__module__} event loop has "
+                "other tasks, which could not run meanwhile: use asyncio's own loop for this test"
+            )
+        if task:
+            asyncio._leave_task(running, task)
+            stack.callback(asyncio._enter_task, running, task)
+        asyncio._set_running_loop(None)
+        stack.callback(asyncio._set_running_loop, running)
+        if can_enter:
+            # The loop's outer turn has counted its ready callbacks, and needs as many when it resumes.
+            for _ in running._ready:
+                stack.callback(running.call_soon, int)
+            stack.callback(setattr, running, "_thread_id", running._thread_id)
+            running._thread_id = None
+        yield running if can_enter else _loop()

@@ -1,20 +1,23 @@
-"""A workload's peak device memory, and what it leaks."""
+"""The device memory that a workload is given, needs, keeps and leaks."""
 
 import gc
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TypeVar
 
 import mlx.core as mx
 
+from pytest_mlx.measure.graph import Listing, UnreadableError
 from pytest_mlx.measure.lockstep import lockstep
+from pytest_mlx.measure.state import evaluate
 from pytest_mlx.measure.workload import Workload
 
 T = TypeVar("T")
 # Some code needs more on one call in several. A time limit would let the load decide whether that shows.
 _CALLS = 8
 _CALLS_IF_GROWING = 4  # each may take a lot
+_CALLS_IF_LONG = 2
 _LEAK_CALLS = 5
 _ROUNDING_BYTES = 64 * 1024  # the allocator rounds each buffer up to a page
 
@@ -24,9 +27,9 @@ class MemoryUse:
     peak_bytes: int  # the rise above what was in use before the call; the highest seen
     growth_bytes: int = 0  # per call, whoever holds it
     leak_bytes: int = 0  # per call, and not held by the state passed in
-    input_bytes: int | None = None
-    retained_bytes: int | None = None
-    cache_bytes: int | None = None
+    input_bytes: int | None = None  # the arrays that a call is given, weights included
+    retained_bytes: int | None = None  # the rise that remains after a call, while its output lives
+    cache_bytes: int | None = None  # in MLX's buffer cache after a call that began with it empty
 
 
 def peak_of(workload: Workload, call: Callable[[], T]) -> tuple[int, T]:
@@ -48,19 +51,48 @@ def clear_caches() -> None:
 
 
 def measure_memory(workload: Workload) -> MemoryUse:
-    """Call clear_caches() first, at any time since the last workload."""
-    peaks, in_use = list[int](), list[int]()
-    while len(peaks) < _CALLS_IF_GROWING or (len(peaks) < _CALLS and not _growth_per_call(in_use)):
-        workload.prepare()
-        peaks.append(peak_of(workload, lambda: workload.run(1))[0])
+    """Call clear_caches() first, at any time since the last workload. The last call is an ordinary one."""
+    peaks, retained, in_use = list[int](), list[int](), list[int]()
+    most = _CALLS_IF_LONG if workload.long else _CALLS
+    while len(peaks) < most and not (len(peaks) >= _CALLS_IF_GROWING and _growth_per_call(in_use)):
+        workload.prepare("memory")
+        if not peaks:
+            input_bytes = _size_of(workload.reach().arrays())
+        peak, kept = peak_of(workload, lambda: _retained_by_call(workload))
+        peaks.append(peak)
+        retained.append(kept)
         in_use.append(mx.get_active_memory())
-    found = MemoryUse(max(peaks))
-    if in_use[-1] <= in_use[0]:
-        return found
+    growth, leak = measure_growth(workload) if in_use[-1] > in_use[0] else (0, 0)
+    workload.prepare("memory")
+    mx.clear_cache()
+    workload.run(1)
+    workload.synchronize()
+    return MemoryUse(max(peaks), growth, leak, input_bytes, max(retained), mx.get_cache_memory())
 
+
+def _size_of(arrays: list[mx.array]) -> int:
+    """Return their bytes. Two objects may stand for one array."""
+    try:
+        names: Sequence[object] = Listing(arrays).roots
+    except UnreadableError:
+        names = range(len(arrays))
+    return sum({name: one.nbytes for name, one in zip(names, arrays, strict=True)}.values())
+
+
+def _retained_by_call(workload: Workload) -> int:
+    before = mx.get_active_memory()
+    output, arrays = workload.lazy_call()
+    evaluate(arrays, output)
+    workload.synchronize()
+    return max(0, mx.get_active_memory() - before)
+
+
+def measure_growth(workload: Workload) -> tuple[int, int]:
+    """Return the growth per call, and the part of it that is a leak."""
     in_use, in_state = [], []
     for _ in range(_LEAK_CALLS):
-        workload.time_round(1)
+        workload.prepare("memory")
+        workload.run(1)
         gc.collect()  # a cycle that is waiting for the collector is no leak
         workload.synchronize()
         in_use.append(mx.get_active_memory())
@@ -68,7 +100,7 @@ def measure_memory(workload: Workload) -> MemoryUse:
     growth = _growth_per_call(in_use)
     held = max(0, in_state[-1] - in_state[0]) // (_LEAK_CALLS - 1)
     explained = held and growth <= 1.1 * held + _ROUNDING_BYTES
-    return replace(found, growth_bytes=growth, leak_bytes=0 if explained else max(0, growth - held))
+    return growth, 0 if explained else max(0, growth - held)
 
 
 def _growth_per_call(readings: list[int]) -> int:

@@ -1,116 +1,104 @@
-"""The state that a function changes in place, which has to be evaluated with what it returns.
+"""The work that a call leaves outside its result, as in a cache, an optimizer or a global.
 
-A model can hold thousands of arrays that a call leaves alone, and searching or evaluating them takes far
-longer than a small call. So a full search is made only now and then. It notes the path to each array that
-is not computed yet, and after a call only those paths are followed.
+The garbage collector tracks every array, so it can say which ones a call has made, whoever holds them.
+An array that is updated in place is no new object: those are learned, and evaluated after every call.
 """
 
-import itertools
-from collections import deque
-from dataclasses import dataclass, field
-from typing import Any
+import contextlib
+import copy
+import gc
+import weakref
+from collections.abc import Iterator
 
 import mlx.core as mx
 
-from pytest_mlx.measure.arrays import PLAIN, Reader, find_arrays, parts_of, pending_arrays
-from pytest_mlx.measure.closures import NamedMembers, captured_by
-
-# A closure can lead to a whole application; its own state is among the nearest objects.
-_MAX_CAPTURED_OBJECTS = 200_000
-_Step = tuple[Reader, Any]
+from pytest_mlx.measure.graph import Listing, UnreadableError, pending_arrays
+from pytest_mlx.measure.reach import arrays_among, find_arrays
 
 
-class Search:
-    """Everything that a call can reach, the nearest first. Drop it soon: it keeps replaced arrays alive."""
-
-    def __init__(self, passed: list[object], fn: object) -> None:
-        self.root = passed, fn
-        self.objects: list[object] = []
-        self._origins: dict[int, tuple[object, Reader, Any]] = {}
-        self._visit([self.root], captures=False)
-        self._visit(list(self.objects), captures=True)
-
-    def arrays(self) -> list[mx.array]:
-        return [one for one in self.objects if issubclass(type(one), mx.array)]  # type: ignore[misc]
-
-    def path_to(self, one: object) -> list[_Step]:
-        steps = []
-        while one is not self.root:
-            one, read, key = self._origins[id(one)]
-            steps.append((read, key))
-        return steps[::-1]
-
-    def _visit(self, start: list[object], captures: bool) -> None:
-        queue, known = deque(filter(callable, start) if captures else start), len(self.objects)
-        members = NamedMembers(start)
-        while queue and not (captures and len(self.objects) - known > _MAX_CAPTURED_OBJECTS):
-            one = queue.popleft()
-            captured = (captured_by(one), members.added_by(one)) if captures else ()
-            for read, parts in itertools.chain(parts_of(one), *captured):
-                for key, part in list(parts):  # another thread may change a dict
-                    if type(part) not in PLAIN and id(part) not in self._origins:
-                        self._origins[id(part)] = one, read, key
-                        self.objects.append(part)
-                        if type(part) is not mx.array:
-                            queue.append(part)
+@contextlib.contextmanager
+def new_arrays() -> Iterator[list[mx.array]]:
+    """Yield a list that afterwards holds the arrays which were made inside and are still in use."""
+    made: list[mx.array] = []
+    gc.freeze()  # the collector now passes over all older objects, however many there are
+    try:
+        yield made
+        gc.collect()
+        made += _live_arrays()
+    finally:
+        gc.unfreeze()
 
 
-@dataclass
-class _Place:
-    """Where changed arrays were found: in the value here, or further down."""
-
-    below: dict[_Step, "_Place"] = field(default_factory=dict)
-    whole: bool = False
-    length: int | None = None  # of a list or dict, after the last call
+def _live_arrays() -> list[mx.array]:
+    keys = set(map(id, mx.random.state))  # type: ignore[call-overload]  # the next draw evaluates them
+    return [one for one in arrays_among(gc.get_objects()) if id(one) not in keys]
 
 
-class ChangingState:
+def distinct(*groups: list[mx.array]) -> list[mx.array]:
+    return list({id(one): one for group in groups for one in group}.values())
+
+
+def evaluate(arrays: list[mx.array], output: object = None) -> None:
+    """Evaluate them. One that leaked from mx.compile, or is another thread's, fails only in `output`."""
+    try:
+        mx.eval(*arrays)
+    except (RuntimeError, ValueError):
+        mx.eval(find_arrays(output))
+        for array in arrays:
+            with contextlib.suppress(RuntimeError, ValueError):
+                mx.eval(array)
+
+
+class State:
+    """What is known of one workload's state."""
+
     def __init__(self) -> None:
-        self._top = _Place()
+        self.exists = False
+        self.is_updated_in_place = False
+        self._watched = weakref.WeakValueDictionary[int, mx.array]()
+        self._foreign: list[mx.array] | None = None
 
-    def learn(self, search: Search) -> list[mx.array]:
-        """Note where the search found arrays that are not computed yet, and return them."""
-        pending = pending_arrays(search.arrays())
-        for array in pending:
-            place, value = self._top, search.root
-            for step in search.path_to(array):
-                place.length = _length(value)
-                place, value = place.below.setdefault(step, _Place()), _read(value, step)
-            place.whole = True
+    def watched(self) -> list[mx.array]:
+        return list(self._watched.values()) if self._watched else []
+
+    def watch(self, arrays: list[mx.array]) -> None:
+        self._watched.update({id(one): one for one in arrays})
+
+    def learn(self, returned: list[mx.array], inputs: list[mx.array], made: list[mx.array]) -> list[mx.array]:
+        """Return the arrays that a call has left pending, in an order that is the same for every call."""
+        pending = pending_arrays(distinct(returned, inputs, made, self.watched()))
+        new, results = set(map(id, made)), set(map(id, returned))
+        if updated := [one for one in pending if id(one) not in new]:
+            self.is_updated_in_place = True
+            self.watch(updated)
+        # A result that holds older arrays, such as the whole model, is not worth searching after each call.
+        self.exists |= not results.issuperset(map(id, pending)) or not results <= new
         return pending
 
-    def arrays(self, passed: list[object], fn: object) -> list[mx.array]:
-        """What those places hold now, and what has been added to a list or dict on the way to them."""
-        found: list[object] = []
-        places: list[tuple[_Place, Any]] = [(self._top, (passed, fn))]
-        for place, value in places:
-            if place.whole:
-                found.append(value)
-                continue
-            before, place.length = place.length, _length(value)
-            if before is not None and place.length not in (None, before):
-                # After a reset the last item is new too.
-                added = max(1, (place.length or 0) - before)
-                items = dict.values(value) if isinstance(value, dict) else value
-                found += itertools.islice(reversed(items), added)
-            places += [(below, _read(value, step)) for step, below in place.below.items()]
-        return find_arrays(found)
+    def begin(self) -> None:
+        """Note what is pending already, such as another fixture's arrays. Copies keep today's values."""
+        if self._foreign is None:
+            gc.unfreeze()
+            self._foreign = [copy.copy(one) for one in pending_arrays(_live_arrays())]
 
-    def __bool__(self) -> bool:
-        return bool(self._top.below)
+    def missed(self) -> list[mx.array]:
+        """Search the whole process. Return what has become pending since begin(), and watch it."""
+        self.begin()
+        if missed := self._newly_pending():
+            missed.clear()
+            gc.collect()  # slow, so only now: what nobody holds is no state
+            missed = self._newly_pending()
+        if missed:
+            self.exists = True
+            self.watch(missed)
+        return missed
 
-
-def _length(value: Any) -> int | None:
-    if issubclass(type(value), dict):
-        return dict.__len__(value)
-    return len(value) if issubclass(type(value), list | deque) else None
-
-
-def _read(holder: Any, step: _Step) -> Any:
-    try:
-        value = step[0](holder, step[1])
-    except (LookupError, AttributeError, TypeError):
-        return None
-    if value is None and step[0] is dict.get and step[1] not in holder:
-        return next(reversed(dict.values(holder)), None)  # a bounded cache, whose keys change
-    return value
+    def _newly_pending(self) -> list[mx.array]:
+        foreign, live = self._foreign or [], _live_arrays()
+        try:
+            listing = Listing([*live, *foreign])
+        except UnreadableError:
+            return []
+        known = set(listing.roots[len(live) :])
+        found = zip(live, listing.roots, listing.pending(), strict=False)
+        return [array for array, name, pending in found if pending and name not in known]

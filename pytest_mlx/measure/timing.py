@@ -3,15 +3,16 @@
 import math
 import statistics
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from pytest_mlx.json_file import MIB
 from pytest_mlx.measure.device import default_device_name
-from pytest_mlx.measure.memory import MemoryUse, clear_caches, measure_memory
+from pytest_mlx.measure.memory import MemoryUse, clear_caches, measure_growth, measure_memory
 from pytest_mlx.measure.stopping import StoppingRule, relative_spread
 from pytest_mlx.measure.workload import Workload
 
 _MAX_CALLS_PER_ROUND = 10_000
+_LONG_ROUND_SECONDS = 0.25
 # A GPU needs a deep queue of short calls to stay busy; on a CPU it would only spill the caches.
 _IN_FLIGHT_BYTES = {"gpu": 512 * MIB, "cpu": 64 * MIB}
 _MAX_IN_FLIGHT = 32
@@ -21,10 +22,15 @@ _GROWTH_BYTES = 512 * MIB
 
 @dataclass(frozen=True)
 class Timing:
-    samples: tuple[float, ...]  # seconds per call, one a round
+    samples: tuple[float, ...]  # seconds per call, one a round; none if nothing was timed
     calls_per_sample: int
     warmup_seconds: float
     memory: MemoryUse
+    rates: dict[str, tuple[float, ...]] = field(default_factory=dict)  # one over each rate, one a round
+    unevaluated: bool = False  # whether the calls left work that the samples lack
+
+    def of_rate(self, name: str) -> "Timing":
+        return replace(self, samples=self.rates[name], rates={})
 
     @property
     def seconds(self) -> float:
@@ -52,39 +58,59 @@ class Plan:
 
 def warm_up(workload: Workload, rule: StoppingRule, memory: MemoryUse | None = None) -> Plan:
     start = time.perf_counter()
+    is_measured = memory is not None
     memory = memory or measure_memory(workload)
-    workload.watch_state()  # some state appears only after the first call
     fitting = _IN_FLIGHT_BYTES[default_device_name()] // max(1, memory.peak_bytes)
     workload.in_flight = max(2, min(_MAX_IN_FLIGHT, fitting))
     affordable = _GROWTH_BYTES / memory.growth_bytes if memory.growth_bytes else math.inf
     most_calls = max(1, min(_MAX_CALLS_PER_ROUND if workload.batchable else 1, affordable // 100))
 
-    settling = time.perf_counter()
-    calls, samples = 1, list[float]()
-    # Two rounds at least: the first refills the allocator's cache.
-    while len(samples) < 2 or not rule.warm(samples, time.perf_counter() - settling):
-        samples.append(workload.time_round(calls))
+    # The last call for the memory was an ordinary one, and counts as the first round.
+    samples = [workload.time_round(1) if is_measured else workload.call_seconds]
+    settling, calls = time.perf_counter() - samples[0], 1
+    # The first round refills the allocator's cache, which is a negligible part of a long one.
+    least = 1 if samples[0] >= _LONG_ROUND_SECONDS else 2
+    while True:
         calls = int(min(most_calls, 10 * calls, math.ceil(rule.round_seconds / max(samples[-1], 1e-9))))
-        if len(samples) * calls > affordable / 4:
+        is_warm = len(samples) >= least and rule.warm(samples, time.perf_counter() - settling)
+        if is_warm or len(samples) * calls > affordable / 4:
             break
+        samples.append(workload.time_round(calls))
+    if is_measured:
+        workload.watch_state()  # state that appears only after the first call, which no other call has shown
     return Plan(calls, samples[-1], affordable / (calls + 1), time.perf_counter() - start, memory)
 
 
-def time_workload(workload: Workload, rule: StoppingRule, memory: MemoryUse | None = None) -> Timing:
-    """Time a workload whose first call has been made. Measure its memory unless that is given."""
+def time_workload(workload: Workload, rule: StoppingRule | None, memory: MemoryUse | None = None) -> Timing:
+    """Time a workload whose first call has been made. Measure its memory unless that is given.
+
+    Without a rule, nothing is timed. If the calls leave work unevaluated, measure again with that work.
+    """
+    timing = _measure(workload, rule, memory)
+    if not workload.watch_state():
+        return timing
+    return replace(_measure(workload, rule, memory), unevaluated=workload.watch_state())
+
+
+def _measure(workload: Workload, rule: StoppingRule | None, memory: MemoryUse | None) -> Timing:
     clear_caches()
+    if rule is None:
+        return Timing((), 0, 0.0, memory or measure_memory(workload))
     plan = warm_up(workload, rule, memory)
     samples: list[float] = []
+    rates: dict[str, tuple[float, ...]] = dict.fromkeys(workload.rate_seconds, ())
     start = time.perf_counter()
     while len(samples) < max(1, rule.min_rounds, plan.max_rounds):
         if rule.done(samples, time.perf_counter() - start):
             break
         samples.append(rounded(max(workload.time_round(plan.calls), 1e-9)))
+        rates = {name: (*rates[name], rounded(seconds)) for name, seconds in workload.rate_seconds.items()}
     memory = plan.memory
     if memory.leak_bytes:  # a bounded cache looks like a leak until it is full
-        # The first peak stands: by now it would depend on how many calls there was time for.
-        memory = replace(measure_memory(workload), peak_bytes=memory.peak_bytes)
-    return Timing(tuple(samples), plan.calls, plan.warmup_seconds, memory)
+        # The other figures stand: by now they would depend on how many calls there was time for.
+        growth, leak = measure_growth(workload)
+        memory = replace(memory, growth_bytes=growth, leak_bytes=leak)
+    return Timing(tuple(samples), plan.calls, plan.warmup_seconds, memory, rates)
 
 
 def rounded(value: float) -> float:

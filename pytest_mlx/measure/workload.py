@@ -1,23 +1,28 @@
 """A function with its arguments, run so that all of its work lies between two readings of the clock."""
 
-import contextlib
+import gc
+import math
 import time
-import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import mlx.core as mx
 
-from pytest_mlx.measure.arrays import MAX_GENERATED_ITEMS, drain, find_arrays, pending_operations
-from pytest_mlx.measure.closures import bound_state
 from pytest_mlx.measure.event_loop import complete, is_async
-from pytest_mlx.measure.state import ChangingState, Search
+from pytest_mlx.measure.generators import MAX_GENERATED_ITEMS, PLAIN, drain
+from pytest_mlx.measure.graph import pending_operations
+from pytest_mlx.measure.reach import Reach, find_arrays
+from pytest_mlx.measure.state import State, evaluate, new_arrays
 
 Clock = Callable[[], float]
-_SECONDS_BETWEEN_SEARCHES = 20  # for each second that one takes
-_NEAREST_OBJECTS = 50
+_GARBAGE_BYTES = 64 * 2**20
+
+
+class RateError(ValueError):
+    """A function of the option `rates` gave no rate."""
 
 
 @dataclass(frozen=True)
@@ -45,14 +50,18 @@ class Workload:
     ) -> None:
         self._fn, self._args, self._kwargs = fn, tuple(args), dict(kwargs or {})
         self._setup, self._flush, self._clock = setup, flush, clock
-        self._state = ChangingState()
-        self._next_search = 0.0
-        # A function may return its model, most of which it has not changed.
-        self._holders = weakref.WeakValueDictionary[int, object]()
+        self._state = State()
         self._streams: list[mx.Stream] = []
-        self._lazy = self._generates = False
+        self._lazy = False
+        self._generates: bool | None = None  # the first call shows
+        self._collected_at_bytes = 0
         self.pipelined = pipelined
+        self.rates: Mapping[str, Callable[[Any], object]] = {}  # each reads a rate from a call's output
         self.in_flight = 2  # the least that keeps a device busy
+        self.long = False  # by its count, never by the clock: it gets fewer calls for its memory
+        self.on_round: Callable[[str], None] = lambda stage: None
+        self.call_seconds = 0.0  # in the last round
+        self.rate_seconds: dict[str, float] = {}  # likewise: one over each rate
 
     @property
     def batchable(self) -> bool:
@@ -62,11 +71,16 @@ class Workload:
     def has_setup(self) -> bool:
         return self._setup is not None
 
-    def inputs(self) -> list[mx.array]:
-        return self.search().arrays()
+    @property
+    def arguments(self) -> dict[str, object]:
+        return {str(position): one for position, one in enumerate(self._args)} | self._kwargs
 
-    def search(self) -> Search:
-        return Search(self._passed(), self._fn)
+    def reach(self) -> Reach:
+        return Reach(self._passed())
+
+    def state_bytes(self) -> int:
+        """Return the size of the arrays in the arguments, without those of closures and globals."""
+        return sum(one.nbytes for one in find_arrays(self._passed()))
 
     def first_call(self) -> FirstCall:
         self.prepare_first()
@@ -76,51 +90,47 @@ class Workload:
         self._prepare(first=True)
 
     def run_first(self) -> FirstCall:
-        returned, seconds = self._call()
-        start = self._clock()
-        output = drain(returned)
-        seconds += self._clock() - start
-        self._learn_state()
-        outputs, arrays = find_arrays(output), self._arrays(output)
-        operations = pending_operations(arrays)
-        self._generates, self._lazy = output is not returned, operations > 0
-        seconds += self._evaluate(arrays) + self._wait_for_the_rest()
+        output, arrays, seconds = self._ordered_call()
+        outputs, operations = find_arrays(output), pending_operations(arrays)
+        self._lazy = operations > 0
+        seconds += self._evaluate(arrays, output) + self._wait_for_the_rest()
+        self.rate_seconds = self._read_rates(output)
         largest = max(outputs, key=lambda one: one.nbytes, default=None)
         dtype = None if largest is None else str(largest.dtype).rpartition(".")[2]
         return FirstCall(output, seconds, operations, len(outputs), dtype)
 
-    def prepare(self) -> None:
-        """The untimed part of a round."""
+    def prepare(self, stage: str = "timing") -> None:
+        """Do the untimed part of a round. `stage` says what the round is for."""
+        self.on_round(stage)
+        self._state.begin()
+        if self._state.exists and mx.get_active_memory() > self._collected_at_bytes + _GARBAGE_BYTES:
+            gc.collect()  # new_arrays() keeps the collector from its own full passes
+            self._collected_at_bytes = mx.get_active_memory()
         if not self.batchable:
             self._prepare(first=False)
 
     def time_round(self, calls: int) -> float:
-        """Seconds per call."""
+        """Return the seconds per call."""
         self.prepare()
-        seconds = self.run(calls)
-        if time.perf_counter() >= self._next_search:
-            seconds += self.watch_state()
-        return seconds / calls
+        self.run(calls)
+        return self.call_seconds
 
     def run(self, calls: int) -> float:
-        """Seconds for all the calls."""
-        seconds = self._run_queued(calls) if self.pipelined else sum(self._run_one() for _ in range(calls))
-        return seconds + self._wait_for_the_rest()
+        """Return the seconds for all the calls."""
+        seconds = self._run_queued(calls) if self.pipelined else self._run_each(calls)
+        seconds += self._wait_for_the_rest()
+        self.call_seconds = seconds / calls
+        return seconds
 
-    def lazy_call(self) -> list[mx.array]:
-        """Call the function, and return the arrays that a timed call would evaluate next."""
-        return self._arrays(self._call()[0])
+    def lazy_call(self) -> tuple[object, list[mx.array]]:
+        """Make an untimed call. Return its output, and what it left pending, always in the same order."""
+        return self._ordered_call()[:2]
 
-    def watch_state(self) -> float:
-        """Evaluate changed state that was missed, and from now on after each call. Returns the seconds."""
-        return self._evaluate(self._learn_state())
-
-    @property
-    def arguments(self) -> dict[str, object]:
-        return {str(position): one for position, one in enumerate(self._args)} | self._kwargs
-
-    def state_bytes(self) -> int:
-        return sum(one.nbytes for one in find_arrays(self._passed()))
+    def watch_state(self) -> bool:
+        """Evaluate what calls have left pending, and from now on after each. Return whether there was any."""
+        missed = self._state.missed()
+        evaluate(missed)
+        return bool(missed)
 
     def synchronize(self) -> None:
         mx.synchronize()
@@ -128,67 +138,81 @@ class Workload:
             mx.synchronize(stream)
 
     def _prepare(self, first: bool) -> None:
-        given = self._setup() if self._setup else None
-        if is_async(given):
-            given = drain(given)
-        if isinstance(given, tuple):
-            # pytest-benchmark's setup functions return (args, kwargs).
-            paired = len(given) == 2 and isinstance(given[0], tuple | list) and type(given[1]) is dict
-            self._args, self._kwargs = (tuple(given[0]), given[1]) if paired else (given, self._kwargs)
+        made = self._run_setup(self._setup) if self._setup else []
+        if first:
+            everything = Reach(self._passed(), wanted=lambda one: type(one) not in PLAIN)
+            self._streams = [one for one in everything.objects if type(one) is mx.Stream]
+            self._collected_at_bytes = mx.get_active_memory()
         if first or self._setup:
-            search = self.search()
-            self._streams = [one for one in search.objects if type(one) is mx.Stream]
-            mx.eval(search.arrays(), find_arrays(given))
+            evaluate(self.reach().arrays() + made)
             self.synchronize()
         if self._flush:
             self._flush()
 
-    def _learn_state(self) -> list[mx.array]:
-        start = time.perf_counter()
-        search = self.search()
-        pending = self._state.learn(search)
-        self._holders.clear()
-        for one in search.objects[:_NEAREST_OBJECTS]:
-            with contextlib.suppress(TypeError):  # it has no weak references
-                if type(one) is not mx.array:
-                    self._holders[id(one)] = one
-        now = time.perf_counter()
-        self._next_search = now + _SECONDS_BETWEEN_SEARCHES * (now - start)
-        return pending
+    def _run_setup(self, setup: Callable[[], object]) -> list[mx.array]:
+        """Return the arrays that it made."""
+        with new_arrays() as made:
+            given = setup()
+            if is_async(given):
+                given = drain(given)
+        if isinstance(given, tuple):
+            # pytest-benchmark's setup functions return (args, kwargs).
+            paired = len(given) == 2 and isinstance(given[0], tuple | list) and type(given[1]) is dict
+            self._args, self._kwargs = (tuple(given[0]), given[1]) if paired else (given, self._kwargs)
+        if self._state.is_updated_in_place:
+            self._state.watch(made)
+        return made
 
     def _passed(self) -> list[object]:
-        return [*self._args, *self._kwargs.values(), *bound_state(self._fn)]
+        return [*self._args, *self._kwargs.values(), self._fn]
 
-    def _call(self) -> tuple[Any, float]:
+    def _invoke(self) -> tuple[Any, float]:
         start = self._clock()
         output = self._fn(*self._args, **self._kwargs)
         seconds = self._clock() - start
         if type(output) is not mx.array and is_async(output):
             output, awaited = complete(output, MAX_GENERATED_ITEMS, self._clock)
             seconds += awaited
-        if self._generates:
+        if self._generates is not False:
             start = self._clock()
-            output = drain(output)
+            returned, output = output, drain(output)
             seconds += self._clock() - start
+            self._generates = self._generates or output is not returned
         return output, seconds
 
-    def _arrays(self, output: object) -> list[mx.array]:
-        returned = find_arrays(output, self._holders)
-        return returned + self._state.arrays(self._passed(), self._fn) if self._state else returned
+    def _call(self) -> tuple[Any, list[mx.array], float]:
+        """Return the output, the arrays to evaluate, and the seconds. Finding the arrays is not timed."""
+        if not self._state.exists:
+            output, seconds = self._invoke()
+            return output, find_arrays(output), seconds
+        with new_arrays() as made:
+            output, seconds = self._invoke()
+        return output, made + self._state.watched(), seconds
 
-    def _evaluate(self, arrays: list[mx.array]) -> float:
+    def _ordered_call(self) -> tuple[Any, list[mx.array], float]:
+        with new_arrays() as made:
+            output, seconds = self._invoke()
+        return output, self._state.learn(find_arrays(output), self.reach().arrays(), made), seconds
+
+    def _evaluate(self, arrays: list[mx.array], output: object) -> float:
         if not arrays:
             return 0.0
         start = self._clock()
-        mx.eval(*arrays)
+        evaluate(arrays, output)
         return self._clock() - start
 
-    def _run_one(self) -> float:
-        output, seconds = self._call()
-        return seconds + self._evaluate(self._arrays(output))  # our search for arrays is not the code's time
+    def _read_rates(self, output: object) -> dict[str, float]:
+        seconds = {}
+        for name, read in self.rates.items():
+            rate: Any = read(output)
+            rate = rate.item() if isinstance(rate, mx.array) and rate.size == 1 else rate
+            if isinstance(rate, bool) or not isinstance(rate, Real) or not 0 < float(rate) < math.inf:
+                raise RateError(f"rates: {name!r} must give a number above 0, and gave {rate!r:.40}")
+            seconds[name] = 1 / float(rate)
+        return seconds
 
     def _wait_for_the_rest(self) -> float:
-        """The seconds until work has ended that the function queued itself and did not return.
+        """Return the seconds until work has ended that the function queued itself and did not return.
 
         Synchronizing costs something even when nothing is queued, on Metal a whole submission. A second,
         idle one tells how much, and that part is not the function's.
@@ -202,13 +226,23 @@ class Workload:
         waited, idle = ended - start, self._clock() - ended
         return waited - idle if waited > 2 * idle else 0.0
 
+    def _run_each(self, calls: int) -> float:
+        seconds, self.rate_seconds = 0.0, dict.fromkeys(self.rates, 0.0)
+        for _ in range(calls):
+            output, arrays, building = self._call()
+            seconds += building + self._evaluate(arrays, output)
+            for name, per_unit in self._read_rates(output).items():
+                self.rate_seconds[name] += per_unit / calls
+            del output, arrays  # or the next call would need room beside them
+        return seconds
+
     def _run_queued(self, calls: int) -> float:
         queue: deque[list[mx.array]] = deque()
         start = self._clock()
         for _ in range(calls):
             if len(queue) >= self.in_flight:
                 mx.eval(queue.popleft())
-            queue.append(self.lazy_call())
+            queue.append(self._call()[1])
             mx.async_eval(queue[-1])
         mx.eval(list(queue))
         return self._clock() - start

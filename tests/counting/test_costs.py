@@ -129,7 +129,8 @@ def test_dtypes_are_those_computed_in():
 def test_an_operation_with_no_rule_is_named():
     a = ones(8, 8)
     work = count_work(lambda: mx.linalg.svd(a @ a, stream=mx.cpu))
-    assert (work.complete, work.missing) == (False, ("the FLOPs of SVD, which has no cost rule",))
+    assert (work.complete, work.missing) == (False, ("SVD has no cost rule",))
+    assert work.unknown == {"flops"}
     assert work.flops == 1024
 
 

@@ -26,7 +26,7 @@ from mlx.utils import tree_flatten
 
 from pytest_mlx.counting import trace
 from pytest_mlx.counting.count import count_work, count_workload
-from pytest_mlx.counting.graph import list_operations
+from pytest_mlx.measure.graph import Listing
 from pytest_mlx.measure.workload import Workload
 
 MATMUL = 2 * 8**3
@@ -85,18 +85,18 @@ def test_large_pending_inputs_are_neither_counted_nor_evaluated():
     x, y = mx.ones((2**14, 2**14)), mx.ones((2**14, 2**14))
     work = count_work(mx.compile(lambda x, y: x + 3 * y), x, y)
     assert (work.operations, work.bytes) == (1, 3 * x.nbytes)
-    assert list_operations([x]).nodes
+    assert Listing([x]).kinds()
 
 
 def test_the_graph_is_left_as_it_was(a):
     state = []
     count_work(lambda: state.append(a @ a + a @ a))
-    assert [node.name for node in list_operations(state).nodes] == ["Matmul", "Matmul", "Add"]
+    assert [node.name for node in Listing(state).graph().nodes] == ["Matmul", "Matmul", "Add"]
 
 
 def test_mlx_is_left_as_it_was_even_after_an_error(a):
     def facts():
-        fused = [node.kind for node in list_operations([nn.silu(a)]).nodes]
+        fused = [node.kind for node in Listing([nn.silu(a)]).graph().nodes]
         return dict(vars(mx)), dict(vars(mx.array)), evaluate, fused, threading.stack_size()
 
     mx.eval(a)

@@ -5,9 +5,10 @@ import pytest
 from mlx import nn
 
 from pytest_mlx.counting.count import count_work
-from pytest_mlx.counting.graph import Graph, Node, export
 from pytest_mlx.counting.matching import match
+from pytest_mlx.counting.shapes import export
 from pytest_mlx.counting.stand_ins import exportable
+from pytest_mlx.measure.graph import Graph, Listing, Node
 
 MASKS = {"boolean": lambda: mx.tri(128, dtype=mx.bool_), "additive": lambda: mx.tri(128, dtype=mx.bfloat16)}
 
@@ -56,7 +57,7 @@ def test_a_kernel_and_its_vjp_get_their_shapes():
         _, gradients = mx.vjp(
             lambda *qkv: mx.fast.scaled_dot_product_attention(*qkv, scale=1), [q, k, v], [gradient]
         )
-    exported = export(gradients)
+    exported = export(Listing(gradients).graph(), gradients)
     # As MLX lists them on CUDA.
     forward = Node("ScaledDotProductAttention", ["q", "k", "v"], ["out", "sums"])
     backward = Node(

@@ -7,8 +7,10 @@ import mlx.core as mx
 import pytest
 from mlx import nn
 
-from pytest_mlx.measure import arrays
-from pytest_mlx.measure.arrays import drain, find_arrays, pending_operations
+from pytest_mlx.measure import generators
+from pytest_mlx.measure.generators import drain
+from pytest_mlx.measure.graph import pending_operations
+from pytest_mlx.measure.reach import find_arrays
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -93,7 +95,7 @@ def test_a_value_without_generators_is_returned_as_it_is():
 
 
 def test_an_endless_generator_is_refused(monkeypatch):
-    monkeypatch.setattr(arrays, "MAX_GENERATED_ITEMS", 100)
+    monkeypatch.setattr(generators, "MAX_GENERATED_ITEMS", 100)
     with pytest.raises(ValueError, match="over 100 items"):
         drain(itertools.count())
 
@@ -119,4 +121,4 @@ def test_each_node_of_a_tree_with_parent_links_is_read_once():
     root["children"] += [{"parent": root, "children": Children([mx.ones(1)])} for _ in range(50)]
     assert drain(root) is root
     assert len(find_arrays(root)) == 50
-    assert Children.reads == 2 * 51
+    assert Children.reads == 51

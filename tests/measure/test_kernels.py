@@ -5,11 +5,12 @@ import pytest
 
 from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.measure import device
-from pytest_mlx.measure.arrays import find_arrays, pending_operations
 from pytest_mlx.measure.bandwidth import DEFINITIONS, bandwidth_kernel, dispatch_kernel
 from pytest_mlx.measure.compute import MATMUL_DTYPES, matmul_kernel, quantized_kernel
 from pytest_mlx.measure.device import CannotMeasureError, Target, default_device_name, measuring_on
+from pytest_mlx.measure.graph import pending_operations
 from pytest_mlx.measure.kernel import WrongOutputError, measure_kernel
+from pytest_mlx.measure.reach import find_arrays
 
 MIB = 2**20
 BUILDERS = {

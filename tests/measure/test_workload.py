@@ -9,7 +9,8 @@ import mlx.core as mx
 import pytest
 from mlx import nn
 
-from pytest_mlx.measure.arrays import find_arrays, pending_operations
+from pytest_mlx.measure.graph import pending_operations
+from pytest_mlx.measure.reach import find_arrays
 from pytest_mlx.measure.workload import Workload
 
 
@@ -237,12 +238,12 @@ def test_only_the_arrays_that_a_call_changes_are_evaluated(returns_the_model, pi
     workload = Workload(step, [model, mx.ones(2)], pipelined=pipelined)
     workload.first_call()
     workload.time_round(2)
-    arrays = workload.lazy_call()
+    _, arrays = workload.lazy_call()
     assert len(arrays) == 2
     assert arrays[1] is model.layers[7].bias
 
 
-def test_state_that_first_changes_on_a_later_call_is_charged_and_then_followed(clock, monkeypatch):
+def test_state_that_first_changes_on_a_later_call_is_found_and_then_followed(clock, monkeypatch):
     evaluate, box, calls = mx.eval, Box(mx.ones(2)), itertools.count()
 
     def slow_eval(*arrays):
@@ -252,8 +253,10 @@ def test_state_that_first_changes_on_a_later_call_is_charged_and_then_followed(c
     monkeypatch.setattr(mx, "eval", slow_eval)
     workload = Workload(lambda: box.double() if next(calls) else None, clock=clock)
     workload.first_call()
-    assert workload.run(1) == 0
-    assert workload.watch_state() == workload.run(1) > 0
+    assert workload.time_round(1) == 0
+    assert workload.watch_state()
+    assert workload.run(1) > 0
+    assert not workload.watch_state()
 
 
 @pytest.mark.parametrize(("queued", "expected"), [(0, 2), (50, 52)])

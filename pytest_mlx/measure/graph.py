@@ -1,0 +1,150 @@
+"""Listing MLX's pending operations, without evaluating or changing them. The listing has no shapes."""
+
+import io
+import itertools
+import math
+import re
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+import mlx.core as mx
+
+T = TypeVar("T")
+COLLECTIVES = frozenset({"AllGather", "AllReduce", "Recv", "ReduceScatter", "Send"})
+_LABEL = re.compile(r'\[label ="(.*)", shape=rect')
+_INPUT = re.compile(r'\n"(\w+)" -> ')
+_OUTPUT = re.compile(r' -> "(\w+)"')
+# MLX lists a graph by recursion, and a chain of 80,000 operations overflows a usual stack.
+_STACK_BYTES = 512 * 2**20
+
+
+class UnreadableError(Exception):
+    """The graph, or its shapes, cannot be had. The message reads after "because"."""
+
+
+class Spec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: mx.Dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """An operation. Arrays are known by name."""
+
+    name: str
+    inputs: list[str]
+    outputs: list[str]
+    arguments: Sequence[Any] = ()
+
+    @property
+    def kind(self) -> str:
+        return kind_of(self.name)
+
+
+def kind_of(name: str) -> str:
+    """Return a name without its detail: "Scatter" of "Scatter Sum", and "Compiled" of any fused region."""
+    if name.startswith("Compiled"):
+        return "Compiled"
+    first, _, rest = name.partition(" ")
+    return rest if rest in COLLECTIVES else first  # "Sum AllReduce"
+
+
+@dataclass
+class Graph:
+    nodes: list[Node]  # each after those that make its inputs
+    roots: list[str]  # the arrays asked for
+    specs: dict[str, Spec] = field(default_factory=dict)  # in a listing, only the roots'
+    given: frozenset[str] = frozenset()  # the call's inputs, even if they are still pending
+    kept: frozenset[str] = frozenset()  # what the caller still holds, so that MLX cannot overwrite it
+
+    def __post_init__(self) -> None:
+        self.producers = {name: node for node in self.nodes for name in node.outputs}
+
+    def origin(self, name: str, through: frozenset[str]) -> str:
+        """The array that `name` comes from by way of these operations alone."""
+        while (node := self.producers.get(name)) and node.name in through and name not in self.given:
+            name = node.inputs[0]
+        return name
+
+    def is_computed(self, name: str) -> bool:
+        return name in self.producers and name not in self.given
+
+
+class Listing:
+    """The operations that `arrays` need, back to `given`, from MLX's DOT file."""
+
+    def __init__(self, arrays: Sequence[mx.array], given: Sequence[mx.array] = ()) -> None:
+        root, text = gathered([*arrays, *given]), io.StringIO()
+        try:
+            on_deep_stack(lambda: mx.export_to_dot(text, root))
+            # A compiled function's calls share their operations' ids, so only the order of the lines tells.
+            parts = _LABEL.split(text.getvalue())
+            names = _INPUT.findall(parts[-1])[1:]
+            if parts[-2] != "Depends" or len(names) != len(arrays) + len(given):
+                raise ValueError("the last operation is not the root")
+        except Exception as error:  # the API is experimental: a change to it must cost only the count
+            raise UnreadableError(f"mx.export_to_dot has changed ({error!r:.80})") from None
+        self._labels, self._edges = parts[1:-2:2], parts[2:-2:2]
+        self.roots, self._given = names[: len(arrays)], frozenset(names[len(arrays) :])
+        self._specs = [Spec(tuple(one.shape), one.dtype) for one in arrays]
+
+    def kinds(self) -> Counter[str]:
+        """Return how many operations there are of each kind. This is far quicker than graph()."""
+        labels = Counter([node.name for node in self.graph().nodes] if self._given else self._labels)
+        kinds = Counter[str]()
+        for label, count in labels.items():
+            kinds[kind_of(label)] += count
+        return kinds
+
+    def pending(self) -> list[bool]:
+        """Return whether each of the arrays has still to be computed."""
+        computed = set(_OUTPUT.findall("".join(self._edges)))
+        return [name in computed for name in self.roots]
+
+    def graph(self) -> Graph:
+        needed, nodes = set(self.roots) - self._given, []
+        for label, edges in zip(reversed(self._labels), reversed(self._edges), strict=True):
+            if not needed.isdisjoint(outputs := _OUTPUT.findall(edges)):
+                nodes.append(Node(label, _INPUT.findall(edges), outputs))
+                needed.update(name for name in nodes[-1].inputs if name not in self._given)
+        return Graph(nodes[::-1], self.roots, dict(zip(self.roots, self._specs, strict=True)), self._given)
+
+
+def pending_operations(arrays: list[mx.array]) -> int:
+    """Return how many operations these arrays still need; one each if MLX's graph cannot be read."""
+    try:
+        return Listing(arrays).kinds().total() if arrays else 0
+    except UnreadableError:
+        return len(arrays)
+
+
+def pending_arrays(arrays: list[mx.array]) -> list[mx.array]:
+    """Return those that are not computed yet; all of them if MLX's graph cannot be read."""
+    try:
+        return list(itertools.compress(arrays, Listing(arrays).pending())) if arrays else []
+    except UnreadableError:
+        return arrays
+
+
+def gathered(arrays: Iterable[mx.array]) -> mx.array:
+    """An array whose operation has these as its further inputs, which puts them in order in both listings."""
+    root: mx.array = mx.depends(mx.array(0), list(arrays))
+    return root
+
+
+def on_deep_stack(read: Callable[[], T]) -> T:
+    with ThreadPoolExecutor(1) as pool:
+        usual = threading.stack_size(_STACK_BYTES)
+        try:
+            reading = pool.submit(read)
+        finally:
+            threading.stack_size(usual)
+        return reading.result()
