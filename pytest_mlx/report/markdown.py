@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from pytest_mlx.machine.description import describe
-from pytest_mlx.report import findings, work_text
+from pytest_mlx.report import findings, work_table, work_text
 from pytest_mlx.report.formatting import percent, rate
 from pytest_mlx.report.markdown_text import code, code_cell, escape, prose
 from pytest_mlx.report.sweeps import split_sweeps
@@ -55,6 +55,9 @@ def _section(run: Run) -> Iterator[str]:
         yield from _table(code(sweep.title), sweep.parameters(), sweep.table())
     if estimated := work_text.describe_estimates(run):
         yield from (escape(estimated), "")
+    if counted := work_table.with_work_or_memory(run.results):
+        names = {"Benchmark": list(map(findings.label, counted))}
+        yield from (*_table("Work and memory", names, work_table.work_table(counted)), work_table.LEGEND, "")
     changes = [f"{code(one.id)}: {escape(text)}" for one, text in findings.work_changes(run)]
     yield from _list("Other changes in work", changes)
     yield from _results("Built-in suite", [one for one in run.results if one.kind is not None])

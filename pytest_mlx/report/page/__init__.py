@@ -6,12 +6,15 @@ from importlib.resources import files
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from pytest_mlx.report import findings, formatting, work_text
+from pytest_mlx.report import findings, formatting, work_table, work_text
 from pytest_mlx.report.page import charts
 from pytest_mlx.report.page.changes import changes_plot
 from pytest_mlx.report.page.machines import comparison, machines
+from pytest_mlx.report.page.work import cost_bars
 from pytest_mlx.report.sweeps import split_sweeps
 from pytest_mlx.results.records import Run
+
+_SCRIPTS = ("charts.js", "trend.js", "roofline.js", "scaling.js", "drawing.js", "page.js")
 
 
 def render_html(runs: Sequence[Run], warnings: Sequence[str] = ()) -> str:
@@ -23,7 +26,6 @@ def render_html(runs: Sequence[Run], warnings: Sequence[str] = ()) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["label"] = findings.label
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment.get_template("page.html").render(
         machines=fleet,
@@ -31,12 +33,15 @@ def render_html(runs: Sequence[Run], warnings: Sequence[str] = ()) -> str:
         warnings=warnings,
         data=[charts.chart_data(machine) for machine in fleet],
         changes_plot=changes_plot,
+        cost_bars=cost_bars,
+        plotted=charts.plotted,
+        work_table=work_table,
         findings=findings,
         formatting=formatting,
         work_text=work_text,
         split_sweeps=split_sweeps,
         style=_asset("page.css"),
-        scripts=[get_plotlyjs(), *map(_asset, ("charts.js", "work.js", "scaling.js", "page.js"))],
+        scripts=[get_plotlyjs(), *map(_asset, _SCRIPTS)],
     )
 
 

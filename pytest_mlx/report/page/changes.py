@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from pytest_mlx.report import findings, verdict_text
+from pytest_mlx.report import verdict_text
 from pytest_mlx.report.formatting import signed_percent
 from pytest_mlx.results.records import Run
 
@@ -16,12 +16,13 @@ _LEAST_RATIO = 1e-9
 class Row(NamedTuple):
     """Places are percentages of the axis."""
 
-    label: str
+    id: str
     verdict: str
     text: str
     estimate: float
     interval: tuple[float, float]
     tolerance: tuple[float, float]
+    runs_off: tuple[bool, bool]  # whether the interval leaves the axis at either end
 
 
 class Plot(NamedTuple):
@@ -42,12 +43,13 @@ def changes_plot(run: Run) -> Plot | None:
 
     rows = [
         Row(
-            findings.label(result),
+            result.id,
             result.verdict or "",
             verdict_text.describe_interval(change),
             place(change.estimate),
             (place(change.low), place(change.high)),
             (place(-change.tolerance), place(change.tolerance)),
+            (_log(change.low) < -reach, _log(change.high) > reach),
         )
         for result, change in sorted(changes, key=lambda pair: -pair[1].estimate)
     ]

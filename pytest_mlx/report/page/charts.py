@@ -6,7 +6,7 @@ from pytest_mlx.analysis.trends import Trend
 from pytest_mlx.analysis.work import estimates
 from pytest_mlx.report import findings, formatting
 from pytest_mlx.report.page.machines import Machine
-from pytest_mlx.report.page.work import cost_bars, cost_steps
+from pytest_mlx.report.page.work import work_series
 from pytest_mlx.report.step_text import describe_step
 from pytest_mlx.report.sweeps import Sweep, rate_in, split_sweeps
 from pytest_mlx.results.records import Result, Run
@@ -34,8 +34,7 @@ def chart_data(machine: Machine) -> dict[str, Any]:
             }
             for one in sorted(sweep, key=lambda one: one.array_bytes or 0)
         ],
-        "roofline": _roofline(results, best),
-        "costs": cost_bars(results, run),
+        "roofline": _roofline(results, best, machine.names),
         "scalings": [_scaling(one) for one in split_sweeps(run.results)[1]],
         "runs": [_stamp(one) for one in machine.runs],
         "trends": [_trend(trend, positions) for trend in machine.trends],
@@ -47,7 +46,7 @@ def _bar(result: Result) -> dict[str, Any]:
     return {"name": result.name or result.id, "gbs": result.bandwidth_gbs, "share": share}
 
 
-def _roofline(results: list[Result], best: Result | None) -> dict[str, Any]:
+def _roofline(results: list[Result], best: Result | None, names: dict[str, str]) -> dict[str, Any]:
     """A benchmark on another device is not under these roofs."""
     own = [
         one
@@ -61,18 +60,17 @@ def _roofline(results: list[Result], best: Result | None) -> dict[str, Any]:
             for one in results
             if one.kind == "matmul" and one.gflops
         ],
-        "points": list(filter(None, map(_point, own))),
+        "points": [point for result in own if (point := _point(result, names[result.id]))],
     }
 
 
-def _point(result: Result) -> dict[str, Any] | None:
+def _point(result: Result, name: str) -> dict[str, Any] | None:
     counted_bytes, counted_flops = estimates(result)
     moved, flops = result.bytes or counted_bytes, result.flops or counted_flops
     if not (moved and flops and result.seconds):
         return None
     return {
-        "id": result.id,
-        "name": findings.short_label(result),
+        "name": name,
         "intensity": flops / moved,
         "gflops": result.gflops or flops / result.seconds / 1e9,
         "bound": formatting.binding_limit(result),
@@ -80,27 +78,43 @@ def _point(result: Result) -> dict[str, Any] | None:
     }
 
 
+def plotted(sweep: Sweep) -> list[str]:
+    """Return what a sweep can plot: "time", and the unit of each rate, the most telling first."""
+    units = dict.fromkeys(rate.unit for result in sweep.results for rate in formatting.rates(result))
+    timed = ["time"] if any(map(formatting.time_per_call, sweep.results)) else []
+    best = sweep.rate_unit()
+    return timed + sorted(units, key=lambda unit: unit != best) if sweep.scaling() else []
+
+
 def _scaling(sweep: Sweep) -> dict[str, Any] | None:
-    shortest = min((one.seconds for one in sweep.results if one.seconds), default=None)
-    if shortest is None or (scaling := sweep.scaling()) is None:
+    figures, scaling = plotted(sweep), sweep.scaling()
+    if not figures or scaling is None:
         return None
-    unit, scale = formatting.time_unit(shortest)
-    rate_unit = sweep.rate_unit() or ""
+    time_unit, scale = formatting.time_unit(min(result.seconds for result in sweep.results if result.seconds))
+
+    def value(figure: str, result: Result) -> float | None:
+        if figure == "time":
+            return result.seconds / scale if result.seconds and not result.rate_of else None
+        return rate.value if (rate := rate_in(figure, result)) else None
+
+    def unit(figure: str) -> str:
+        if figure == "time":
+            return f"{time_unit.replace('u', 'µ')} per call"
+        estimated = any(rate.estimated for result in sweep.results if (rate := rate_in(figure, result)))
+        return f"{figure} (estimated)" if estimated else figure
+
     lines = []
     for line in scaling.lines:
         x, labels, results = zip(*line.points, strict=True)
-        rates = [rate.value if (rate := rate_in(rate_unit, one)) else None for one in results]
-        times = [one.seconds and one.seconds / scale for one in results]
-        lines.append({"name": line.name, "x": x, "labels": labels, "figures": {"time": times, "rate": rates}})
-    estimated = any(rate.estimated for one in sweep.results if (rate := rate_in(rate_unit, one)))
-    units = {"time": f"{unit.replace('u', 'µ')} per call", "rate": rate_unit + " (estimated)" * estimated}
-    return {"parameter": scaling.parameter, "units": units, "lines": lines}
+        values = [[value(figure, result) for result in results] for figure in figures]
+        lines.append({"name": line.name, "x": x, "labels": labels, "figures": values})
+    return {"parameter": scaling.parameter, "units": list(map(unit, figures)), "lines": lines}
 
 
 def _stamp(run: Run) -> dict[str, str | None]:
     return {
         "time": findings.moment(run),
-        "commit": run.commit and run.commit[:10],
+        "commit": run.commit and run.commit[:10] + ("*" if run.dirty else ""),
         "mlx": run.versions.get("MLX"),
     }
 
@@ -110,11 +124,11 @@ def _trend(trend: Trend, positions: dict[int, int]) -> dict[str, Any]:
     results = [point.result for point in trend.points]
     return {
         "id": trend.id,
-        "device": trend.device,
+        "rate": formatting.per_second(results[-1]) if results[-1].rate_of else None,
         "runs": [positions[id(point.run)] for point in trend.points],
         "seconds": [result.seconds and float(f"{result.seconds:.5g}") for result in results],
         "flags": {index: flag for index, result in enumerate(results) if (flag := _flag(result))},
-        "costs": cost_steps(trend.points),
+        "work": work_series(trend.points),
         "levels": [[level.start, level.stop, level.seconds, level.noise] for level in trend.levels],
         "steps": [[step.index, step.is_proven, describe_step(trend, step)] for step in trend.steps],
     }

@@ -2,13 +2,13 @@
 
 import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from pytest_mlx.analysis.trends import Trend, build_trends
 from pytest_mlx.machine.description import describe, short_name
 from pytest_mlx.machine.identity import virtual_macos
-from pytest_mlx.report import findings
+from pytest_mlx.report import findings, formatting
 from pytest_mlx.report.fleet import by_machine, device_of
 from pytest_mlx.results.listing import in_order
 from pytest_mlx.results.records import Past, Result, Run
@@ -44,6 +44,14 @@ class Machine:
             self.latest, results=tuple(one.result for one in self.standing.values()), judging=judging
         )
 
+    @functools.cached_property
+    def names(self) -> dict[str, str]:
+        """Each benchmark's name on the page, by id."""
+        return _names([trend.points[-1].result for trend in self.trends] + list(self.current.results))
+
+    def named(self, results: Sequence[Result]) -> list[str]:
+        return [self.names[result.id] for result in results]
+
     def ages(self, results: Sequence[Result]) -> dict[str, list[str]]:
         """A column that dates the results of earlier runs, if there are any."""
         runs = [self.standing[result.id].run for result in results]
@@ -61,14 +69,42 @@ def machines(runs: Sequence[Run]) -> list[Machine]:
     ]
 
 
-def comparison(fleet: list[Machine]) -> dict[str, list[Result | None]]:
-    """For each benchmark, its latest result on each machine."""
+def comparison(fleet: list[Machine]) -> dict[str, list[str]]:
+    """Return each benchmark's name, and its latest figure on each machine, all in one unit."""
     rows: dict[str, list[Result | None]] = {}
     for column, machine in enumerate(fleet):
         for result in filter(findings.is_credible, machine.current.results):
-            if result.kind != "sweep":
+            if result.kind != "sweep" and result.seconds:
                 rows.setdefault(result.id, [None] * len(fleet))[column] = result
-    return rows
+    names = _names(result for results in rows.values() for result in results if result)
+    return {names[result_id]: _in_one_unit(results) for result_id, results in rows.items()}
+
+
+def _in_one_unit(results: list[Result | None]) -> list[str]:
+    """Return the first rate that all declare, or else the times."""
+    rates = [{rate.unit: rate for rate in formatting.declared_rates(result)} for result in results if result]
+    if shared := [unit for unit in rates[0] if all(unit in own for own in rates)]:
+        cells = [f"{own[shared[0]].number()} {shared[0]}" for own in rates]
+    else:
+        times = [result.seconds or 0 for result in results if result]
+        unit, scale = formatting.time_unit(min(times))
+        cells = [f"{formatting.significant(seconds / scale)} {unit}" for seconds in times]
+    return [cells.pop(0) if result else "" for result in results]
+
+
+def _names(results: Iterable[Result]) -> dict[str, str]:
+    """Name each by id, like "test_add[256, float32]". It keeps its file, or its id, only if it needs to."""
+    forms = {}
+    for result in results:
+        whole = findings.label(result)
+        if result.test and result.parameters:
+            whole = formatting.one_line(f"{result.test}[{', '.join(result.parameters.values())}]")
+        forms[result.id] = [whole.split("::", 1)[-1] if not result.kind else whole, whole]
+    uses = Counter(form for own in forms.values() for form in set(own))
+    return {
+        result_id: next((form for form in own if uses[form] == 1), formatting.one_line(result_id))
+        for result_id, own in forms.items()
+    }
 
 
 def _is_built_in(trend: Trend) -> bool:

@@ -7,6 +7,7 @@ const MAX_TICKS = 12;
 
 const spansDecades = (values) => Math.min(...values) > 0 && largest(values) / Math.min(...values) >= 8;
 
+// `figure` is an index into `units`, and into each line's `figures`.
 function scalingChart({ parameter, units, lines }, figure) {
   const data = lines.map((line, index) => ({
     name: plain(short(line.name, 40)),
@@ -20,7 +21,7 @@ function scalingChart({ parameter, units, lines }, figure) {
     cliponaxis: false,
     hoverinfo: "text",
     hovertext: line.figures[figure].map((value, at) =>
-      [line.name, `${parameter} ${line.labels[at]}`, value && `${number(value)} ${units[figure]}`].filter(Boolean).map(plain).join("<br>"),
+      value && [line.name, `${parameter} ${line.labels[at]}`, `${number(value)} ${units[figure]}`].filter(Boolean).map(plain).join("<br>"),
     ),
   }));
   const ticks = new Map(lines.flatMap((line) => line.x.map((x, at) => [x, plain(line.labels[at])])));
@@ -31,7 +32,7 @@ function scalingChart({ parameter, units, lines }, figure) {
     layout: {
       showlegend: lines.length > 1,
       xaxis: axis(plain(parameter), { type: spansDecades(x) ? "log" : "linear", ...labelled }),
-      yaxis: spansDecades(y) ? logAxis(units[figure], y) : axis(units[figure], { rangemode: "tozero" }),
+      yaxis: spansDecades(y) ? logAxis(plain(units[figure]), y) : axis(plain(units[figure]), { rangemode: "tozero" }),
     },
   };
 }

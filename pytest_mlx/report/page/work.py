@@ -1,33 +1,61 @@
-"""The figures that work.js draws: where each benchmark's estimated cost lies, and that cost over time."""
+"""Counted work on the page: where each benchmark's estimated cost lies, and that cost over time."""
 
+from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 from pytest_mlx.analysis.work import cost_shares, is_steady, weights_for
-from pytest_mlx.report.findings import short_label
-from pytest_mlx.report.work_text import describe_work
+from pytest_mlx.report.work_text import describe_caveat
 from pytest_mlx.results.records import Past, Result, Run
 
 _NAMED_PARTS = 4
+_COLORS = 8  # in page.css
 
 
-def cost_bars(results: Sequence[Result], run: Run) -> list[dict[str, Any]]:
-    """A bar for each of the user's benchmarks whose count is complete."""
+class Part(NamedTuple):
+    name: str
+    share: float
+    color: int | None  # None for the rest
+
+
+class CostBar(NamedTuple):
+    result: Result
+    parts: list[Part]
+    unknown: str | None  # why it has no parts
+
+
+def cost_bars(run: Run) -> list[CostBar]:
+    """Return a bar for each of the user's counted benchmarks. An operation has one color in all."""
+    counted = [(result, result.work) for result in run.results if result.kind is None and result.work]
+    shares = [
+        list(cost_shares(work, weights_for(result.device, run)).items()) if work.complete else []
+        for result, work in counted
+    ]
+    uses = Counter(name for own in shares for name, _ in own[:_NAMED_PARTS])
+    colors = {name: rank % _COLORS for rank, (name, _) in enumerate(uses.most_common())}
     bars = []
-    for result in results:
-        if result.kind is None and result.work and result.work.complete and result.work.operations:
-            shares = list(cost_shares(result.work, weights_for(result.device, run)).items())
-            parts = {name or "waiting": round(share, 4) for name, share in shares[:_NAMED_PARTS]}
-            parts["other"] = round(sum(share for _, share in shares[_NAMED_PARTS:]), 4)
-            total = describe_work(result.work)
-            bars.append({"id": result.id, "name": short_label(result), "total": total, "parts": parts})
+    for (result, work), own in zip(counted, shares, strict=True):
+        parts = [Part(name or "waiting", share, colors[name]) for name, share in own[:_NAMED_PARTS]]
+        if rest := sum(share for _, share in own[_NAMED_PARTS:]):
+            parts.append(Part("other", rest, None))
+        bars.append(CostBar(result, parts, None if own else describe_caveat(work)))
     return bars
 
 
-def cost_steps(points: Sequence[Past]) -> list[tuple[int, float | None]]:
-    """Where in a trend the estimated cost changes, and to what. It seldom does, so this is short."""
-    costs = [
-        weights_for(one.device, run).of_work(one.work) if one.work and is_steady(one.work) else None
-        for one, run in points
+def work_series(points: Sequence[Past]) -> tuple[str, list[tuple[int, float | None]]]:
+    """Return what is plotted, and where it changes to what. It seldom does, so the list is short."""
+    figures: list[float | None] = [
+        weights_for(result.device, run).of_work(result.work)
+        if result.work and is_steady(result.work)
+        else None
+        for result, run in points
     ]
-    return [(index, cost) for index, cost in enumerate(costs) if not index or cost != costs[index - 1]]
+    name = "estimated cost"
+    if figures[-1] is None:  # the operations are known even where their shapes are not
+        works = [result.work for result, _ in points]
+        operations: list[float | None] = [
+            work.operations if work and work.repeatable and work.knows("operations") else None
+            for work in works
+        ]
+        name, figures = ("operations", operations) if operations[-1] else (name, figures)
+    return name, [(at, figure) for at, figure in enumerate(figures) if not at or figure != figures[at - 1]]
