@@ -49,11 +49,11 @@ def _section(run: Run) -> Iterator[str]:
     elif best := findings.best_bandwidth(run):
         share = "" if best.efficiency is None else f", {percent(best.efficiency)} of peak"
         yield from (f"Best bandwidth: **{rate(best)}**{share}.", "")
-    alone, sweeps = split_sweeps(run.results)
+    alone, sweeps = split_sweeps([result for result in run.results if result.seconds])
     yield from _results("Your benchmarks", alone)
     for sweep in sweeps:
         yield from _table(code(sweep.title), sweep.parameters(), sweep.table())
-    if estimated := work_text.describe_estimates(run):
+    if (alone or sweeps) and (estimated := work_text.describe_estimates(run)):
         yield from (escape(estimated), "")
     if counted := work_table.with_work_or_memory(run.results):
         names = {"Benchmark": list(map(findings.label, counted))}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from pytest_mlx.report import findings
 from pytest_mlx.report.formatting import size
 from pytest_mlx.report.work_text import flops
 from pytest_mlx.results.records import Result
@@ -14,7 +15,11 @@ LEGEND = (
 
 
 def with_work_or_memory(results: Sequence[Result]) -> list[Result]:
-    return [result for result in results if result.kind is None and any(_cells(result).values())]
+    return [
+        result
+        for result in results
+        if result.kind is None and (result.seconds is None or any(_cells(result).values()))
+    ]
 
 
 def work_table(results: Sequence[Result]) -> dict[str, list[str]]:
@@ -42,4 +47,5 @@ def _cells(result: Result) -> dict[str, str]:
         "FLOPs": count("flops", "flops", flops),
         "Bytes moved": count("bytes", "bytes", size),
         **{heading: "" if held is None else size(held) for heading, held in memory.items()},
+        "Verdict": "" if result.seconds else findings.table([result]).get("Verdict", [""])[0],
     }

@@ -1,12 +1,18 @@
-"""Made-up runs. Their figures are no measurement of any machine."""
+"""A browser, and made-up runs whose figures are no measurement of any machine."""
 
+import os
+import shutil
 from dataclasses import replace
 
 import pytest
+from playwright.sync_api import Error, sync_playwright
 
+from pytest_mlx.counting.work import OperationWork, Work
 from pytest_mlx.hardware import HardwareInfo
-from pytest_mlx.results.records import Change, Result, Run
+from pytest_mlx.report.page import render_html
+from pytest_mlx.results.records import Against, Change, Result, Run
 
+FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 AWKWARD_NAMES = (
     "</script><script>window.injected = 1</script>",
     '<img src=x onerror="window.injected = 1">',
@@ -95,3 +101,65 @@ def sweep_run(run):
         for size in (4096, 256)
     )
     return replace(run, results=results)
+
+
+@pytest.fixture
+def crowded_runs(run):
+    """Three runs of 26 counted benchmarks whose names begin alike, and one run each on three other machines."""
+
+    def attention(length, index, dtype):
+        matmul = OperationWork(1, length * 10**9, 10**8)
+        return Result(
+            f"test_ops.py::test_scaled_dot_product_attention[{length}-dtype{index}]",
+            length * 0.001 / (1 + index),
+            "gpu",
+            test="test_ops.py::test_scaled_dot_product_attention",
+            parameters={"length": str(length), "dtype": dtype},
+            work=Work(1, matmul.flops, matmul.bytes, by_operation={"Matmul": matmul}, repeatable=True),
+        )
+
+    results = [attention(n, *dtype) for dtype in enumerate(["float32", "float16"]) for n in range(1, 14)]
+    wide = Change(0.1, 0.06, 3.0, 0.05, 0.001, 4)
+    paired = replace(results[0], verdict="slower", change=wide, against=Against("base"))
+    runs = [
+        replace(run, time=f"2026-03-0{day}T12:00:00+00:00", results=(*run.results[:5], first, *results[1:]))
+        for day, first in enumerate([results[0], results[0], paired], 1)
+    ]
+    hardware = [replace(run.hardware, chip_name=chip, virtual=True) for chip in ("M1", "M2 Pro", "M4 Max")]
+    return [*runs, *(replace(runs[0], hardware=other) for other in hardware)]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        program = shutil.which("chromium") or shutil.which("google-chrome")
+        try:
+            chromium = playwright.chromium.launch(executable_path=program, args=FLAGS)
+        except Error:
+            if program or os.environ.get("CI"):
+                raise
+            pytest.skip("needs Chromium: run .ci/install-tools")
+        yield chromium
+        chromium.close()
+
+
+@pytest.fixture
+def open_page(browser, tmp_path):
+    """Any script error, and any request but for the file itself, fails the test."""
+    faults = []
+    path = tmp_path / "report.html"
+
+    def open_with(runs, **settings):
+        path.write_text(render_html(runs), encoding="utf-8")
+        page = browser.new_page(offline=True, **settings)
+        page.on("pageerror", faults.append)
+        page.on("console", lambda message: message.type == "error" and faults.append(message.text))
+        page.on("request", lambda request: request.url == path.as_uri() or faults.append(request.url))
+        page.goto(path.as_uri())
+        page.evaluate("new Promise((done) => requestAnimationFrame(() => setTimeout(done)))")  # drawn
+        return page
+
+    yield open_with
+    for context in browser.contexts:
+        context.close()
+    assert faults == []

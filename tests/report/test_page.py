@@ -1,58 +1,18 @@
 """The HTML report, opened offline in headless Chromium."""
 
-import os
 import random
-import shutil
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from playwright.sync_api import Error, sync_playwright
 
 from pytest_mlx.counting.work import OperationWork, Work
 from pytest_mlx.report.formatting import one_line
-from pytest_mlx.report.page import render_html
 from pytest_mlx.results.records import Result
 from pytest_mlx.results.result_file import dump_run
 from pytest_mlx.results.sources import load_for_trends
 
-FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 SHOWN = "section.machine:not([hidden])"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        program = shutil.which("chromium") or shutil.which("google-chrome")
-        try:
-            chromium = playwright.chromium.launch(executable_path=program, args=FLAGS)
-        except Error:
-            if program or os.environ.get("CI"):
-                raise
-            pytest.skip("needs Chromium: run .ci/install-tools")
-        yield chromium
-        chromium.close()
-
-
-@pytest.fixture
-def open_page(browser, tmp_path):
-    """Any script error, and any request but for the file itself, fails the test."""
-    faults = []
-    path = tmp_path / "report.html"
-
-    def open_with(runs, **settings):
-        path.write_text(render_html(runs), encoding="utf-8")
-        page = browser.new_page(offline=True, **settings)
-        page.on("pageerror", faults.append)
-        page.on("console", lambda message: message.type == "error" and faults.append(message.text))
-        page.on("request", lambda request: request.url == path.as_uri() or faults.append(request.url))
-        page.goto(path.as_uri())
-        return page
-
-    yield open_with
-    for context in browser.contexts:
-        context.close()
-    assert faults == []
 
 
 def traces(page, chart, within=SHOWN):
@@ -88,7 +48,7 @@ def test_the_charts_hold_the_runs_figures(open_page, run):
     assert (sweep["x"], sweep["y"]) == ([2**20, 2**26], [90, 340])
     roofline = traces(page, "roofline")
     assert (roofline["yours"]["x"], roofline["yours"]["y"]) == ([10], [333])
-    assert roofline["yours"]["text"] == ["slowed"]
+    assert roofline["yours"]["text"] == ["test_slowed"]
     ridge = (roofline["memory"]["x"][-1], roofline["memory"]["y"][-1])
     assert (
         ridge
@@ -105,7 +65,7 @@ def test_a_sweep_has_a_plot_of_time_or_rate(open_page, sweep_run):
     lines = traces(page, "scaling")
     assert (lines["float32"]["x"], lines["float32"]["y"]) == ([256, 4096], pytest.approx([256, 4096]))
     assert "16.0x" in page.inner_text(".sweep table")
-    page.select_option(".sweep select", "rate")
+    page.select_option(".sweep select", "GB/s")
     page.locator('[data-chart="scaling"] .ytitle', has_text="GB/s").wait_for()
     assert traces(page, "scaling")["float16"]["y"] == [2, 2]
 
@@ -144,12 +104,60 @@ def test_counted_work_is_on_the_roofline_and_has_a_trend(open_page, run, tmp_pat
     page = open_page(load_for_trends([tmp_path], pytest.fail))
     point = traces(page, "roofline")["yours"]
     assert (point["x"], point["y"], point["marker"]["symbol"]) == ([200], [2000], ["circle-open"])
-    shares = {name: trace["x"][0] for name, trace in traces(page, "costs").items()}
-    assert list(shares)[:2] == ["Matmul", "&lt;b&gt;"]
-    assert sum(shares.values()) == pytest.approx(1, abs=0.001)
-    cost = traces(page, "work")["cost"]
+    assert page.locator(".costs li p span").all_inner_texts()[:2] == ["Matmul 90%", "<b> 10%"]
+    cost = traces(page, "work")["estimated cost"]
     assert (cost["x"], cost["y"]) == ([1, 2, 3, 4], pytest.approx([1, 1, 1.8, 1.8], rel=0.01))
     assert "~2.00 TFLOP/s" in page.inner_text(".results")
+
+
+def test_the_trend_blames_the_commit_that_added_the_work(open_page, run):
+    runs = history(run, 8)
+    for number, seconds in enumerate([1, 1.02, 0.99, 1, 1.01, 1.84, 1.86, 2.1]):
+        matmul = OperationWork(count := 1 + number // 7, count * 10**12, 0)
+        work = Work(count, matmul.flops, by_operation={"Matmul": matmul}, repeatable=True)
+        runs[number] = replace(runs[number], results=(Result("test_it", seconds, "gpu", work=work),))
+    real, noise = open_page(runs).locator(".steps li").all_inner_texts()
+    assert all(words in real for words in ("more work", "..c000007", "1 more Matmul"))
+    assert all(words in noise for words in ("times only", "..c000005", "the work is the same"))
+
+
+def test_a_generation_shows_its_rates_its_memory_and_what_is_unknown(open_page, run):
+    work = Work(900, waits=9, complete=False, missing=("why",), repeatable=True, unknown={"flops", "bytes"})
+    memory = {"input_memory_bytes": 2**30, "retained_memory_bytes": 0, "cache_memory_bytes": 2**20}
+    call = Result(
+        "t.py::test_generate", 0.5, work=work, items=4, unit="images", items_per_second=8.0, **memory
+    )
+    rate = Result(f"{call.id}::decode", 0.02, rate_of=call.id, unit="tokens", items_per_second=50.0)
+    page = open_page([replace(run, results=(call, rate))])
+    assert [row.split() for row in page.locator(".results tbody tr").all_inner_texts()] == [
+        ["test_generate", "500.0", "ms", "8.00", "images/s"],
+        ["test_generate::decode", "50.0", "tokens/s"],
+        ["test_generate", "900", "9", "unknown", "unknown", "1", "GiB", "0", "B", "1", "MiB"],
+    ]
+    assert "unknown" in page.inner_text(".costs li")
+    assert traces(page, "work")["operations"]["y"] == [900]
+    page.select_option(".benchmark", index=1)
+    page.locator('[data-chart="trend"] .ytitle', has_text="tokens/s").wait_for()
+    assert traces(page, "trend")["runs"]["y"] == [50]
+
+
+def test_runs_that_were_only_counted_show_work_and_no_time(open_page, crowded_runs):
+    runs = [
+        replace(run, results=tuple(replace(result, seconds=None) for result in run.results[6:]))
+        for run in crowded_runs[:3]
+    ]
+    page = open_page(runs)
+    assert traces(page, "work")["estimated cost"]["y"] == [1, 1]
+    assert page.locator("figure:visible h3").all_inner_texts() == ["Counted work", "Where the cost lies"]
+    assert page.locator(".results tbody tr").count() == 25
+
+
+def test_a_row_of_the_machines_table_has_one_unit(open_page, run, other_machine):
+    both = replace(run.results[-1], gflops=2000.0, bound="compute")
+    others = (replace(both, gflops=20.0, bound="memory"), replace(run.results[-2], seconds=2.0))
+    page = open_page([replace(run, results=(both, run.results[-2])), replace(other_machine, results=others)])
+    cells = page.locator("#fleet td").all_inner_texts()
+    assert cells == ["2,000 GFLOP/s", "20.0 GFLOP/s", "2.00 ms", "2,000 ms"]
 
 
 def test_machines_side_by_side(open_page, run, other_machine):
@@ -168,10 +176,10 @@ def test_names_stay_text(open_page, awkward_run):
     named = replace(awkward_run.results[2], kind="bandwidth", name="<b>bold</b>", id="kernel")
     page = open_page([replace(awkward_run, results=(*awkward_run.results, named))])
     for index, result in enumerate(awkward_run.results):
-        button = page.locator(".results button").nth(index)
-        assert button.text_content() == one_line(result.id)
+        button, name = page.locator(".results button").nth(index), one_line(result.id).split("::", 1)[-1]
+        assert button.text_content() == name
         button.dispatch_event("click")
-        assert page.locator(".benchmark option:checked").text_content() == one_line(result.id)
+        assert page.locator(".benchmark option:checked").text_content() == name
     assert page.locator('[data-chart="kernels"] .ytick').text_content() == "<b>bold</b>"
     roofline = page.locator('[data-chart="roofline"]')
     roofline.evaluate("chart => Plotly.Fx.hover(chart, [{curveNumber: 1, pointNumber: 2}])")

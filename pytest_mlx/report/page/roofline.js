@@ -15,6 +15,7 @@ function freeSides(labels, places, { width, height }) {
   const apart = ([l, t, w, h], [L, T, W, H]) => l + w <= L || L + W <= l || t + h <= T || T + H <= t;
   const inside = ([l, t, w, h]) => l >= 0 && l + w <= width && t >= 0 && t + h <= height;
   return labels.map((label, index) => {
+    if (!label) return "top center";
     const [[x, y], length] = [places[index], textWidth(label) + 2];
     const sides = {
       "middle right": [x + 7, y - 7, length, 14],
@@ -28,24 +29,26 @@ function freeSides(labels, places, { width, height }) {
   });
 }
 
-// The names, if all fit. Else points that lie together share a number, which a key under the chart explains.
+// The names, if all fit. Else numbers, which a key explains; points that lie too close for their own share one.
 function labelPoints(names, places, area) {
   const sides = freeSides(names, places, area);
   if (sides.every(Boolean)) return { labels: names, sides, key: [] };
-  const groups = [];
-  places.forEach(([x, y], index) => {
-    const near = groups.find(([first]) => Math.hypot(places[first][0] - x, places[first][1] - y) < 18);
-    near ? near.push(index) : groups.push([index]);
-  });
-  groups.sort(([a], [b]) => places[a][0] - places[b][0]);
-  const numbers = groups.map((_, at) => `${at + 1}`);
-  const free = freeSides(numbers, groups.map(([first]) => places[first]), area);
-  const group = (index) => groups.findIndex(([first]) => first === index);
-  return {
-    labels: names.map((_, index) => numbers[group(index)] ?? ""),
-    sides: names.map((_, index) => free[group(index)] ?? "top center"),
-    key: groups.map((members) => members.map((index) => names[index]).join("; ")),
-  };
+  const fromLeft = [...places.keys()].sort((a, b) => places[a][0] - places[b][0]);
+  for (let reach = 4; ; reach *= 1.5) {
+    const groups = [];
+    for (const index of fromLeft) {
+      const [x, y] = places[index];
+      const near = groups.find(([first]) => Math.hypot(places[first][0] - x, places[first][1] - y) < reach);
+      near ? near.push(index) : groups.push([index]);
+    }
+    const labels = names.map(() => "");
+    groups.forEach(([first], at) => (labels[first] = `${at + 1}`));
+    const free = freeSides(labels, places, area);
+    if (free.every(Boolean) || groups.length === 1) {
+      const key = groups.map((members) => members.map((index) => names[index]).join("; "));
+      return { labels, sides: free.map((side) => side ?? "top center"), key };
+    }
+  }
 }
 
 function rooflineChart({ roofline: { gbs, roofs, points } }) {
