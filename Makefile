@@ -26,7 +26,7 @@ test-lowest: | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(VENV)/lowest
 	$(BIN)/uv pip install --quiet --system-certs --python $(VENV)/lowest --editable ".[$(BACKEND),dev]" $(LOWEST)
 	$(VENV)/lowest/bin/pytest --ignore=tests/runtime --ignore=tests/serving --ignore=tests/vision \
-		--ignore=tests/workflows/test_lint.py --ignore=tests/report/test_page.py $(ARGS)
+		--ignore=tests/workflows/test_lint.py --ignore-glob='tests/report/test_page*' $(ARGS)
 
 # Fails if any of them was skipped, as they all are without vLLM.
 test-serving: $(VENV)/.dev-$(BACKEND)
