@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from pytest_mlx.counting.work import FIGURES
 from pytest_mlx.machine.description import describe
-from pytest_mlx.report import findings, formatting, verdict_text
+from pytest_mlx.report import findings, formatting, line_text, verdict_text
 from pytest_mlx.report.markdown_text import code, code_cell, escape, prose
-from pytest_mlx.results.records import Result, Run
+from pytest_mlx.results.records import Cause, Result, Run
 
 MAX_CHARACTERS = 65_000  # GitHub takes 65,536, and the action adds a marker
 _MAX_TEXT = 500  # of one name or cause, so that none crowds out the others
@@ -96,8 +97,12 @@ def _section(run: Run, results: list[Result]) -> Iterator[str]:
 
 
 def _is_news(result: Result) -> bool:
-    verdicts = {result.verdict, result.work_verdict, result.memory_verdict}
+    verdicts = {_verdict(result), result.work_verdict, result.memory_verdict}
     return result.outcome == "failed" or not verdicts <= {"same", None}
+
+
+def _verdict(result: Result) -> str | None:
+    return result.verdict if result.seconds else findings.untimed_verdict(result) or None
 
 
 def _rank(result: Result) -> tuple[bool, bool, bool, float]:
@@ -121,7 +126,7 @@ def _cells(result: Result) -> dict[str, str]:
     change = result.change
     outcome = None if result.outcome == "passed" else result.outcome
     cells = {
-        "Verdict": ", ".join(filter(None, (result.verdict, outcome))),
+        "Verdict": ", ".join(filter(None, (_verdict(result), outcome))),
         "Base": formatting.time_or_rate(result, change.baseline_seconds if change else None),
         "Now": formatting.time_or_rate(result, (change and change.seconds) or result.seconds),
         "Time change (interval)": verdict_text.describe_interval(change) if change else "",
@@ -135,21 +140,33 @@ def _cells(result: Result) -> dict[str, str]:
 
 
 def _work(result: Result) -> str:
-    if result.work_verdict in ("more", "less"):
-        return f"{result.work_verdict}, {formatting.signed_percent(result.work_change or 0)}"
-    return result.work_verdict or ("unknown" if result.work else "")
+    if not result.work_verdict:
+        return "unknown" if result.work else ""
+    changed = result.work_verdict in ("more", "less")
+    amount = f", {formatting.signed_percent(result.work_change or 0)}" if changed else ""
+    partly = " (partly counted)" if 0 < len(result.work_compared) < len(FIGURES) else ""
+    return result.work_verdict + amount + partly
 
 
 def _memory(result: Result) -> str:
-    peak = None if result.peak_memory_bytes is None else f"peak {formatting.size(result.peak_memory_bytes)}"
-    return ", ".join(filter(None, (result.memory_verdict, peak)))
+    judged = {name: held for name, held in formatting.memory_figures(result).items() if name != "cache"}
+    figures = ", ".join(f"{name} {formatting.size(held)}" for name, held in judged.items() if held)
+    return ": ".join(filter(None, (result.memory_verdict, figures)))
 
 
 def _cause(result: Result) -> str:
-    reasons = [result.reason, result.work_reason, result.memory_reason]
+    """Return the lines responsible, and then the reasons for the verdicts."""
+    reasons = [result.reason, result.work_reason, findings.memory_change(result)]
     if result.failure and not findings.is_regression(result):
         reasons.append(result.failure)
-    return "<br>".join(prose(_clip(reason)) for reason in reasons if reason)
+    lines = map(_line, result.causes[:_MAX_NOTES])
+    return "<br>".join([*lines, *(prose(_clip(reason)) for reason in reasons if reason)])
+
+
+def _line(cause: Cause) -> str:
+    place = f"**{escape(_clip(line_text.describe_cause(cause)).strip())}**"
+    detail = cause.detail and f"({escape(_clip(cause.detail))})"
+    return " ".join(filter(None, (place, cause.source and code(_clip(cause.source)), detail)))
 
 
 def _name(result: Result) -> str:

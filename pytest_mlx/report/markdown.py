@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from pytest_mlx.machine.description import describe
-from pytest_mlx.report import findings, work_table, work_text
+from pytest_mlx.report import findings, work_text
 from pytest_mlx.report.formatting import percent, rate
 from pytest_mlx.report.markdown_text import code, code_cell, escape, prose
 from pytest_mlx.report.sweeps import split_sweeps
@@ -49,15 +49,12 @@ def _section(run: Run) -> Iterator[str]:
     elif best := findings.best_bandwidth(run):
         share = "" if best.efficiency is None else f", {percent(best.efficiency)} of peak"
         yield from (f"Best bandwidth: **{rate(best)}**{share}.", "")
-    alone, sweeps = split_sweeps([result for result in run.results if result.seconds])
+    alone, sweeps = split_sweeps(run.results)
     yield from _results("Your benchmarks", alone)
     for sweep in sweeps:
         yield from _table(code(sweep.title), sweep.parameters(), sweep.table())
-    if (alone or sweeps) and (estimated := work_text.describe_estimates(run)):
+    if estimated := work_text.describe_estimates(run):
         yield from (escape(estimated), "")
-    if counted := work_table.with_work_or_memory(run.results):
-        names = {"Benchmark": list(map(findings.label, counted))}
-        yield from (*_table("Work and memory", names, work_table.work_table(counted)), work_table.LEGEND, "")
     changes = [f"{code(one.id)}: {escape(text)}" for one, text in findings.work_changes(run)]
     yield from _list("Other changes in work", changes)
     yield from _results("Built-in suite", [one for one in run.results if one.kind is not None])

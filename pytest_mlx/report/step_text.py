@@ -1,14 +1,15 @@
 """A step of a trend in words: what changed, at which commit, and why."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from pytest_mlx.analysis.differences import condition_differences, version_differences
 from pytest_mlx.analysis.trends import Step, Trend
 from pytest_mlx.analysis.work import is_steady
 from pytest_mlx.report.formatting import one_line, signed_percent
+from pytest_mlx.report.line_text import describe_cause, work_causes
 from pytest_mlx.report.verdict_text import describe_difference
 from pytest_mlx.report.work_text import describe_reason
-from pytest_mlx.results.records import Past
+from pytest_mlx.results.records import Cause, Past
 
 
 def describe_step(trend: Trend, step: Step) -> str:
@@ -43,14 +44,18 @@ def _commits(step: Step, point: Past) -> str:
     return f"uncommitted changes to {until}" if edited else f"commit {until}" + (" again" if since else "")
 
 
+def _first_line(causes: Sequence[Cause]) -> list[str]:
+    return [describe_cause(cause) + (f": {cause.source}" if cause.source else "") for cause in causes[:1]]
+
+
 def _causes(step: Step, previous: Past | None, point: Past) -> Iterator[str]:
     result, run = point
     if step.restart:
         yield "the workload changed"
     elif step.counts:
-        yield from filter(None, [describe_reason(step.counts)])
+        yield from filter(None, [*_first_line(work_causes(step.counts)), describe_reason(step.counts)])
     elif step.is_proven:
-        yield from filter(None, [result.work_reason])
+        yield from filter(None, [*_first_line(result.causes), result.work_reason])
     elif previous and result.work and is_steady(result.work) and result.work == previous.result.work:
         yield "the work is the same"
     if step.memory and result.memory_reason:

@@ -105,7 +105,7 @@ def sweep_run(run):
 
 @pytest.fixture
 def crowded_runs(run):
-    """Three runs of 26 counted benchmarks whose names begin alike, and one run each on three other machines."""
+    """Three runs of 26 counted benchmarks whose names begin alike, and a run on three other machines."""
 
     def attention(length, index, dtype):
         matmul = OperationWork(1, length * 10**9, 10**8)

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from pytest_mlx.counting.work import OperationWork, Work
+from pytest_mlx.counting.work import LineWork, OperationWork, Work
 from pytest_mlx.report.formatting import one_line
 from pytest_mlx.results.records import Result
 from pytest_mlx.results.result_file import dump_run
@@ -114,10 +114,11 @@ def test_the_trend_blames_the_commit_that_added_the_work(open_page, run):
     runs = history(run, 8)
     for number, seconds in enumerate([1, 1.02, 0.99, 1, 1.01, 1.84, 1.86, 2.1]):
         matmul = OperationWork(count := 1 + number // 7, count * 10**12, 0)
-        work = Work(count, matmul.flops, by_operation={"Matmul": matmul}, repeatable=True)
+        lines = {"model.py:7": LineWork("step", "x = x @ x", count, matmul.flops, kinds={"Matmul": count})}
+        work = Work(count, matmul.flops, by_operation={"Matmul": matmul}, repeatable=True, by_line=lines)
         runs[number] = replace(runs[number], results=(Result("test_it", seconds, "gpu", work=work),))
     real, noise = open_page(runs).locator(".steps li").all_inner_texts()
-    assert all(words in real for words in ("more work", "..c000007", "1 more Matmul"))
+    assert all(words in real for words in ("more work", "..c000007", "model.py:7", "1 more Matmul"))
     assert all(words in noise for words in ("times only", "..c000005", "the work is the same"))
 
 
@@ -129,12 +130,11 @@ def test_a_generation_shows_its_rates_its_memory_and_what_is_unknown(open_page, 
     )
     rate = Result(f"{call.id}::decode", 0.02, rate_of=call.id, unit="tokens", items_per_second=50.0)
     page = open_page([replace(run, results=(call, rate))])
-    assert [row.split() for row in page.locator(".results tbody tr").all_inner_texts()] == [
-        ["test_generate", "500.0", "ms", "8.00", "images/s"],
-        ["test_generate::decode", "50.0", "tokens/s"],
-        ["test_generate", "900", "9", "unknown", "unknown", "1", "GiB", "0", "B", "1", "MiB"],
+    assert [" ".join(row.split()) for row in page.locator(".results tbody tr").all_inner_texts()] == [
+        "test_generate 500.0 ms 8.00 images/s 1 GiB 1 MiB",
+        "test_generate::decode 50.0 tokens/s",
     ]
-    assert "unknown" in page.inner_text(".costs li")
+    assert "900 operations, 9 waits; FLOPs and bytes are unknown" in page.inner_text(".costs li")
     assert traces(page, "work")["operations"]["y"] == [900]
     page.select_option(".benchmark", index=1)
     page.locator('[data-chart="trend"] .ytitle', has_text="tokens/s").wait_for()

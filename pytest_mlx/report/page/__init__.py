@@ -6,7 +6,7 @@ from importlib.resources import files
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from pytest_mlx.report import findings, formatting, work_table, work_text
+from pytest_mlx.report import findings, formatting, work_text
 from pytest_mlx.report.page import charts
 from pytest_mlx.report.page.changes import changes_plot
 from pytest_mlx.report.page.machines import comparison, machines
@@ -35,7 +35,6 @@ def render_html(runs: Sequence[Run], warnings: Sequence[str] = ()) -> str:
         changes_plot=changes_plot,
         cost_bars=cost_bars,
         plotted=charts.plotted,
-        work_table=work_table,
         findings=findings,
         formatting=formatting,
         work_text=work_text,

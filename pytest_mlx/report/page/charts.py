@@ -35,9 +35,7 @@ def chart_data(machine: Machine) -> dict[str, Any]:
             for one in sorted(sweep, key=lambda one: one.array_bytes or 0)
         ],
         "roofline": _roofline(results, best, machine.names),
-        "scalings": [
-            _scaling(one) for one in split_sweeps([result for result in run.results if result.seconds])[1]
-        ],
+        "scalings": list(map(_scaling, split_sweeps(run.results)[1])),
         "runs": [_stamp(one) for one in machine.runs],
         "trends": [_trend(trend, positions) for trend in machine.trends],
     }

@@ -25,7 +25,7 @@ function filter(section) {
   for (const row of section.querySelectorAll(".results tbody tr")) {
     row.hidden = !`${idOf(row)} ${row.textContent}`.toLowerCase().includes(wanted);
   }
-  for (const part of section.querySelectorAll(".sweep, .work, .scroll:has(.results)")) {
+  for (const part of section.querySelectorAll(".sweep, .scroll:has(.results)")) {
     part.hidden = !part.querySelector("tbody tr:not([hidden])");
   }
 }

@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pytest_mlx.analysis.work import cost_shares, is_steady, weights_for
-from pytest_mlx.report.work_text import describe_caveat
+from pytest_mlx.analysis.work import cost_shares, is_steady, steady_figure, weights_for
 from pytest_mlx.results.records import Past, Result, Run
 
 _NAMED_PARTS = 4
@@ -20,8 +19,7 @@ class Part(NamedTuple):
 
 class CostBar(NamedTuple):
     result: Result
-    parts: list[Part]
-    unknown: str | None  # why it has no parts
+    parts: list[Part]  # none if FLOPs or bytes are unknown
 
 
 def cost_bars(run: Run) -> list[CostBar]:
@@ -34,11 +32,11 @@ def cost_bars(run: Run) -> list[CostBar]:
     uses = Counter(name for own in shares for name, _ in own[:_NAMED_PARTS])
     colors = {name: rank % _COLORS for rank, (name, _) in enumerate(uses.most_common())}
     bars = []
-    for (result, work), own in zip(counted, shares, strict=True):
+    for (result, _), own in zip(counted, shares, strict=True):
         parts = [Part(name or "waiting", share, colors[name]) for name, share in own[:_NAMED_PARTS]]
         if rest := sum(share for _, share in own[_NAMED_PARTS:]):
             parts.append(Part("other", rest, None))
-        bars.append(CostBar(result, parts, None if own else describe_caveat(work)))
+        bars.append(CostBar(result, parts))
     return bars
 
 
@@ -46,16 +44,12 @@ def work_series(points: Sequence[Past]) -> tuple[str, list[tuple[int, float | No
     """Return what is plotted, and where it changes to what. It seldom does, so the list is short."""
     figures: list[float | None] = [
         weights_for(result.device, run).of_work(result.work)
-        if result.work and is_steady(result.work)
+        if result.work and result.work.complete and is_steady(result.work)
         else None
         for result, run in points
     ]
     name = "estimated cost"
     if figures[-1] is None:  # the operations are known even where their shapes are not
-        works = [result.work for result, _ in points]
-        operations: list[float | None] = [
-            work.operations if work and work.repeatable and work.knows("operations") else None
-            for work in works
-        ]
+        operations: list[float | None] = [steady_figure(result.work, "operations") for result, _ in points]
         name, figures = ("operations", operations) if operations[-1] else (name, figures)
     return name, [(at, figure) for at, figure in enumerate(figures) if not at or figure != figures[at - 1]]
