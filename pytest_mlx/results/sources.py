@@ -17,7 +17,7 @@ from pytest_mlx.results.result_file import decode_result, decode_run, read_docum
 
 _TREND_KEYS = (
     *("id", "seconds", "device", "outcome", "kind", "name", "rate_of", "unit", "verdict", "reason"),
-    *("work_verdict", "work_change", "work_reason", "memory_verdict", "memory_reason"),
+    *("work_verdict", "work_change", "work_reason", "memory_verdict", "memory_reason", "causes"),
 )
 _WITHOUT_DEFAULT = [
     one.name for one in fields(Result) if one.default_factory is dict and one.name != "workload"
@@ -98,19 +98,22 @@ class _Summaries:
     """Decodes runs, the newest first: a benchmark's first result whole, and the rest as small as can be."""
 
     def __init__(self) -> None:
-        self._seen: set[tuple[str, bool, str, object]] = set()
+        self._later: dict[tuple[str, bool, str, str], tuple[Result, dict[str, Any]]] = {}
         self._workloads: dict[str, dict[str, str]] = {}
         self._totals: dict[str, Work | None] = {}
 
     def results(self, stored: StoredRun) -> tuple[Result, ...]:
         machine, simulated = machine_key(stored.run.hardware), stored.run.hardware.simulated
-        keys = [(machine, simulated, name, str(one.get("device"))) for name, one in stored.results.items()]
-        results = tuple(
-            self._summary(stored.path, one) if key in self._seen else decode_result(stored.path, one)
-            for key, one in zip(keys, stored.results.values(), strict=True)
-        )
-        self._seen.update(keys)
-        return results
+        results = []
+        for name, raw in stored.results.items():
+            later = self._later.get(key := (machine, simulated, name, str(raw.get("device"))))
+            result = self._summary(stored.path, raw) if later else decode_result(stored.path, raw)
+            if later and result.work and result.work.repeatable and result.work != later[0].work:
+                for side, whole in (later, (result, raw)):  # a step needs the lines on both its sides
+                    object.__setattr__(side, "work", decode_result(stored.path, whole).work)
+            self._later[key] = result, raw
+            results.append(result)
+        return tuple(results)
 
     def _summary(self, path: Path, raw: dict[str, Any]) -> Result:
         kept = {name: value for name in _TREND_KEYS if (value := raw.get(name)) is not None}

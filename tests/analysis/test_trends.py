@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 
 from pytest_mlx.analysis.trends import build_trends
-from pytest_mlx.counting.work import OperationWork, Work
+from pytest_mlx.counting.work import LineWork, OperationWork, Work
 from pytest_mlx.report.step_text import describe_step
-from pytest_mlx.results.records import Against, Change
+from pytest_mlx.results.records import Against, Cause, Change
 from pytest_mlx.results.result_file import dump_run
 from pytest_mlx.results.sources import load_for_trends
 from tests.analysis.series import result, run
@@ -58,6 +58,15 @@ def test_a_step_in_work_comes_before_one_that_only_times_show(steps):
     )
 
 
+def test_an_old_step_names_its_line_as_it_stood_at_that_commit(steps):
+    def counted(at, count):
+        line = LineWork("step", "x = x @ x", count, count * 10**12, count * 10**8, kinds={"Matmul": count})
+        return run(at, result(work=replace(products(count), by_line={f"model.py:{10 + at}": line})))
+
+    (step,) = steps(*(counted(at, count) for at, count in enumerate([1, 1, 2, 2, 2])))
+    assert "more work at model.py:12, in step: x = x @ x; 1 more Matmul" in step
+
+
 def test_a_step_names_the_versions_and_a_new_workload_restarts(steps):
     runs = [run(at, result(1.5 if at >= 4 else 1), mlx="2" if at >= 4 else "1") for at in range(8)]
     assert steps(*runs, run(8, result(9, workload={"bytes": "1"}), mlx="2")) == [
@@ -67,10 +76,11 @@ def test_a_step_names_the_versions_and_a_new_workload_restarts(steps):
 
 
 def test_a_paired_verdict_is_a_step_from_its_own_base(steps):
-    runs = run(1, paired(0, 0.1, "slower")), run(2, paired(1, 0, "same")), run(5, paired(4, -0.2, "faster"))
+    slower = paired(0, 0.1, "slower", causes=(Cause("python", "model.py", 3, "table", "1 ms more Python"),))
+    runs = run(1, slower), run(2, paired(1, 0, "same")), run(5, paired(4, -0.2, "faster"))
     assert steps(*runs) == [
         "faster (-20.0%) at commits c0004..c0005",
-        "slower (+10.0%) at commits c0000..c0001",
+        "slower (+10.0%) at commits c0000..c0001: 1 ms more Python at model.py:3, in table",
     ]
 
 
