@@ -12,6 +12,7 @@ from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.report.page import render_html
 from pytest_mlx.results.records import Against, Change, Result, Run
 
+BROWSERS = ("chromium-headless-shell", "chromium", "google-chrome")  # the first starts much sooner
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 AWKWARD_NAMES = (
     "</script><script>window.injected = 1</script>",
@@ -132,7 +133,7 @@ def crowded_runs(run):
 @pytest.fixture(scope="module")
 def browser():
     with sync_playwright() as playwright:
-        program = shutil.which("chromium") or shutil.which("google-chrome")
+        program = next(filter(None, map(shutil.which, BROWSERS)), None)
         try:
             chromium = playwright.chromium.launch(executable_path=program, args=FLAGS)
         except Error:

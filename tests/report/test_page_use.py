@@ -53,7 +53,7 @@ def test_a_swipe_on_any_chart_scrolls_the_page(open_page, crowded_runs):
         x, y = plot["x"] + plot["width"] / 2, plot["y"] + plot["height"] / 2
         for kind, moved in [("touchStart", 0), *(("touchMove", 20 * step) for step in range(1, 6))]:
             touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [{"x": x, "y": y + moved}]})
-        page.wait_for_function("before => scrollY < before - 40", arg=before, timeout=10_000)
+        page.wait_for_function("before => scrollY < before - 40", arg=before)
         touch.send("Input.dispatchTouchEvent", {"type": "touchCancel", "touchPoints": []})
 
 
