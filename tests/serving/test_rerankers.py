@@ -51,7 +51,7 @@ def served(tmp_path_factory):
 def test_scores_of_padded_pairs(tmp_path, monkeypatch, model_type):
     monkeypatch.setattr("vllm_mlx.runtime.thresholds.device", lambda: "cuda")
     logits = reranker(tmp_path, model_type, segments=model_type == "bert")
-    with engine(str(tmp_path)) as llm:
+    with engine(str(tmp_path), dtype="auto") as llm:
         assert scores(llm) == pytest.approx(logits[:, 0].sigmoid().tolist(), abs=1e-5)
 
 

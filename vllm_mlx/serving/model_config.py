@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 from vllm.config import ModelConfig
+from vllm.config import model as vllm_model
 from vllm.transformers_utils import config as vllm_configs
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
+_stock_dtype = vllm_model._get_and_verify_dtype
 _HALF_TYPES = {"F16": torch.float16, "BF16": torch.bfloat16}
 # vLLM renames methods for its own kernels, while mlx-lm knows the checkpoint's names.
 _FROM_THE_FILE_ONLY = ("quantization_config", "model_file")
@@ -36,7 +38,15 @@ class StoredDtypeParser(vllm_configs.HFConfigParser):
         return stated, config
 
 
+def _choose_dtype(model: str, config: Any, dtype: Any, **options: Any) -> Any:
+    """`--dtype auto` keeps a reranker in float32. In float16, documents with close scores change places."""
+    is_classifier = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+    keeps_float32 = dtype == "auto" and is_classifier and config.dtype == torch.float32
+    return _stock_dtype(model, config, "float32" if keeps_float32 else dtype, **options)
+
+
 def register_parser() -> None:
+    vllm_model._get_and_verify_dtype = _choose_dtype
     # The public decorator would warn at every start that the format is taken.
     vllm_configs._CONFIG_FORMAT_TO_CONFIG_PARSER["hf"] = StoredDtypeParser
 
