@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 SUITES = ("on", "off", "only")
 DEVICES = ("auto", "gpu", "cpu")
+TURNS = ("call", "process")
 FAIL_ON = ("skip", "new", "inconclusive")
 SUITE_ID = "mlx-suite"  # the first part of every built-in benchmark's id
 WORKER_PLUGIN = "mlx-paired-worker"  # registered in each side of a paired run
@@ -41,6 +42,9 @@ _FLAGS = {
     "against": ("REF", "Compare the working tree with its merge base with REF, both measured now, in turns."),
     "against-python": ("PATH", "The base's interpreter. Alone, it compares two environments on this tree."),
     "against-time": ("SECONDS", "The most to spend on benchmarks that stay inconclusive (default: 120)."),
+    "against-turns": ("call|process", "With process, the two sides are never alive at once (default: call)."),
+    "against-source": ("DIR,...", "The folders from which the project's modules are imported, like src."),
+    "against-helpers": ("PATH,...", "Further files and folders that go with a new benchmark to the base."),
     "json": ("FILE", "Write the result file."),
     "markdown": ("FILE", "Write a Markdown report."),
     "html": ("FILE", "Write a self-contained HTML report."),
@@ -69,6 +73,9 @@ class Options(NamedTuple):
     against: str | None
     against_python: Path | None
     against_seconds: float
+    against_turns: str
+    against_source: tuple[Path, ...]
+    against_helpers: tuple[Path, ...]
     json: Path | None
     markdown: Path | None
     html: Path | None
@@ -129,6 +136,9 @@ def _parse(config: pytest.Config) -> Options:
     def path(name: str) -> Path | None:
         return read(name, lambda text: settings[name].folder / os.path.expanduser(_filled(text)))  # noqa: PTH111
 
+    def paths(name: str) -> tuple[Path, ...]:
+        return read(name, lambda text: split_paths(text, settings[name].folder)) or ()
+
     tolerance = read("tolerance", values.parse_percent)
     against_seconds = read("against-time", values.parse_number)
     count_only = switches["count-only"] and switches["bench"]
@@ -157,6 +167,9 @@ def _parse(config: pytest.Config) -> Options:
         against=read("against", _filled),
         against_python=path("against-python"),
         against_seconds=DEFAULT_AGAINST_SECONDS if against_seconds is None else against_seconds,
+        against_turns=read("against-turns", lambda text: values.parse_choice(text, TURNS)) or "call",
+        against_source=paths("against-source"),
+        against_helpers=paths("against-helpers"),
         json=path("json"),
         markdown=path("markdown"),
         html=path("html"),
@@ -192,6 +205,12 @@ def _filled(text: str) -> str:
     if not text.strip():
         raise ValueError("needs a value")
     return text.strip()
+
+
+def split_paths(text: str, folder: Path) -> tuple[Path, ...]:
+    """Return the paths of a setting, which commas or lines separate."""
+    names = map(str.strip, _filled(text).replace(",", "\n").splitlines())
+    return tuple(folder / name for name in names if name)
 
 
 def _parse_fail_on(text: str) -> frozenset[str]:

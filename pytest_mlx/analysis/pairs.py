@@ -8,7 +8,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from pytest_mlx.analysis.verdicts import Interval
+from pytest_mlx.analysis.verdicts import Interval, classify
 from pytest_mlx.student_t import t_quantile
 
 MIN_PAIRS = 4  # the fewest that balance the order and give a usable spread
@@ -16,6 +16,11 @@ MIN_PAIRS = 4  # the fewest that balance the order and give a usable spread
 LOW_ERROR = 0.001
 # The high end passes them: a slowdown of twice the tolerance may be missed one time in 40.
 HIGH_ERROR = 0.025
+# A count or a memory figure has no noise unless it depends on random data. Where the sides' figures differ,
+# so many processes of each side must agree.
+PROCESSES_TO_AGREE = 3
+# If a side's own differ, by chance all of one side's lie above all of the other's once in 12,870 at most.
+MOST_PROCESSES = 8
 
 
 def paired_interval(log_ratios: Sequence[float]) -> Interval:
@@ -30,3 +35,27 @@ def paired_interval(log_ratios: Sequence[float]) -> Interval:
     share = MIN_PAIRS / (pairs * (pairs + 1))  # from MIN_PAIRS on, these add up to 1
     below, above = (error * t_quantile(1 - rate * share, len(kept) - 1) for rate in (LOW_ERROR, HIGH_ERROR))
     return Interval.from_logs(mean, mean - below, mean + above)
+
+
+def total_overrules(median: Interval, total: Interval, tolerance: float) -> bool:
+    """Return whether to judge the total time of all calls, and not the median turn.
+
+    The median is steadier, but drops a cost that falls on few calls. The total counts where it contradicts
+    what the median would claim.
+    """
+    verdict = classify(median, tolerance)
+    if verdict == "slower":
+        return False
+    if verdict == "faster" and total.estimate >= -tolerance:
+        return True
+    # "same" stands for a slowdown of less than twice the tolerance.
+    return classify(total, tolerance) == "slower" or total.estimate > 2 * tolerance
+
+
+def nearest(change: Sequence[int | None], base: Sequence[int | None]) -> tuple[int | None, int | None]:
+    """Return the points of two ranges of figures that are nearest each other; equal ones if they overlap."""
+    now, before = ([figure for figure in side if figure is not None] for side in (change, base))
+    if not (now and before):
+        return None, None
+    point = min(max(min(before), min(now)), max(now))
+    return point, min(max(point, min(before)), max(before))

@@ -2,6 +2,8 @@
 
 import argparse
 import os
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from pytest_mlx import values
@@ -9,10 +11,10 @@ from pytest_mlx.analysis.bisection import first_slow
 from pytest_mlx.cli.folders import project_setup
 from pytest_mlx.options import DEFAULT_AGAINST_SECONDS, DEFAULT_TOLERANCE
 from pytest_mlx.paired import explanations
-from pytest_mlx.paired.commits import CommitComparer
+from pytest_mlx.paired.commits import Commits
 from pytest_mlx.paired.evidence import Evidence
 from pytest_mlx.paired.experiment import Limits
-from pytest_mlx.paired.process import SideError, scratch_folder
+from pytest_mlx.paired.process import scratch_folder
 from pytest_mlx.paired.repository import Repository
 from pytest_mlx.paired.sides import Invocation
 from pytest_mlx.report.formatting import one_line
@@ -64,14 +66,34 @@ def run(arguments: argparse.Namespace) -> int:
     )
     try:
         with scratch_folder() as scratch:
-            comparer = CommitComparer(repository, good, invocation, limits, scratch)
-            return _search(comparer, repository, commits, limits.tolerance)
+            benchmarks = Commits(repository, invocation, scratch)
+            if not benchmarks.tests:
+                raise ValueError("-k selects no benchmark in the working tree")
+            with benchmarks.side(good) as base:
+
+                def compare(commit: str, only: Evidence | None) -> list[Evidence]:
+                    with benchmarks.side(commit) as side:
+                        if only is None:
+                            experiment = benchmarks.time(base, side, limits)
+                            ran = {evidence.test for evidence in experiment.benchmarks.values()}
+                            missing = [
+                                experiment.evidence(test, test)
+                                for test in benchmarks.tests
+                                if test not in ran
+                            ]
+                            return [*experiment.benchmarks.values(), *missing]
+                        own = replace(limits, is_judged=only.id.__eq__)
+                        return [benchmarks.time(base, side, own, [only.test]).evidence(only.id, only.test)]
+
+                return _search(compare, repository, commits)
     except KeyboardInterrupt:
         return _INTERRUPTED
 
 
 def _search(
-    comparer: CommitComparer, repository: Repository, commits: dict[str, list[str]], tolerance: float
+    compare: Callable[[str, Evidence | None], list[Evidence]],
+    repository: Repository,
+    commits: dict[str, list[str]],
 ) -> int:
     def describe(commit: str) -> str:
         return one_line(repository.describe(commit, "%h %s"))
@@ -81,21 +103,16 @@ def _search(
         if evidence.gap:
             print(f"  {one_line(evidence.id)}: {one_line(explanations.reason(evidence) or '')}")
             return None
-        verdict = evidence.verdict(tolerance)
+        verdict = evidence.verdict
         print(f"  {one_line(evidence.id)}: {verdict}, {describe_interval(evidence.interval)}")
         return None if verdict == "inconclusive" else verdict == "slower"
 
     def is_slow(commit: str) -> bool | None:
         print(describe(commit), flush=True)
-        try:
-            return report(*comparer.compare(commit, only=worst))
-        except SideError as error:
-            print(f"  skipped: {one_line(error.summary)}")
-            return None
+        return report(*compare(commit, worst))
 
     print(describe(bad := list(commits)[-1]), flush=True)
-    if not (found := comparer.compare(bad)):
-        raise ValueError("-k selects no benchmark that runs at BAD")
+    found = compare(bad, None)
     if not (slower := [one for one in found if report(one)]):
         print("No benchmark is shown to be slower at BAD than at GOOD, so there is nothing to search for.")
         return 1

@@ -31,8 +31,8 @@ class Base:
         self.repository.check_out(self.commit, tree := folder / self.working_tree.name)
         return Side(f"the base ({self.commit[:10]})", tree, self.python)
 
-    def modified(self) -> list[str]:
-        return self.repository.modified(self.commit) if self.repository and self.commit else []
+    def changed(self) -> list[str]:
+        return self.repository.changed(self.commit) if self.repository and self.commit else []
 
     def is_the_change(self) -> bool:
         return bool(
@@ -69,18 +69,26 @@ def find_base(options: Options, rootdir: Path) -> Base:
         python = find_interpreter(options.against_python) if options.against_python else None
     except ValueError as error:
         raise pytest.UsageError(f"--mlx-against-python: {error}") from None
-    return Base(repository.root if repository else rootdir.resolve(), repository, commit, python)
+    tree = repository.root if repository else rootdir.resolve()
+    for flag, paths in (("source", options.against_source), ("helpers", options.against_helpers)):
+        for path in paths:
+            if not (path.exists() and path.resolve().is_relative_to(tree)):
+                raise pytest.UsageError(f"--mlx-against-{flag}: {tree} does not hold {path}")
+            if flag == "source" and not path.is_dir():
+                raise pytest.UsageError(f"--mlx-against-source: {path} is not a folder")
+    return Base(tree, repository, commit, python)
 
 
-def changed_requirements(base: Side, change: Side, modified: list[str]) -> list[str]:
+def changed_requirements(base: Side, change: Side, changed: list[str]) -> list[str]:
     """Return the files in which the sides ask for different packages."""
     return [
         name
-        for name in modified
+        for name in changed
         if (file := Path(name)).match("*requirements*.txt")
         or file.suffix == ".lock"
         or file.name == "pyproject.toml"
-        if _requirements(base.tree / name) != _requirements(change.tree / name)
+        if (change.tree / name).is_file()
+        and _requirements(base.tree / name) != _requirements(change.tree / name)
     ]
 
 

@@ -1,46 +1,53 @@
-"""Comparing commits with a good one, each in a checkout of its own."""
+"""The working tree's benchmarks on any commit, each in a checkout of its own."""
 
+import contextlib
 import shutil
-from collections.abc import Callable, Collection
+import tempfile
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_mlx.paired.evidence import Evidence
+from pytest_mlx.paired import alone
 from pytest_mlx.paired.experiment import Experiment, Limits
 from pytest_mlx.paired.process import Launcher
+from pytest_mlx.paired.progress import Progress
 from pytest_mlx.paired.repository import Repository
 from pytest_mlx.paired.sides import Invocation, Side
 
 
-class CommitComparer:
-    def __init__(
-        self, repository: Repository, good: str, invocation: Invocation, limits: Limits, scratch: Path
-    ) -> None:
-        self._repository, self._good, self._invocation = repository, good, invocation
-        self._limits, self._scratch = limits, scratch
-        self._base = self._check_out(good, scratch / "good")
+class Commits:
+    def __init__(self, repository: Repository, invocation: Invocation, scratch: Path) -> None:
+        """Find the benchmarks that the arguments select in the working tree. Raises SideError."""
+        self._repository = repository
+        with Launcher(invocation, scratch)(Side("the working tree", repository.root)) as worker:
+            self.tests = worker.collected.tests
+        files = dict.fromkeys(invocation.rootdir / test.partition("::")[0] for test in self.tests)
+        self._start = Launcher(replace(invocation, files=tuple(files)), scratch)
 
-    def compare(self, commit: str, only: Evidence | None = None) -> Collection[Evidence]:
-        """Measure the benchmarks that the arguments select at a commit, or only one. Raises SideError."""
-        folder = self._scratch / "other"
+    @contextlib.contextmanager
+    def side(self, commit: str) -> Iterator[Side]:
+        """Yield a commit's code with the working tree's benchmarks. Raises GitError."""
+        folder, name = Path(tempfile.mkdtemp(dir=self._start.scratch)), f"commit {commit[:10]}"
         try:
-            sides = self._base, self._check_out(commit, folder)
-            modified = self._repository.modified(self._good, commit)
-            start = Launcher(self._invocation, sides, modified, folder, self._limits.seconds)
-            if only:
-                tests: Collection[str] = [only.test]
-            else:
-                with start(sides[1]) as worker:
-                    tests = worker.collected.tests
-            files = dict.fromkeys(self._invocation.rootdir / test.partition("::")[0] for test in tests)
-            start = replace(start, invocation=replace(self._invocation, files=tuple(files)))
-            is_judged: Callable[[str], bool] = only.id.__eq__ if only else self._limits.is_judged
-            experiment = Experiment(*sides, start, replace(self._limits, is_judged=is_judged))
-            experiment.run(list(tests), lambda pair, undecided: None)
+            yield self._start.invocation.with_benchmarks(self._repository, commit, folder, name)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
-        return [experiment.evidence(only.id, only.test)] if only else experiment.benchmarks.values()
 
-    def _check_out(self, commit: str, folder: Path) -> Side:
-        self._repository.check_out(commit, tree := folder / "tree" / self._repository.root.name)
-        return Side(f"commit {commit[:10]}", tree)
+    def count(self, side: Side, tests: Sequence[str] | None = None) -> alone.Counted:
+        """Count work and memory in one fresh process."""
+        start = self._start.of(replace(self._start.invocation, count_only=True))
+        return alone.count(start, side, tests or self.tests)
+
+    def time(
+        self,
+        base: Side,
+        change: Side,
+        limits: Limits,
+        tests: Sequence[str] | None = None,
+        progress: Progress | None = None,
+    ) -> Experiment:
+        """Time two sides in turns. A benchmark that does not run on one of them has a `gap`."""
+        start = self._start.of(self._start.invocation, limits.seconds)
+        experiment = Experiment(base, change, start, limits, progress)
+        experiment.run(tests or self.tests)
+        return experiment

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 
 from pytest_mlx.analysis.pairs import MIN_PAIRS
 from pytest_mlx.paired import turns
-from pytest_mlx.paired.evidence import Absent, Evidence, Gap, OtherWorkload, Unreached
+from pytest_mlx.paired.evidence import Absent, Evidence, Gap, OtherWorkload, Unfinished
 from pytest_mlx.paired.messages import Collected, Finished, Offer, RunTest
-from pytest_mlx.paired.process import WorkerProcess
+from pytest_mlx.paired.process import SideError, WorkerProcess
+from pytest_mlx.paired.progress import Progress
 from pytest_mlx.paired.sides import Side
 
 
@@ -20,141 +21,226 @@ from pytest_mlx.paired.sides import Side
 class Limits:
     tolerance: float  # unless a test has its own
     seconds: float  # for pairs beyond the first MIN_PAIRS
+    timed: bool = True
+    by_call: bool = True  # False if the sides must never be alive at once
+    coordinator_bytes: int = 0  # what this process holds of the device's memory
     is_judged: Callable[[str], bool] = lambda benchmark: True
     has_more_work: Callable[[Evidence], bool] = lambda evidence: False
 
 
 class Experiment:
+    """An error in a side that has borrowed its benchmarks costs only the tests concerned."""
+
     def __init__(
-        self, base: Side, change: Side, start: Callable[[Side], WorkerProcess], limits: Limits
+        self,
+        base: Side,
+        change: Side,
+        start: Callable[[Side], WorkerProcess],
+        limits: Limits,
+        progress: Progress | None = None,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.base, self.change = base, change
         self.benchmarks: dict[str, Evidence] = {}
         self.collected: dict[Side, Collected] = {}
-        self._start, self._limits = start, limits
+        self.tests: set[str] = set()
+        self.seconds_left = limits.seconds
+        self._start, self._limits, self._progress, self._clock = start, limits, progress or Progress(), clock
+        self._is_first_pair = True
         self._too_large: set[str] = set()  # tests that cannot be in memory twice
-        self._offers: dict[tuple[Side, str], Offer] = {}  # by benchmark, in the current pair
-        self._endings: dict[tuple[Side, str], Finished] = {}  # by test
+        self._offers: dict[tuple[Side, str], tuple[str, Offer]] = {}  # by benchmark, in the current pair
+        self._failures: dict[tuple[Side, str], str | None] = {}  # by test
+        self._skips: dict[tuple[Side, str], str | None] = {}
+        self._unwanted: set[str] = set()
+        self._dropped: list[str] = []
 
-    def run(self, tests: Sequence[str], progress: Callable[[int, int | None], None]) -> None:
-        """Measure every benchmark of these tests. Raises SideError.
-
-        `progress` hears the number of each pair as it starts, and how many benchmarks are still undecided.
-        """
-        progress(1, None)
-        self._pair([self.change, self.base], tests, None)
-        deadline = math.inf
-        for number in itertools.count(2):
-            if number == MIN_PAIRS + 1:
-                deadline = time.monotonic() + self._limits.seconds
-            in_time = time.monotonic() < deadline
-            undecided = {
-                one.id: one.test for one in self.benchmarks.values() if self._needs_pair(one, in_time)
-            }
-            if not undecided:
-                return
-            progress(number, len(undecided))
+    def run(self, tests: Sequence[str]) -> None:
+        """Measure every benchmark of these tests. Raises SideError."""
+        self.tests = set(tests)
+        deadline, wanted = math.inf, list[Evidence]()
+        for number in itertools.count(1):
             order = [self.change, self.base] if number % 2 else [self.base, self.change]
-            self._pair(order, list(dict.fromkeys(undecided.values())), tuple(undecided))
+            runs = len(tests) * (1 if self._limits.by_call else 2)
+            self._progress.pair(number, runs, self._limits.timed, deadline)
+            before = {evidence.id: len(evidence.pairs) for evidence in wanted}
+            self._pair(order, tests)
+            if self._is_first_pair:
+                wanted, self._dropped = list(self.benchmarks.values()), self._only_in_base()
+                self._is_first_pair = False
+            for evidence in wanted:
+                is_compared = len(evidence.pairs) > before.get(evidence.id, 0)
+                evidence.gap = (
+                    None if is_compared or self._must_wait(evidence, number) else self._gap(evidence)
+                )
+            if number == MIN_PAIRS:
+                deadline = self._clock() + self._limits.seconds
+            self.seconds_left = max(0.0, min(self._limits.seconds, deadline - self._clock()))
+            wanted = [evidence for evidence in wanted if self._needs_pair(evidence)]
+            if not wanted:
+                return
+            self._unwanted |= {benchmark for _, benchmark in self._offers}
+            self._unwanted -= {evidence.id for evidence in wanted}
+            tests = list(dict.fromkeys(evidence.test for evidence in wanted))
 
     def evidence(self, benchmark: str, test: str) -> Evidence:
         """Return what is known of a benchmark, even of one that no worker has reached."""
         if benchmark in self.benchmarks:
             return self.benchmarks[benchmark]
-        if test in self.collected[self.change].tests and test not in self.collected[self.base].tests:
-            return Evidence(benchmark, test, gap=Absent())
-        return Evidence(benchmark, test, gap=self._unreached(self.change, test))
+        evidence = Evidence(benchmark, test, self.base, self._limits.tolerance)
+        evidence.gap = self._gap(evidence)
+        return evidence
 
-    def _needs_pair(self, one: Evidence, in_time: bool) -> bool:
+    def lacking(self, tests: Sequence[str]) -> list[str]:
+        """Return the tests with a benchmark or a rate that the base lacks, or has with another workload."""
+        found = {test for test in tests if test not in self.collected[self.base].tests}
+        for evidence in self.benchmarks.values():
+            if evidence.base_lacks_a_part:
+                found.add(evidence.test)
+        return [test for test in tests if test in found]
+
+    def dropped(self) -> list[str]:
+        """Return the tests and benchmarks that only the base has."""
+        kept = set(self.collected[self.change].tests)
+        return [*(test for test in self.collected[self.base].tests if test not in kept), *self._dropped]
+
+    def _only_in_base(self) -> list[str]:
+        return [
+            benchmark
+            for (_, benchmark), (test, _) in self._offers.items()
+            if benchmark not in self.benchmarks and not self._ending(self.change, test)
+        ]
+
+    def _needs_pair(self, evidence: Evidence) -> bool:
         limits = self._limits
-        if one.gap or not limits.is_judged(one.id):
+        if evidence.gap or not limits.is_judged(evidence.id):
             return False
-        if len(one.pairs) < MIN_PAIRS:
+        if not evidence.pairs or evidence.needs_count or evidence.needs_memory:
             return True
-        verdict = one.verdict(limits.tolerance)
-        # More work fails a test unless the timing rules out a slowdown, which "same" alone does not.
-        unproven = verdict == "same" and one.interval.high > one.tolerance(limits.tolerance)
-        return in_time and (verdict == "inconclusive" or (unproven and limits.has_more_work(one)))
+        return limits.timed and evidence.needs_timing(self.seconds_left > 0, limits.has_more_work(evidence))
 
-    def _pair(self, order: list[Side], tests: Sequence[str], wanted: tuple[str, ...] | None) -> None:
+    def _pair(self, order: list[Side], tests: Sequence[str]) -> None:
         self._offers.clear()
-        remaining = [test for test in tests if test not in self._too_large]
+        remaining = [test for test in tests if self._limits.by_call and test not in self._too_large]
         while remaining:
             try:
-                self._together(order, remaining, wanted)
+                self._together(order, remaining)
             except turns.TooLargeError:
                 # Before both have collected, it is what the test modules load that does not fit.
                 self._too_large.update(remaining[:1] if len(self.collected) == 2 else remaining)
                 remaining = [test for test in remaining if test not in self._too_large]
-        if large := [test for test in tests if test in self._too_large]:
-            self._apart(order, large, wanted)
-        for benchmark in wanted or self.benchmarks:
-            self.benchmarks[benchmark].gap = self._gap(self.benchmarks[benchmark])
+            except SideError as error:
+                remaining = self._without_failed(error, remaining)
+        self._apart(order, [test for test in tests if not self._limits.by_call or test in self._too_large])
 
-    def _together(self, order: list[Side], remaining: list[str], wanted: tuple[str, ...] | None) -> None:
+    def _together(self, order: list[Side], remaining: list[str]) -> None:
         """Run tests with both workers alive, and take each off `remaining` once it is done."""
+        held = self._limits.coordinator_bytes
         with contextlib.ExitStack() as stack:
             workers: list[WorkerProcess] = []
             for side in order:
                 workers.append(stack.enter_context(self._start(side)))
                 if len(self.collected) < 2 and side == order[0]:  # can a second one start at all?
-                    self._greet(workers[0])
-                    turns.check_room(workers[0].collected.memory, 0)
+                    self._greet(workers[0], remaining)
+                    turns.check_room(workers[0].collected.room, 0, held)
             for worker in workers:
-                self._greet(worker)
-            remaining[:] = self._on_both_sides(remaining)
+                self._greet(worker, remaining)
             while remaining:
-                command = RunTest(remaining[0], remaining[1] if remaining[1:] else None, wanted)
+                command = self._begin(remaining)
                 heard = functools.partial(self._heard, command.test)
-                for shares in turns.together(workers, command, self._pairs_so_far, heard):
+                for shares in turns.together(workers, command, self._pairs_so_far, heard, held):
                     self._add(shares[self.base], shares[self.change], by_call=True)
                 del remaining[0]
 
-    def _apart(self, order: list[Side], tests: list[str], wanted: tuple[str, ...] | None) -> None:
+    def _apart(self, order: list[Side], tests: list[str]) -> None:
         shares: dict[Side, dict[str, turns.Share]] = {side: {} for side in order}
         for side in order:
-            with self._start(side) as worker:
-                self._greet(worker)
-                own = self._on_both_sides(tests)
-                for test, following in itertools.zip_longest(own, own[1:]):
-                    heard = functools.partial(self._heard, test)
-                    for share in turns.alone(worker, RunTest(test, following, wanted), heard):
-                        shares[side][share.offer.id] = share
+            remaining = list(tests)
+            while remaining:
+                try:
+                    self._alone(side, remaining, shares[side])
+                except SideError as error:
+                    remaining = self._without_failed(error, remaining)
         for benchmark, change in shares[self.change].items():
             if (base := shares[self.base].get(benchmark)) and turns.comparable(base.offer, change.offer):
                 self._add(base, change, by_call=False)
 
-    def _greet(self, worker: WorkerProcess) -> None:
-        self.collected[worker.side] = worker.collected
+    def _alone(self, side: Side, remaining: list[str], shares: dict[str, turns.Share]) -> None:
+        with self._start(side) as worker:
+            self._greet(worker, remaining)
+            while remaining:
+                command = self._begin(remaining)
+                for share in turns.alone(worker, command, functools.partial(self._heard, command.test)):
+                    shares[share.offer.id] = share
+                del remaining[0]
 
-    def _on_both_sides(self, tests: list[str]) -> list[str]:
-        known = [set(one.tests) for one in self.collected.values()]
-        return [test for test in tests if all(test in side for side in known)]
+    def _without_failed(self, error: SideError, remaining: list[str]) -> list[str]:
+        if not error.side.borrowed:
+            raise error
+        failed = [error.test] if error.test else remaining
+        self._failures.update({(error.side, test): str(error) for test in failed})
+        return [test for test in remaining if test not in failed]
+
+    def _greet(self, worker: WorkerProcess, remaining: list[str]) -> None:
+        """Wait for a worker's tests, and leave in `remaining` those that no side is known to lack."""
+        self.collected[worker.side] = collected = worker.collected
+        for test in remaining:
+            self._failures[worker.side, test] = collected.error_of(test)
+        known = [set(side.tests) for side in self.collected.values()]
+        remaining[:] = [test for test in remaining if all(test in side for side in known)]
+
+    def _begin(self, remaining: list[str]) -> RunTest:
+        self._progress.test(test := remaining[0])
+        compared = [found for found in self.benchmarks.values() if found.test == test and found.pairs]
+        return RunTest(
+            test,
+            remaining[1] if remaining[1:] else None,
+            unwanted=tuple(benchmark for benchmark in self._unwanted if benchmark.startswith(test)),
+            work_known=tuple(evidence.id for evidence in compared if not evidence.needs_count),
+            memory_known=tuple(evidence.id for evidence in compared if not evidence.needs_memory),
+        )
 
     def _heard(self, test: str, side: Side, reply: Offer | Finished) -> None:
         if isinstance(reply, Finished):
-            self._endings[side, test] = reply
+            self._failures[side, test], self._skips[side, test] = reply.failure, reply.skipped
             return
-        self._offers[side, reply.id] = reply
-        if side == self.change:
-            self.benchmarks.setdefault(reply.id, Evidence(reply.id, test))
+        self._offers[side, reply.id] = test, reply
+        if side == self.change and self._is_first_pair and reply.id not in self.benchmarks:
+            self.benchmarks[reply.id] = Evidence(reply.id, test, self.base, self._limits.tolerance)
 
     def _pairs_so_far(self, offer: Offer) -> int:
         return len(self.benchmarks[offer.id].pairs) if offer.id in self.benchmarks else 0
 
     def _add(self, base: turns.Share, change: turns.Share, by_call: bool) -> None:
-        self.benchmarks[change.offer.id].pairs.append(turns.Pair(base, change, by_call))
+        if change.offer.id in self.benchmarks:
+            self.benchmarks[change.offer.id].pairs.append(turns.Pair(base, change, by_call))
 
-    def _gap(self, benchmark: Evidence) -> Gap | None:
-        """Return why the pair that has just ended could not compare a benchmark, if it could not."""
-        base, change = (self._offers.get((side, benchmark.id)) for side in (self.base, self.change))
-        if base and change:
-            return None if turns.comparable(base, change) else OtherWorkload(base, change)
-        ending = self._endings.get((self.base, benchmark.test))
-        if change and not benchmark.pairs and not (ending and ending.failure):
-            return Absent(ending.skipped if ending else None)
-        return self._unreached(self.base if change else self.change, benchmark.test)
+    def _must_wait(self, evidence: Evidence, pairs_run: int) -> bool:
+        """Return whether a benchmark had to give way to another, because the sides order them differently."""
+        base, change = self._last_offers(evidence)
+        failed = any(self._failures.get((side, evidence.test)) for side in (self.base, self.change))
+        if failed or not (base and change and turns.comparable(base, change)):
+            return False
+        rivals = sum(other.test == evidence.test for other in self.benchmarks.values())
+        return pairs_run < rivals * (len(evidence.pairs) + 1)
 
-    def _unreached(self, side: Side, test: str) -> Unreached:
-        ending = self._endings.get((side, test))
-        return Unreached(side, (ending.failure or ending.skipped) if ending else None)
+    def _last_offers(self, evidence: Evidence) -> list[Offer | None]:
+        """Return the base's and the change's."""
+        return [self._offers.get((side, evidence.id), ("", None))[1] for side in (self.base, self.change)]
+
+    def _gap(self, evidence: Evidence) -> Gap:
+        """Return why the last pair could not compare a benchmark."""
+        test, sides = evidence.test, (self.base, self.change)
+        base, change = self._last_offers(evidence)
+        if base and change and not turns.comparable(base, change):
+            return OtherWorkload(base, change)
+        base_failure = self._failures.get((self.base, test))
+        if base_failure and (change or not self._ending(self.change, test)):
+            return Unfinished(self.base, base_failure)
+        has_test = {side: side in self.collected and test in self.collected[side].tests for side in sides}
+        if not (base or evidence.pairs) and (change or (has_test[self.change] and not has_test[self.base])):
+            return Absent(self._skips.get((self.base, test)))
+        side = self.base if change and not base else self.change
+        return Unfinished(side, self._ending(side, test))
+
+    def _ending(self, side: Side, test: str) -> str | None:
+        return self._failures.get((side, test)) or self._skips.get((side, test))

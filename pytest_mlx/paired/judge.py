@@ -1,10 +1,10 @@
 """--mlx-against: the pairs run before the first test, and each benchmark then collects its verdict."""
 
-import os
-import sys
+import statistics
 from collections.abc import Callable, Generator
-from dataclasses import replace
+from dataclasses import asdict, replace
 
+import mlx.core as mx
 import pytest
 
 from pytest_mlx.analysis.differences import version_differences
@@ -15,26 +15,28 @@ from pytest_mlx.bench.benchmark import Benchmark
 from pytest_mlx.bench.session import Benchmarking, is_benchmark
 from pytest_mlx.measure.memory import MemoryUse
 from pytest_mlx.measure.timing import Timing, rounded
-from pytest_mlx.options import INITIAL_ENVIRON, SUITE_ID
 from pytest_mlx.paired import explanations
 from pytest_mlx.paired.base import changed_requirements, find_base
-from pytest_mlx.paired.evidence import Evidence, Unreached
-from pytest_mlx.paired.experiment import Experiment, Limits
+from pytest_mlx.paired.comparison import Comparison
+from pytest_mlx.paired.evidence import Evidence, Unfinished
+from pytest_mlx.paired.experiment import Limits
 from pytest_mlx.paired.launch import OwnImports
 from pytest_mlx.paired.process import Launcher, SideError, scratch_folder
+from pytest_mlx.paired.progress import Progress
 from pytest_mlx.paired.repository import GitError
-from pytest_mlx.paired.sides import Invocation, Side
+from pytest_mlx.paired.sides import invocation_of, is_built_in
 from pytest_mlx.results.records import Acceptance, Against
 
 
 class PairedJudge:
+    _comparison: Comparison
+
     def __init__(self, config: pytest.Config, session: Benchmarking) -> None:
         self._config, self._session, self._options = config, session, session.options
         self._base = find_base(self._options, config.rootpath)
-        self._change = Side("the change", self._base.working_tree)
-        self._history_judge = session.default_judge
-        self._experiment: Experiment | None = None
         self._acceptances = list(self._base.new_acceptances(self._options.history))
+        self._by_call = self._options.against_turns == "call" and not self._options.count_only
+        self._tests: set[str] = set()  # those that the pairs have run
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
@@ -55,130 +57,118 @@ class PairedJudge:
 
     def __call__(self, benchmark: Benchmark, time: Callable[[], Timing]) -> tuple[Timing, Verdict | None]:
         if not self._is_paired(benchmark.item):
-            return self._history_judge(benchmark, time)
-        if self._experiment is None:
-            pytest.fail(explanations.unreached(Unreached(self._change, None), benchmark.id), pytrace=False)
-        evidence = self._experiment.evidence(benchmark.id, benchmark.item.nodeid)
+            return self._session.default_judge(benchmark, time)
         accepted = self._accepted(benchmark.id)
-        if isinstance(evidence.gap, Unreached) and not accepted:
-            pytest.fail(explanations.unreached(evidence.gap, benchmark.id), pytrace=False)
+        evidence = self._evidence(benchmark, must_run=not accepted)
+        self._check_install()
 
+        compared = not (evidence.gap or accepted)
+        history: Verdict | None = None
+        if self._options.save:  # a saved run is measured like the others, and hands on what they need
+            timing, history = self._session.default_judge(benchmark, time)
+        else:
+            timing = (_pooled(evidence, benchmark) if compared else None) or time()
+        verdict = Verdict(
+            timed=self._session.timing,
+            against=Against(self._base.commit, self._comparison.versions(is_base=True), self._base.python),
+            reason=None
+            if accepted
+            else explanations.reason(evidence, bool(benchmark.rate_of), self._by_call),
+            accepted_reason="; ".join(acceptance.reason for acceptance in accepted) or None,
+            anchor=history.anchor if history else None,
+            acceptances=history.acceptances if history else (),
+        )
+        if compared and timing.samples:
+            verdict = self._with_time(verdict, evidence, timing.seconds)
+        if benchmark.rate_of:  # work and memory belong to the call, which has a verdict of its own
+            return timing, verdict
+        if compared:
+            return timing, replace(verdict, work=self._work(evidence), memory=evidence.memory())
+        weights = weights_for(benchmark.target.name, self._session.recorder.run)
+        work = WorkChange(benchmark.work, None, weights, self._options.tolerance)
+        memory = MemoryChange(MemoryFigures.of(timing.memory), None, self._options.tolerance)
+        return timing, replace(verdict, work=work, memory=memory)
+
+    def _evidence(self, benchmark: Benchmark, must_run: bool) -> Evidence:
+        """Fail the test if a side could not measure it with a benchmark of its own."""
+        if benchmark.item.nodeid not in self._tests:
+            pytest.fail(explanations.NOT_COLLECTED, pytrace=False)
+        evidence = self._comparison.evidence(benchmark.id, benchmark.item.nodeid, benchmark.rate_of)
+        evidence = self._comparison.with_workload(evidence, benchmark.identity, benchmark.rate_of)
+        if isinstance(gap := evidence.gap, Unfinished) and must_run:
+            if not gap.side.borrowed or evidence.pairs:
+                pytest.fail(explanations.unfinished(gap, benchmark.id, self._by_call), pytrace=False)
+            self._session.recorder.warn(explanations.cannot_borrow(gap, self._by_call))
+        return evidence
+
+    def _check_install(self) -> None:
         if stale := self._imports.stale():
             if self._options.save:
                 pytest.fail(f"not saved: {explanations.stale(stale)}", pytrace=False)
             self._session.recorder.warn(explanations.stale(stale))
 
-        compared = not (evidence.gap or accepted)
-        history: Verdict | None = None
-        if self._options.save:  # a saved run is measured like the others, and hands on what they need
-            timing, history = self._history_judge(benchmark, time)
-        elif compared and not evidence.pairs[0].change.offer.leaks:  # a bounded cache needs longer to fill
-            timing = _pooled(evidence)
-        else:
-            timing = time()
-        versions = self._experiment.collected[self._experiment.base].versions
-        weights = weights_for(benchmark.target.name, self._session.recorder.run)
-        verdict = Verdict(
-            memory=MemoryChange(MemoryFigures.of(timing.memory), None, self._options.tolerance),
-            work=WorkChange(benchmark.work, None, weights, self._options.tolerance),
-            against=Against(self._base.commit, versions, self._base.python),
-            reason=None if accepted else explanations.reason(evidence),
-            accepted_reason="; ".join(one.reason for one in accepted) or None,
-            anchor=history.anchor if history else None,
-            acceptances=history.acceptances if history else (),
-        )
-        return timing, self._compared(verdict, evidence, timing.seconds) if compared else verdict
-
-    def _compared(self, verdict: Verdict, evidence: Evidence, seconds: float) -> Verdict:
-        assert self._experiment is not None
+    def _with_time(self, verdict: Verdict, evidence: Evidence, seconds: float) -> Verdict:
         assert verdict.against is not None
-        first, interval = evidence.pairs[0], evidence.interval
-        tolerance = evidence.tolerance(self._options.tolerance)
         # The machine's speed wanders, so the base's time is given at the speed at which `seconds` was taken.
-        base_seconds = seconds / (1 + interval.estimate)
-        own_versions = self._experiment.collected[self._experiment.change].versions
-        peak, base_peak = first.change.offer.peak_memory_bytes, first.base.offer.peak_memory_bytes
+        against = replace(
+            verdict.against, seconds=seconds / (1 + evidence.median_interval.estimate), ratios=evidence.ratios
+        )
+        if evidence.by_total:
+            seconds = statistics.fmean(pair.change.mean_seconds for pair in evidence.pairs)
         change = TimeChange(
             seconds=seconds,
-            baseline_seconds=base_seconds,
-            statistic="median",
-            interval=interval,
-            tolerance=tolerance,
+            baseline_seconds=seconds / (1 + evidence.interval.estimate),
+            statistic="mean" if evidence.by_total else "median",
+            interval=evidence.interval,
+            tolerance=evidence.tolerance,
             baseline_runs=len(evidence.pairs),
             baseline_commit=self._base.commit,
-            versions=version_differences(verdict.against.versions, own_versions),
+            versions=version_differences(against.versions, self._comparison.versions(is_base=False)),
         )
-        return replace(
-            verdict,
-            change=change,
-            memory=MemoryChange(MemoryFigures(peak), MemoryFigures(base_peak), tolerance),
-            work=self._work(evidence),
-            against=replace(verdict.against, seconds=base_seconds, ratios=evidence.ratios),
-        )
+        return replace(verdict, change=change, against=against)
 
     def _work(self, evidence: Evidence) -> WorkChange:
-        assert self._experiment is not None
+        base, change = (self._comparison.versions(is_base).get("MLX") for is_base in (True, False))
         return WorkChange(
             *evidence.work(),
-            weights_for(evidence.pairs[0].change.offer.device, self._session.recorder.run),
-            evidence.tolerance(self._options.tolerance),
-            same_mlx=len({one.versions.get("MLX") for one in self._experiment.collected.values()}) == 1,
+            weights_for(evidence.offer.device, self._session.recorder.run),
+            evidence.tolerance,
+            same_mlx=base == change,
             baseline_commit=self._base.commit,
         )
 
     def _is_paired(self, item: pytest.Item) -> bool:
-        return self._base.python is not None or not _is_built_in(item)
+        return self._base.python is not None or not is_built_in(item)
 
     def _accepted(self, benchmark: str) -> list[Acceptance]:
-        return [one for one in self._acceptances if one.covers(benchmark)]
+        return [acceptance for acceptance in self._acceptances if acceptance.covers(benchmark)]
 
     def _run_pairs(self, items: list[pytest.Item]) -> None:
-        options, started = self._options, self._config.invocation_params
-        invocation = Invocation(
-            working_tree=self._base.working_tree,
-            rootdir=self._config.rootpath,
-            folder=started.dir,
-            arguments=(*self._shared_settings(items), *map(str, started.args)),
-            test_paths=self._config.getoption("file_or_dir"),
-            environ=self._config.stash.get(INITIAL_ENVIRON, os.environ),
-            device=self._session.target.name,
-            files=tuple(dict.fromkeys(item.path for item in items if not _is_built_in(item))),
-            suite=any(map(_is_built_in, items)),
-            has_cache=hasattr(self._config, "cache"),
-            folder_first=getattr(sys.modules["__main__"].__spec__, "parent", None) == "pytest",
-        )
+        options, session, base = self._options, self._session, self._base
+        invocation = invocation_of(self._config, items, base.working_tree, session.target.name)
         limits = Limits(
             options.tolerance,
             options.against_seconds,
+            timed=not options.count_only,
+            by_call=self._by_call,
+            coordinator_bytes=mx.get_active_memory() + mx.get_cache_memory(),
             is_judged=lambda benchmark: not self._accepted(benchmark),
             has_more_work=lambda evidence: self._work(evidence).verdict == "more",
         )
+        progress = Progress(self._say)
         with scratch_folder() as scratch:
-            base, change = self._base.side(scratch / "base"), self._change
-            modified = self._base.modified()
-            if not base.python and (files := changed_requirements(base, change, modified)):
-                self._session.recorder.warn(explanations.same_packages(files))
-            if self._base.is_the_change():
-                self._session.recorder.warn(explanations.SAME_CODE)
-            self._imports = OwnImports(**invocation.imports(change, base, ()))
-            start = Launcher(invocation, (base, change), modified, scratch, limits.seconds)
-            self._experiment = Experiment(base, change, start, limits)
-            self._say(f"mlx: measuring the change and {base.name} in turns")
-            self._experiment.run(
-                [item.nodeid for item in items], lambda *now: self._say(explanations.progress(*now))
-            )
-
-    def _shared_settings(self, items: list[pytest.Item]) -> list[str]:
-        """Return the arguments that make both sides measure alike, whatever each one's ini file says."""
-        settings = {
-            "tf32": {True: "on", False: "off", None: ""}[self._options.tf32],
-            "isolate": self._options.isolate,
-            "operators": any(item.nodeid.startswith(f"{SUITE_ID}::test_operator") for item in items),
-        }
-        covering = bool(self._config.getoption("cov_source", None))  # the sides would erase its data
-        return [f"--override-ini=mlx_{name}={value}" for name, value in settings.items()] + [
-            "--no-cov"
-        ] * covering
+            start = Launcher(invocation, scratch, limits.seconds, progress.tick, session.hardware)
+            self._comparison = comparison = Comparison(base, start, limits, progress)
+            if not base.python and (
+                files := changed_requirements(comparison.base, comparison.change, base.changed())
+            ):
+                session.recorder.warn(explanations.same_packages(files))
+            if base.is_the_change():
+                session.recorder.warn(explanations.SAME_CODE)
+            self._imports = OwnImports(**invocation.imports(comparison.change))
+            comparison.run({item.nodeid: None if is_built_in(item) else item.path for item in items})
+        self._tests = {item.nodeid for item in items}
+        session.recorder.add_vanished(comparison.dropped)
 
     def _say(self, line: str) -> None:
         if reporter := self._config.pluginmanager.get_plugin("terminalreporter"):
@@ -186,12 +176,13 @@ class PairedJudge:
             reporter.flush()
 
 
-def _is_built_in(item: pytest.Item) -> bool:
-    return item.nodeid.startswith(f"{SUITE_ID}::")
-
-
-def _pooled(evidence: Evidence) -> Timing:
-    """Return the change's turns in all pairs as one timing."""
-    samples = tuple(rounded(one) for pair in evidence.pairs for one in pair.change.samples)
-    first = evidence.pairs[0].change
-    return Timing(samples, first.calls, first.offer.warmup_seconds, MemoryUse(first.offer.peak_memory_bytes))
+def _pooled(evidence: Evidence, benchmark: Benchmark) -> Timing | None:
+    """Return the change's turns in all pairs as one timing; None if this process must measure for itself."""
+    first, offer = evidence.pairs[0].change, evidence.offer
+    assert offer.memory is not None
+    # A bounded cache looks like a leak until it is full, which takes longer than a pair.
+    if offer.memory.leak_bytes or offer.workload != benchmark.identity:
+        return None
+    samples = tuple(rounded(seconds) for pair in evidence.pairs for seconds in pair.change.samples)
+    memory = MemoryUse(**asdict(offer.memory))
+    return Timing(samples, first.calls, offer.plan.warmup_seconds if offer.plan else 0.0, memory)

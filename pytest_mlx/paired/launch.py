@@ -13,7 +13,7 @@ import os
 import re
 import sys
 import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
@@ -22,7 +22,6 @@ from urllib.parse import unquote, urlsplit
 _HARNESS = ("pytest_mlx", "vllm_mlx")
 _SETUP_NAME = re.compile(r"""\bname\s*=\s*["']?([\w.-]+)""")
 _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
-_NOT_SOURCE = {"build", "dist", "node_modules", *_INSTALL_FOLDERS}
 _ADVICE = "install each side in an environment of its own, and name the base's with --mlx-against-python"
 
 
@@ -34,32 +33,32 @@ class OwnImports:
         tree: str,
         working_tree: str,
         projects: Sequence[str],
-        other_tree: str,
-        modified: Sequence[str],
+        modules: Mapping[str, str],
+        declared: bool,
         own_environment: bool,
     ) -> None:
-        """`projects` are folders of the working tree that may hold a build file, the rootdir first."""
-        self._tree, self._working_tree, self._other_tree = Path(tree), Path(working_tree), Path(other_tree)
-        self._modified = [(self._as_imported(Path(name)), name) for name in modified if name.endswith(".py")]
-        prefixes = (Path(os.path.realpath(prefix)) for prefix in (sys.prefix, sys.base_prefix))
-        # An environment, or the checkouts themselves, may lie inside the working tree.
-        self._foreign = [
-            folder
-            for folder in (self._tree, self._other_tree, *prefixes)
-            if not self._working_tree.is_relative_to(folder)
-        ]
+        """`projects` are folders that may hold a build file, the rootdir first.
+
+        `modules` has each name's possible place in the tree; a certain one if the user has `declared` it.
+        """
+        self._tree, self._working_tree = Path(tree), Path(working_tree)
+        self._modules, self._declared = modules, declared
+        # An environment, or the checkout itself, may lie inside the working tree.
+        others = (self._tree, *map(_real, (sys.prefix, sys.base_prefix)))
+        self._foreign = [folder for folder in others if not self._working_tree.is_relative_to(folder)]
         # Compiled code was built from the working tree, unless the side has an environment of its own.
         self._may_use_builds = own_environment or tree == working_tree
         # Both sides are measured by the same pytest-mlx, unless that is the project.
         self._shared = () if Path(projects[0], _HARNESS[0]).is_dir() else _HARNESS
-        self._copies = dict(self._installed_copies([Path(folder) for folder in projects]))
+        self._installed = set(_installed_files(self._working_tree, projects))
         self._origins: dict[str, list[str]] = {}  # where Python had found each package that was redirected
         self._checked: set[str] = set()
         self._refusal: str | None = None
         self._stale: Path | None = None
 
     def install(self) -> None:
-        sys.path[:] = map(self._own_entry, sys.path)
+        # A folder that only the working tree has may hold a build's links to the sources.
+        sys.path[:] = [own if Path(own := self._own_entry(entry)).exists() else entry for entry in sys.path]
         if inherited := os.environ.get("PYTHONPATH"):
             os.environ["PYTHONPATH"] = os.pathsep.join(map(self._own_entry, inherited.split(os.pathsep)))
         sys.meta_path.insert(0, self)
@@ -76,38 +75,34 @@ class OwnImports:
         folders = list(found.submodule_search_locations or ())
         if not found.has_location:
             # Other distributions may share a namespace package, so its installed folders stay.
-            if own_folders := [str(own) for folder in folders if (own := self._own(Path(folder)))]:
+            if own_folders := [str(own) for folder in folders if (own := self._own(folder, name))]:
                 found.submodule_search_locations = own_folders + folders
             return found
-        origin = Path(str(found.origin))
-        if (own := self._own(origin)) is None:
-            return found
-        if origin.name.endswith(tuple(EXTENSION_SUFFIXES)):
+        origin = str(found.origin)
+        if origin.endswith(tuple(EXTENSION_SUFFIXES)):
             return self._compiled(found)
+        if (own := self._own(origin, name)) is None:
+            return found
         self._origins[name] = folders
-        if own.is_file():
-            return importlib.util.spec_from_file_location(name, own)
         # The side may keep it elsewhere, or as a package in place of a module.
-        homes = path or [str(self._tree / "src"), str(self._tree)]
-        if elsewhere := PathFinder.find_spec(name, [home for home in homes if not self._own(Path(home))]):
-            return elsewhere
+        for file in filter(Path.is_file, (own, self._tree / self._modules.get(name, ""))):
+            return importlib.util.spec_from_file_location(name, file)
         raise ModuleNotFoundError(f"No module named {name!r}", name=name)
 
     def problem(self) -> str | None:
         """Return why the code that has been imported so far is not this side's own, if it is not."""
         for name, file in self._newly_loaded():
-            if self._own(file) or self._is_another_version(name, file):
+            if self._own(file, name) or self._is_another_copy(name, file):
                 self._refusal = (
-                    f"it imported {name} from {file}, which is not its own code. "
-                    f"Install the project from this checkout; or {_ADVICE}"
+                    f"it imported {name} from {file}, which is not its own code. Install the project from "
+                    f"this checkout; or name its source folders with --mlx-against-source; or {_ADVICE}"
                 )
         return self._refusal
 
     def stale(self) -> Path | None:
         """In a process without this finder, return an installed file that it runs in place of a newer one."""
-        for _, file in self._newly_loaded():
-            own = self._own(file)
-            if own and own.suffix == ".py" and own.is_file() and own.read_bytes() != file.read_bytes():
+        for name, file in self._newly_loaded():
+            if (own := self._own(file, name)) and own.suffix == ".py" and _text(own) != _text(file):
                 self._stale = file
         return self._stale
 
@@ -119,28 +114,36 @@ class OwnImports:
             self._checked.add(name)
             # Plain attribute access would load a lazy module.
             if isinstance(file := inspect.getattr_static(module, "__file__", None), str):
-                yield name, Path(file)
+                yield name, _real(file)
 
-    def _own(self, path: Path) -> Path | None:
+    def _own(self, path: str | Path, module: str = "") -> Path | None:
         """Return this side's version of a path in the working tree or in an installed copy of the project."""
-        path = Path(os.path.realpath(path))
-        if path in self._copies:
-            return self._copies[path]
-        if self._tree == self._working_tree or not path.is_relative_to(self._working_tree):
+        path = _real(path)
+        if self._is_source(path, self._tree):
             return None
-        inner = path.relative_to(self._working_tree)
-        if _INSTALL_FOLDERS & set(inner.parts) or any(map(path.is_relative_to, self._foreign)):
-            return None
-        return self._tree / inner
+        if self._is_source(path, self._working_tree) and not any(map(path.is_relative_to, self._foreign)):
+            return self._tree / path.relative_to(self._working_tree)
+        if module in self._modules and (self._declared or path in self._installed):
+            return self._tree / self._modules[module]
+        return None
+
+    @staticmethod
+    def _is_source(path: Path, tree: Path) -> bool:
+        return path.is_relative_to(tree) and not _INSTALL_FOLDERS & set(path.relative_to(tree).parts)
 
     def _own_entry(self, entry: str) -> str:
         holds_harness = any(Path(entry, name).is_dir() for name in self._shared)
-        return entry if holds_harness else str(self._own(Path(entry)) or entry)
+        return entry if holds_harness else str(self._own(entry) or entry)
 
     def _generated(self, name: str) -> ModuleSpec | None:
         """Find what a build adds to a package, and so is in no commit: compiled code and a version file."""
         package, _, last = name.rpartition(".")
-        found = PathFinder.find_spec(name, self._origins.get(package) or self._unbuilt_origins(package))
+        folders = map(Path, getattr(sys.modules.get(package), "__path__", ()) if package else sys.path)
+        own = [folder.relative_to(self._tree) for folder in folders if folder.is_relative_to(self._tree)]
+        homes = [*self._origins.get(package, ()), *(self._working_tree / folder for folder in own)]
+        if own and package:
+            homes += [copy for copy in self._installed if str(copy).endswith(f"/{package.replace('.', '/')}")]
+        found = PathFinder.find_spec(name, list(map(str, homes)))
         if found and str(found.origin).endswith(tuple(EXTENSION_SUFFIXES)):
             return self._compiled(found)
         if found and last.strip("_") == "version":
@@ -148,88 +151,49 @@ class OwnImports:
             return found
         return None
 
-    def _unbuilt_origins(self, package: str) -> list[str]:
-        """Return where the builds are of a package that Python found in this side's tree by itself."""
-        folders = map(Path, getattr(sys.modules.get(package), "__path__", ()) if package else sys.path)
-        own = [folder for folder in folders if folder.is_relative_to(self._tree)]
-        installed = [copy for copy, source in self._copies.items() if source in own]
-        in_place = [self._working_tree / folder.relative_to(self._tree) for folder in own]
-        return list(map(str, installed + in_place))
-
     def _compiled(self, found: ModuleSpec) -> ModuleSpec:
-        origin = Path(os.path.realpath(str(found.origin)))
-        if self._may_use_builds and (origin in self._copies or not self._own(origin)):
+        origin = _real(str(found.origin))
+        if not self._own(origin) and (self._may_use_builds or origin not in self._installed):
             self._checked.add(found.name)
             return found
         # Kept, because the project may catch the error and fall back on slower code.
         self._refusal = f"it needs the compiled module {found.name}, which was not built for it; {_ADVICE}"
         raise ImportError(self._refusal, name=found.name)
 
-    def _is_another_version(self, module: str, file: Path) -> bool:
-        """Recognise a modified file's namesake elsewhere: an unrecorded copy, or a third checkout."""
-        for ending, name in self._modified:
-            if file.parts[-len(ending) :] != ending or not file.is_file():
-                continue
-            if Path(os.path.realpath(file)).is_relative_to(self._tree):
-                continue
-            own, other = ((tree / name).read_bytes() for tree in (self._tree, self._other_tree))
-            same_name = module == ".".join(ending).removesuffix(".py").removesuffix(".__init__")
-            # A script may share its name with a library's module by chance. A package does not.
-            library = module in sys.stdlib_module_names or _INSTALL_FOLDERS & set(file.parts)
-            suspect = file.read_bytes() == other or (same_name and (len(ending) > 1 or not library))
-            if suspect and file.read_bytes() != own:
-                return True
-        return False
-
-    def _as_imported(self, file: Path) -> tuple[str, ...]:
-        """Return the end of a source file's path, from its top package on."""
-        packages = sum((self._tree / folder / "__init__.py").exists() for folder in file.parents[:-1])
-        return file.parts[-1 - packages :]
-
-    def _installed_copies(self, projects: list[Path]) -> Iterator[tuple[Path, Path]]:
-        """Yield each installed file and folder of the project, with its place in this side's tree."""
-        for distribution in importlib.metadata.distributions():
-            url = urlsplit(json.loads(distribution.read_text("direct_url.json") or "{}").get("url", ""))
-            source = Path(os.path.realpath(unquote(url.path)))
-            if url.scheme == "file" and source.is_dir() and source.is_relative_to(self._working_tree):
-                yield from self._places(distribution, source)
-        for folder in projects:
-            for name in _declared_names(folder):
-                for distribution in importlib.metadata.distributions(name=name):
-                    yield from self._places(distribution, folder)
-
-    def _places(
-        self, distribution: importlib.metadata.Distribution, project: Path
-    ) -> Iterator[tuple[Path, Path]]:
-        site = Path(os.path.realpath(str(distribution.locate_file(""))))
-        if site.is_relative_to(self._working_tree) and not distribution.read_text("RECORD"):
-            return  # an egg-info folder among the sources
-        files = [Path(file) for file in distribution.files or () if file.suffix in (".py", ".so")]
-        folders = [self._tree / project.relative_to(self._working_tree), self._tree]
-        for top in {file.parts[0] for file in files} - {"..", *self._shared}:
-            members = [file for file in files if file.parts[0] == top]
-            # A package that only the working tree has must be missing here too.
-            home = _home(members, folders) or (_home(members, [project]) and folders[0])
-            for file in members:
-                if home:
-                    yield from ((site / part, home / part) for part in (file, *file.parents[:-1]))
-                elif file.suffix == ".so":
-                    yield site / file, folders[0] / file
+    def _is_another_copy(self, module: str, file: Path) -> bool:
+        """Recognise a module that the project has too: from a third checkout, or an unrecorded copy."""
+        place = Path(self._modules.get(module, ""))
+        if place.name != file.name or self._is_source(file, self._tree) or file == _real(self._tree / place):
+            return False
+        if not _INSTALL_FOLDERS & set(file.parts):
+            return True
+        # It may be a library of that name, which does no harm unless the sides' own files differ.
+        if _text(self._tree / place) == _text(self._working_tree / place):
+            return False
+        return file.name != f"{module}.py" or module not in importlib.metadata.packages_distributions()
 
 
-def _home(files: list[Path], folders: list[Path]) -> Path | None:
-    """Return the folder, at most two levels down, that has the most of these files of one package."""
-    top = files[0].parts[0]
-    homes = [
-        found.parent
-        for folder in folders
-        for depth in ("", "*/", "*/*/")
-        for found in sorted(folder.glob(depth + top))
-        if not any(part in _NOT_SOURCE or part[0] == "." for part in found.relative_to(folder).parts[:-1])
-        and not (found.parent / "__init__.py").exists()
-    ]
-    counts = {home: sum((home / file).is_file() for file in files) for home in homes}
-    return max((home for home in counts if counts[home]), key=counts.__getitem__, default=None)
+def _real(path: str | Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def _text(file: Path) -> bytes | None:
+    return file.read_bytes() if file.is_file() else None
+
+
+def _installed_files(working_tree: Path, projects: Sequence[str]) -> Iterator[Path]:
+    """Yield the files and folders that an installer has recorded for the project."""
+    names = [name for folder in projects for name in _declared_names(Path(folder))]
+    own = [one for name in names for one in importlib.metadata.distributions(name=name)]
+    for distribution in importlib.metadata.distributions():
+        url = urlsplit(json.loads(distribution.read_text("direct_url.json") or "{}").get("url", ""))
+        source = _real(unquote(url.path))
+        if url.scheme == "file" and source.is_dir() and source.is_relative_to(working_tree):
+            own.append(distribution)
+    for distribution in own:
+        site = _real(str(distribution.locate_file("")))
+        for file in distribution.files or ():
+            yield from (site / part for part in (file, *file.parents[:-1]))
 
 
 def _declared_names(folder: Path) -> Iterator[str]:

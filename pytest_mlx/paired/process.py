@@ -11,16 +11,21 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NoReturn, cast
 
+import psutil
+
+from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.paired import launch, messages
 from pytest_mlx.paired.messages import Collected, Command, Finished, Offer, Refused
 from pytest_mlx.paired.sides import Invocation, Side
+from pytest_mlx.results.codec import encode
 
-PATIENCE_SECONDS = 120.0  # a side that is silent for this long, and for the time limit, has hung
+SHARED_RESOURCE = "If a fixture holds a port or a lock, add --mlx-against-turns=process."
+PATIENCE_SECONDS = 120.0  # a side that is idle for this long, and for the time limit, has hung
+_WORKING_SHARE = 0.01  # of one core; polling a lock takes less
 _POLL_SECONDS = 0.5
 _EXIT_SECONDS = 10
 _OUTPUT_BYTES = 16_000  # room for a whole stack, whose innermost frame comes first
@@ -29,9 +34,9 @@ _OUTPUT_BYTES = 16_000  # room for a whole stack, whose innermost frame comes fi
 class SideError(ValueError):
     """A side cannot be measured. The message names it, and ends with its output."""
 
-    def __init__(self, summary: str, details: str = "") -> None:
+    def __init__(self, side: Side, test: str | None, summary: str, details: str) -> None:
         super().__init__(f"{summary} {details}".strip())
-        self.summary = summary
+        self.side, self.test, self.summary = side, test, summary
 
 
 @contextlib.contextmanager
@@ -46,45 +51,73 @@ def scratch_folder() -> Iterator[Path]:
         yield Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pytest-mlx-"))).resolve()
 
 
-@dataclass(frozen=True)
 class Launcher:
-    """Starts the workers of two sides."""
+    """Starts workers."""
 
-    invocation: Invocation
-    sides: tuple[Side, Side]
-    modified: Sequence[str]  # the files that differ between them
-    scratch: Path
-    limit_seconds: float
+    def __init__(
+        self,
+        invocation: Invocation,
+        scratch: Path,
+        limit_seconds: float = 0,
+        while_waiting: Callable[[], None] = lambda: None,
+        hardware: HardwareInfo | None = None,
+    ) -> None:
+        """`hardware` is this environment's. Without it, the first worker probes the machine."""
+        self.invocation, self.scratch, self._while_waiting = invocation, scratch, while_waiting
+        self._patience_seconds = max(limit_seconds, PATIENCE_SECONDS)
+        self._jobs: dict[Side, Path] = {}
+        if hardware:
+            self._hardware_file(None).write_text(json.dumps(hardware, default=encode), encoding="utf-8")
 
     def __call__(self, side: Side) -> "WorkerProcess":
-        index = self.sides.index(side)
-        scratch = self.scratch / f"worker-{index}"
-        job = self.invocation.job(side, self.sides[1 - index], self.modified, scratch)
-        folder, rootdir = (
-            self.invocation.place(one, side) for one in (self.invocation.folder, self.invocation.rootdir)
-        )
-        for needed in (scratch, folder, rootdir):  # the change may have added the last two
+        invocation = self.invocation
+        folder, rootdir = (invocation.place(one, side) for one in (invocation.folder, invocation.rootdir))
+        for needed in (folder, rootdir):  # the change may have added them
             needed.mkdir(parents=True, exist_ok=True)
-        (job_file := scratch / "job.json").write_text(json.dumps(job), encoding="utf-8")
-        patience = max(self.limit_seconds, PATIENCE_SECONDS)
-        return WorkerProcess(side, job_file, folder, self.invocation.environ, patience)
+        if side not in self._jobs:
+            scratch = Path(tempfile.mkdtemp(prefix="worker-", dir=self.scratch))
+            job = invocation.job(side, scratch) | {"hardware": str(self._hardware_file(side.python))}
+            self._jobs[side] = scratch / "job.json"
+            self._jobs[side].write_text(json.dumps(job), encoding="utf-8")
+        # Else a parameter that comes from a set has another id in each process.
+        environ = {"PYTHONHASHSEED": "0", **invocation.environ, "PWD": str(folder)}
+        return WorkerProcess(
+            side, self._jobs[side], folder, environ, self._patience_seconds, self._while_waiting
+        )
+
+    def of(self, invocation: Invocation, limit_seconds: float = 0) -> "Launcher":
+        return Launcher(
+            invocation, self.scratch, limit_seconds or self._patience_seconds, self._while_waiting
+        )
+
+    def _hardware_file(self, python: str | None) -> Path:
+        return self.scratch / ("other-hardware.json" if python else "hardware.json")
 
 
 class WorkerProcess:
     """A context manager: on leaving it, the worker and whatever it started are gone."""
 
     def __init__(
-        self, side: Side, job_file: Path, folder: Path, environ: Mapping[str, str], patience_seconds: float
+        self,
+        side: Side,
+        job_file: Path,
+        folder: Path,
+        environ: Mapping[str, str],
+        patience_seconds: float,
+        while_waiting: Callable[[], None],
     ) -> None:
-        self.side, self.held_bytes = side, 0
-        self._patience_seconds, self._doing = patience_seconds, "collecting its tests"
+        self.side = side
+        self.state: Collected | Offer | Finished | None = None  # where it waits, by its own last word
+        self._patience_seconds, self._while_waiting = patience_seconds, while_waiting
+        self._test: str | None = None
+        self._is_busy = True
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         self._channel, theirs = multiprocessing.Pipe()
         with theirs:
             self._process = subprocess.Popen(
                 [side.python or sys.executable, "-uP", launch.__file__, job_file, str(theirs.fileno())],
                 cwd=folder,
-                env={**environ, "PWD": str(folder)},
+                env=environ,
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=subprocess.STDOUT,
@@ -95,15 +128,22 @@ class WorkerProcess:
     def __enter__(self) -> "WorkerProcess":
         return self
 
-    def __exit__(self, error: type[BaseException] | None, *details: object) -> None:
+    def __exit__(self, *error: object) -> None:
         try:
-            self._channel.close()  # the worker then tears its fixtures down
-            self._wait(_EXIT_SECONDS if error is None else _POLL_SECONDS)
+            # Either way the worker tears its fixtures down. A second Ctrl-C ends the wait for that.
+            self._channel.close()
+            if self._is_busy:
+                self._process.send_signal(signal.SIGINT)
+            self._wait(_EXIT_SECONDS)
         finally:
             with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS refuses an ended group
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
             self._output.close()
+
+    @property
+    def held_bytes(self) -> int:
+        return self.state.room.held_bytes if self.state else 0
 
     @functools.cached_property
     def collected(self) -> Collected:
@@ -112,28 +152,45 @@ class WorkerProcess:
 
     def ask(self, command: Command) -> object:
         if isinstance(command, messages.RunTest):
-            self._doing = f"running {command.test}"
+            self._test = command.test
+        self._is_busy = True
         with contextlib.suppress(ConnectionError):  # _reply() finds out why
             self._channel.send_bytes(messages.dump(command))
         return self._reply()
 
     def _reply(self) -> object:
-        deadline = time.monotonic() + self._patience_seconds
+        deadline, used = time.monotonic() + self._patience_seconds, None
         # A process that the worker forked can hold the channel open after the worker's end.
         while not self._channel.poll(_POLL_SECONDS):
             if self._process.poll() is not None:
                 self._ended()
-            if time.monotonic() > deadline:
-                self._hung()
+            self._while_waiting()
+            if used is None:
+                used = self._cpu_seconds()
+            elif time.monotonic() > deadline:
+                before, used = used, self._cpu_seconds()
+                if abs(used - before) < _WORKING_SHARE * self._patience_seconds:
+                    self._hung()
+                deadline = time.monotonic() + self._patience_seconds
         try:
             reply = messages.load(self._channel.recv_bytes())
         except (EOFError, ConnectionError):
             self._ended()
+        self._is_busy = False
         if isinstance(reply, Refused):
-            raise SideError(f"{self.side.name} cannot be measured: {reply.reason}")
+            self._fail(f"cannot be measured: {reply.reason}")
         if isinstance(reply, Collected | Offer | Finished):
-            self.held_bytes = reply.memory.held_bytes
+            self.state = reply
         return reply
+
+    def _cpu_seconds(self) -> float:
+        """Its sign of life. A thread in the worker could not tell work from a wait, and would disturb it."""
+        seconds = 0.0
+        with contextlib.suppress(psutil.Error):
+            worker = psutil.Process(self._process.pid)
+            for process in (worker, *worker.children(recursive=True)):
+                seconds += sum(process.cpu_times()[:4])  # with the children that have ended
+        return seconds
 
     def _wait(self, seconds: float) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -143,18 +200,26 @@ class WorkerProcess:
         self._wait(_EXIT_SECONDS)
         status = self._process.returncode or 0
         how = f"crashed ({signal.strsignal(-status)})" if status < 0 else f"stopped (exit status {status})"
-        output = self._last_output()
-        imports = "ImportError" in output or "ModuleNotFoundError" in output
-        advice = "If it needs other packages or its own build, see --mlx-against-python. " * imports
-        raise SideError(f"{self.side.name} {how} while {self._doing}.", f"{advice}Its output:\n{output}")
+        output, advice = self._last_output(), ""
+        if "ImportError" in output or "ModuleNotFoundError" in output:
+            advice = "If it needs other packages or its own build, see --mlx-against-python. "
+        self._fail(f"{how} while {self._doing}.", f"{advice}Its output:\n{output}")
 
     def _hung(self) -> NoReturn:
         self._process.send_signal(signal.SIGUSR1)  # it prints its stack
         self._wait(_POLL_SECONDS)
-        raise SideError(
-            f"{self.side.name} gave no answer for {self._patience_seconds:g} s while {self._doing}.",
-            f"If it needs longer, raise --mlx-against-time. Its output:\n{self._last_output()}",
+        self._fail(
+            f"gave no answer and did no work for {self._patience_seconds:g} s while {self._doing}.",
+            f"{SHARED_RESOURCE} If it needs longer, raise --mlx-against-time. "
+            f"Its output:\n{self._last_output()}",
         )
+
+    @property
+    def _doing(self) -> str:
+        return f"running {self._test}" if self._test else "collecting its tests"
+
+    def _fail(self, what: str, details: str = "") -> NoReturn:
+        raise SideError(self.side, self._test, f"{self.side.name} {what}", details)
 
     def _last_output(self) -> str:
         size = os.fstat(file := self._output.fileno()).st_size

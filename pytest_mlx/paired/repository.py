@@ -1,6 +1,7 @@
 """Reading commits out of the user's git repository. Nothing here writes to it."""
 
 import os
+import shlex
 import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -75,11 +76,15 @@ class Repository:
         advice = f" in this shallow clone. {_FETCH}" if self._is_shallow() else ""
         raise GitError(f"{good[:10]} does not come before {bad[:10]}{advice}")
 
-    def modified(self, *commits: str) -> list[str]:
-        """Return the files whose contents differ between two commits, or one and the working tree."""
+    def changed(self, commit: str) -> list[str]:
+        """Return the files of a commit that the working tree has modified or deleted."""
         # Not `git diff`, which rewrites the index. This may also list a file that was only touched.
-        command = ("diff-index",) if len(commits) == 1 else ("diff-tree", "-r")
-        return self.git(*command, "--name-only", "-z", "--diff-filter=M", *commits, "--").split("\0")[:-1]
+        return self.git("diff-index", "--name-only", "-z", "--diff-filter=a", commit, "--").split("\0")[:-1]
+
+    def working_files(self) -> list[Path]:
+        """Return the files that git does not ignore, committed or not, from the root."""
+        names = self.git("ls-files", "-z", "--cached", "--others", "--exclude-standard")
+        return list(map(Path, names.split("\0")[:-1]))
 
     def is_at(self, commit: str) -> bool:
         """Return whether the working tree has no tracked file that differs from the commit's."""
@@ -101,14 +106,26 @@ class Repository:
         return self.git("log", "-1", "--no-show-signature", f"--format={layout}", commit, "--")
 
     def check_out(self, commit: str, folder: Path) -> None:
-        """Write a commit's files into a folder, with those of every submodule that is here."""
+        """Write a commit's files into a folder, with those of every submodule that is here.
+
+        An LFS file that is the same in the working tree becomes a link to it, and is not downloaded.
+        """
         # A private index: a worktree would have to be registered, and an archive omits export-ignore files.
         folder.mkdir(parents=True, exist_ok=True)
         index = folder / ".git-index"
         private = {"GIT_INDEX_FILE": str(index)}
         settings = [*(f for setting in _PLAIN_INDEX for f in ("-c", setting)), f"--work-tree={folder}"]
-        self.git(*settings, "read-tree", commit, environ=private)
-        self.git(*settings, "checkout-index", "--all", environ=private)
+        # Unlike checkout-index, this fetches all that a blobless clone lacks in one request.
+        read = ("read-tree", "--reset", "-u", "--no-recurse-submodules", commit)
+        self.git(*settings, *read, environ=private | {"GIT_LFS_SKIP_SMUDGE": "1"})
+        large = self.git(*settings, "ls-files", "-z", ":(top,attr:filter=lfs)", environ=private)
+        changed = set(self.changed(commit)) if large else ()
+        for name in large.split("\0")[:-1]:
+            (folder / name).unlink(missing_ok=True)
+            if name in changed or not (self.root / name).exists():
+                self.git(*settings, "checkout-index", "--", name, environ=private)
+            else:
+                (folder / name).symlink_to(self.root / name)
         index.unlink()
         for entry in self.git("ls-tree", "-r", "-z", commit).split("\0"):
             if entry.startswith(_SUBMODULE_MODE):
@@ -120,7 +137,9 @@ class Repository:
         if not (submodule.root / ".git").exists():
             return
         if not submodule._find(commit):
-            raise GitError(f"the submodule {name} lacks commit {commit[:10]}: run `git fetch` in it")
+            deepen = " --unshallow" if submodule._is_shallow() else ""
+            fetch = f"git -C {shlex.quote(str(submodule.root))} fetch{deepen} origin {commit}"
+            raise GitError(f"the submodule {name} lacks commit {commit[:10]}: run `{fetch}`")
         submodule.check_out(commit, folder / name)
 
     def _find(self, ref: str) -> str | None:

@@ -1,14 +1,20 @@
 """The two sides of a comparison: each one's files, interpreter and pytest command."""
 
+import functools
 import os
 import subprocess
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import pytest
+
+from pytest_mlx.options import INITIAL_ENVIRON, SUITE_ID, get_options
+from pytest_mlx.paired import layout
 from pytest_mlx.paired.messages import PROTOCOL
+from pytest_mlx.paired.repository import Repository
 
 _CHECK = "from pytest_mlx.paired.messages import PROTOCOL; import pytest, mlx.core; print(PROTOCOL)"
 _CHECK_SECONDS = 60
@@ -19,6 +25,7 @@ class Side:
     name: str  # for messages, like "the base (1a2b3c4d5e)"
     tree: Path
     python: str | None = None  # an environment of its own
+    borrowed: frozenset[Path] = frozenset()  # the benchmarks' paths, if it has the working tree's
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,10 @@ class Invocation:
     suite: bool = False
     has_cache: bool = False  # pytest's, in which the sides must not write
     folder_first: bool = False  # on sys.path, as under `python -m pytest`
+    count_only: bool = False
+    source_folders: tuple[Path, ...] = ()  # see --mlx-against-source
+    helpers: tuple[Path, ...] = ()  # see --mlx-against-helpers
+    randomly_seed: int = 0  # for pytest-randomly
 
     def place(self, path: Path, side: Side) -> Path:
         """Return a side's version of a path. One outside the working tree is shared."""
@@ -43,7 +54,16 @@ class Invocation:
         inside = real.is_relative_to(self.working_tree)
         return side.tree / real.relative_to(self.working_tree) if inside else path
 
-    def job(self, side: Side, other: Side, modified: Sequence[str], scratch: Path) -> dict[str, object]:
+    def with_benchmarks(self, repository: Repository, commit: str, folder: Path, name: str) -> Side:
+        """Check out a commit in a folder, with the working tree's benchmarks in place of its own."""
+        repository.check_out(commit, tree := folder / self.working_tree.name)
+        files, (rootdir,) = self._from_root(self.files or ()), self._from_root([self.rootdir])
+        paths = layout.benchmark_paths(files, rootdir).union(self._from_root(self.helpers))
+        # A test file counts even if git ignores it.
+        layout.replace_paths(tree, paths, self.working_tree, [*repository.working_files(), *files])
+        return Side(name, tree, borrowed=frozenset(paths))
+
+    def job(self, side: Side, scratch: Path) -> dict[str, object]:
         """Return what launch.py and the worker need to know."""
         files = [file for one in self.files or () if (file := self.place(one, side)).exists()]
         arguments = [
@@ -61,23 +81,37 @@ class Invocation:
             "device": self.device,
             "scratch": str(scratch),
             "folder_first": self.folder_first,
-            "imports": self.imports(side, other, modified),
+            "count_only": self.count_only,
+            "randomly_seed": self.randomly_seed,
+            "borrowed": list(map(str, side.borrowed)),
+            "imports": self.imports(side),
         }
 
-    def imports(self, side: Side, other: Side, modified: Sequence[str]) -> dict[str, Any]:
+    def imports(self, side: Side) -> dict[str, Any]:
         """Return the arguments of a side's OwnImports."""
         folders = (folder for path in (self.rootdir / "_", *(self.files or ())) for folder in path.parents)
         projects = dict.fromkeys(
             one for one in map(Path.resolve, folders) if one.is_relative_to(self.working_tree)
         )
+        modules = self._working_modules
+        if side.tree != self.working_tree:
+            modules = modules | layout.modules(side.tree, self._from_root(self.source_folders))
         return {
             "tree": str(side.tree),
             "working_tree": str(self.working_tree),
             "projects": list(map(str, projects)),
-            "other_tree": str(other.tree),
-            "modified": list(modified),
+            "modules": modules,
+            "declared": bool(self.source_folders),
             "own_environment": side.python is not None,
         }
+
+    @functools.cached_property
+    def _working_modules(self) -> dict[str, str]:
+        return layout.modules(self.working_tree, self._from_root(self.source_folders))
+
+    def _from_root(self, paths: Iterable[Path]) -> list[Path]:
+        real = map(Path.resolve, paths)
+        return [one.relative_to(self.working_tree) for one in real if one.is_relative_to(self.working_tree)]
 
     def _argument(self, word: str, side: Side) -> str:
         """Point a path at the side's own file. If it has none, as of ignored data, the user's is shared."""
@@ -99,6 +133,43 @@ class Invocation:
             as_typed.symlink_to(path)
             return word
         return f"{flag}{equals}{own if own.exists() or word in self.test_paths else path}{colons}{rest}"
+
+
+def invocation_of(
+    config: pytest.Config, items: Sequence[pytest.Item], working_tree: Path, device: str
+) -> Invocation:
+    """Return the command that runs these tests of the current run again."""
+    options, started = get_options(config), config.invocation_params
+    # Both sides measure alike, whatever each one's ini file says.
+    settings = {
+        "tf32": {True: "on", False: "off", None: ""}[options.tf32],
+        "isolate": options.isolate,
+        "operators": any(item.nodeid.startswith(f"{SUITE_ID}::test_operator") for item in items),
+    }
+    shared = [f"--override-ini=mlx_{name}={value}" for name, value in settings.items()]
+    if config.getoption("cov_source", None):  # the sides would erase its data
+        shared.append("--no-cov")
+    return Invocation(
+        working_tree=working_tree,
+        rootdir=config.rootpath,
+        folder=started.dir,
+        arguments=(*shared, *map(str, started.args)),
+        test_paths=config.getoption("file_or_dir"),
+        environ=config.stash.get(INITIAL_ENVIRON, os.environ),
+        device=device,
+        files=tuple(dict.fromkeys(item.path for item in items if not is_built_in(item))),
+        suite=any(map(is_built_in, items)),
+        has_cache=hasattr(config, "cache"),
+        folder_first=getattr(sys.modules["__main__"].__spec__, "parent", None) == "pytest",
+        count_only=options.count_only,
+        source_folders=options.against_source,
+        helpers=options.against_helpers,
+        randomly_seed=config.getoption("randomly_seed", 0),
+    )
+
+
+def is_built_in(item: pytest.Item) -> bool:
+    return item.nodeid.startswith(f"{SUITE_ID}::")
 
 
 def find_interpreter(given: Path) -> str:

@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
+from typing import Protocol
 
 import mlx.core as mx
 import pytest
@@ -13,67 +14,94 @@ from pytest_mlx.bench.session import Benchmarking
 from pytest_mlx.measure.kernel import kernel_memory
 from pytest_mlx.measure.memory import MemoryUse, clear_caches, measure_memory
 from pytest_mlx.measure.timing import Plan, Timing, warm_up
-from pytest_mlx.paired.messages import Memory, Offer, Reply, TakeTurn, Timed
+from pytest_mlx.measure.workload import Workload
+from pytest_mlx.paired.messages import CallMemory, Offer, Reply, Room, RunTest, TakeTurn, Timed, TurnPlan
+from pytest_mlx.paired.own_code import OwnCodeWatch
 
-_SHARE_OF_MAX_TIME = 0.3  # for one pair's turns, so that the least four pairs take about --benchmark-max-time
-_LONG_TURN_SECONDS = 0.02  # one this long refills the caches in a negligible part of its time
 _MOST_TURNS = 100_000
+_LEAST_SECONDS = 1e-9
+
+
+class Coordinator(Protocol):
+    command: RunTest  # the one being carried out
+
+    def exchange(self, reply: Reply) -> object:
+        """Send a reply, and return the next command; None once there are no more."""
 
 
 class TurnTaker:
-    def __init__(self, session: Benchmarking, exchange: Callable[[Reply], object], notes: Path) -> None:
+    def __init__(
+        self, session: Benchmarking, coordinator: Coordinator, watch: OwnCodeWatch, notes: Path
+    ) -> None:
         """`notes` is a file that lasts from one of this side's workers to the next."""
-        self._session, self._exchange, self._notes = session, exchange, notes
-        self.wanted: tuple[str, ...] | None = None
+        self._session, self._coordinator, self._watch, self._notes = session, coordinator, watch, notes
 
     def __call__(self, benchmark: Benchmark, time: Callable[[], Timing]) -> tuple[Timing, None]:
-        workload = benchmark.workload
-        benchmark = replace(benchmark, id=self._session.in_working_tree(benchmark.id))
-        if self.wanted is not None and benchmark.id not in self.wanted:
-            return Timing((max(workload.time_round(1), 1e-9),), 1, 0.0, self._memory_use(benchmark)), None
-        clear_caches()
-        plan = warm_up(workload, benchmark.rule, self._memory_use(benchmark))
-        samples = []
-        command = self._exchange(self._offer(benchmark, plan))
-        while isinstance(command, TakeTurn):
-            # The other side has just had the caches.
-            if workload.batchable and command.calls * plan.call_seconds < _LONG_TURN_SECONDS:
-                workload.run(1)
-            samples.append(max(workload.time_round(command.calls), 1e-9))
-            command = self._exchange(Timed(samples[-1]))
-        if command is None:
-            pytest.exit("the coordinator has gone")
+        only_borrowed_code = self._watch.stop()
+        command, workload = self._coordinator.command, benchmark.workload
+        benchmark_id = command.test + benchmark.id.removeprefix(benchmark.item.nodeid)
+        is_wanted = benchmark_id not in command.unwanted
+        is_known = not is_wanted or benchmark_id in command.memory_known
+        if is_wanted:
+            clear_caches()
+        memory = self._memory_use(benchmark_id, benchmark, is_known)
+        plan = warm_up(workload, benchmark.rule, memory) if is_wanted and self._session.timing else None
+        samples: list[float] = []
+        if is_wanted:
+            offer = Offer(
+                id=benchmark_id,
+                device=benchmark.target.name,
+                workload=benchmark.identity,
+                tolerance=benchmark.options.tolerance,
+                first_call_seconds=benchmark.first.seconds,
+                work=None if benchmark_id in command.work_known else benchmark.work,
+                memory=None if is_known else CallMemory(**asdict(memory)),
+                plan=_turn_plan(benchmark, plan) if plan else None,
+                room=self.room(),
+                only_borrowed_code=only_borrowed_code,
+            )
+            samples = self._take_turns(workload, offer)
+        if self._session.timing and not samples:  # the test may read its result
+            samples = [plan.call_seconds if plan else max(workload.time_round(1), _LEAST_SECONDS)]
+        if not command.work_known:
+            self._watch.start()
         return Timing(
-            tuple(samples or [plan.call_seconds]), plan.calls, plan.warmup_seconds, plan.memory
+            tuple(samples), plan.calls if plan else 1, plan.warmup_seconds if plan else 0.0, memory
         ), None
 
-    def memory(self) -> Memory:
+    def room(self) -> Room:
         target, cached = self._session.current_target(), mx.get_cache_memory()
         # Its cache stays full while the other side takes its turn.
         held, free = mx.get_active_memory() + cached, target.free_bytes() - cached
-        return Memory(held, free, free_counts_others=not target.hardware.max_working_set_gb)
+        return Room(held, free, free_counts_others=not target.hardware.max_working_set_gb)
 
-    def _memory_use(self, benchmark: Benchmark) -> MemoryUse:
-        """A peak is repeatable and slow to measure, so a side's first worker notes it for the later ones."""
-        known = json.loads(self._notes.read_text(encoding="utf-8")) if self._notes.exists() else {}
-        if benchmark.id not in known:
+    def _take_turns(self, workload: Workload, offer: Offer) -> list[float]:
+        samples = []
+        command = self._coordinator.exchange(offer)
+        while isinstance(command, TakeTurn):
+            refill = workload.time_round(1) if command.refill else None
+            samples.append(max(workload.time_round(command.calls), _LEAST_SECONDS))
+            command = self._coordinator.exchange(Timed(samples[-1], refill))
+        if command is None:
+            pytest.exit("the coordinator has gone")
+        return samples
+
+    def _memory_use(self, benchmark_id: str, benchmark: Benchmark, is_known: bool) -> MemoryUse:
+        """Memory is slow to measure, so a side's workers note it for the later ones."""
+        noted = json.loads(self._notes.read_text(encoding="utf-8")) if self._notes.exists() else {}
+        if not (is_known and benchmark_id in noted):
             measure = kernel_memory if benchmark.built_in else measure_memory
-            known[benchmark.id] = asdict(measure(benchmark.workload))
-            self._notes.write_text(json.dumps(known), encoding="utf-8")
-        return MemoryUse(**known[benchmark.id])
+            noted[benchmark_id] = asdict(measure(benchmark.workload))
+            self._notes.write_text(json.dumps(noted), encoding="utf-8")
+        return MemoryUse(**noted[benchmark_id])
 
-    def _offer(self, benchmark: Benchmark, plan: Plan) -> Offer:
-        return Offer(
-            id=benchmark.id,
-            device=benchmark.target.name,
-            workload=benchmark.identity,
-            tolerance=benchmark.options.tolerance,
-            calls=plan.calls,
-            max_turns=int(min(plan.max_rounds, _MOST_TURNS)),
-            seconds=_SHARE_OF_MAX_TIME * benchmark.rule.max_seconds,
-            warmup_seconds=plan.warmup_seconds,
-            peak_memory_bytes=plan.memory.peak_bytes,
-            work=benchmark.work,
-            leaks=bool(plan.memory.leak_bytes),
-            memory=self.memory(),
-        )
+
+def _turn_plan(benchmark: Benchmark, plan: Plan) -> TurnPlan:
+    return TurnPlan(
+        calls=plan.calls,
+        call_seconds=plan.call_seconds,
+        batchable=benchmark.workload.batchable,
+        max_turns=int(min(plan.max_rounds, _MOST_TURNS)),
+        max_seconds=benchmark.rule.max_seconds,
+        warmup_seconds=plan.warmup_seconds,
+    )

@@ -5,15 +5,19 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
-from pytest_mlx.paired.messages import Finished, Memory, Offer, Proceed, RunTest, TakeTurn, Timed
+from pytest_mlx.paired.messages import Finished, Offer, Proceed, Room, RunTest, TakeTurn, Timed
 from pytest_mlx.paired.process import WorkerProcess
 from pytest_mlx.paired.sides import Side
 
 Listener = Callable[[Side, Offer | Finished], None]
 _MIN_ROUNDS = 2
+_SHARE_OF_MAX_TIME = 0.3  # for one pair's turns, so that the least four pairs take about --benchmark-max-time
+_LONG_TURN_SECONDS = 0.02  # one this long refills the caches in a negligible part of its time
+# So many calls in a row meet any cost with a period up to this. They may take this share of the time.
+_LONGEST_PERIOD, _SHARE_FOR_PERIOD = 16, 0.6
 
 
 class TooLargeError(Exception):
@@ -25,8 +29,25 @@ class Share:
     """One side's share of a pair."""
 
     offer: Offer
-    samples: tuple[float, ...]  # seconds per call, one a turn
-    calls: int  # in a turn
+    turns: tuple[Timed, ...] = ()
+    calls: int = 1  # in a turn
+
+    @property
+    def samples(self) -> list[float]:
+        return [turn.seconds for turn in self.turns]
+
+    @property
+    def mean_seconds(self) -> float:
+        """Of all calls, for a periodic cost can fall on those that refill the caches."""
+        refills = [turn.refill_seconds for turn in self.turns if turn.refill_seconds]
+        return (sum(self.samples) * self.calls + sum(refills)) / (len(self.turns) * self.calls + len(refills))
+
+    @property
+    def rates(self) -> list[str]:
+        return list(self.turns[0].rate_seconds) if self.turns else []
+
+    def of_rate(self, name: str) -> "Share":
+        return replace(self, turns=tuple(Timed(turn.rate_seconds[name]) for turn in self.turns))
 
 
 @dataclass(frozen=True)
@@ -41,10 +62,18 @@ class Pair:
         rounds = zip(self.base.samples, self.change.samples, strict=False)
         return statistics.median(math.log(change / base) for base, change in rounds)
 
+    @property
+    def total_log_ratio(self) -> float:
+        return math.log(self.change.mean_seconds / self.base.mean_seconds)
 
-def check_room(memory: Memory, held_by_other_bytes: int) -> None:
+
+def check_room(room: Room, other_worker_bytes: int, coordinator_bytes: int) -> None:
     """Raise TooLargeError unless the other worker can come to hold as much as the one that reports this."""
-    if memory.held_bytes - held_by_other_bytes * memory.free_counts_others > memory.free_bytes:
+    if room.free_counts_others:
+        needed = room.held_bytes - other_worker_bytes
+    else:
+        needed = room.held_bytes + coordinator_bytes
+    if needed > room.free_bytes:
         raise TooLargeError
 
 
@@ -53,57 +82,71 @@ def together(
     command: RunTest,
     pairs_so_far: Callable[[Offer], int],
     heard: Listener,
+    coordinator_bytes: int,
 ) -> Iterator[dict[Side, Share]]:
     """Run a test in both workers, and yield both shares of each benchmark at which they meet."""
-
-    def advance(index: int, command: RunTest | Proceed) -> Offer | Finished:
-        worker, other = workers[index], workers[1 - index]
-        reply = cast(Offer | Finished, worker.ask(command))
-        heard(worker.side, reply)
-        if isinstance(reply, Offer):
-            check_room(reply.memory, other.held_bytes)
-        return reply
-
-    states = [advance(index, command) for index in (0, 1)]
-    while waiting := {index: state for index, state in enumerate(states) if isinstance(state, Offer)}:
-        offers = list(waiting.values())
+    leaving: Sequence[WorkerProcess] = workers
+    step: RunTest | Proceed = command
+    while True:
+        for worker in leaving:
+            if isinstance(reply := worker.ask(step), Offer):
+                other = workers[1 - workers.index(worker)]
+                check_room(reply.room, other.held_bytes, coordinator_bytes)
+        for worker in workers:
+            heard(worker.side, cast(Offer | Finished, worker.state))
+        waiting = {worker: worker.state for worker in workers if isinstance(worker.state, Offer)}
+        if not (offers := list(waiting.values())):
+            return
         if len(offers) == 2 and offers[0].id == offers[1].id:
-            if comparable(*offers):
-                yield dict(zip((one.side for one in workers), _take_turns(workers, offers), strict=True))
-            leaving = [0, 1]
+            if comparable(*offers) and (shares := _take_turns(waiting)):
+                yield shares
+            leaving = [worker for worker in workers if worker.state is waiting[worker]]
         else:
             # The sides' benchmarks differ in number or order. The one that has waited longest keeps waiting.
-            leaving = [max(waiting, key=lambda index: pairs_so_far(waiting[index]))]
-        for index in leaving:
-            states[index] = advance(index, Proceed())
+            leaving = [max(waiting, key=lambda worker: pairs_so_far(waiting[worker]))]
+        step = Proceed()
 
 
 def alone(worker: WorkerProcess, command: RunTest, heard: Listener) -> Iterator[Share]:
     """Run a test in one worker while the other does not exist, and yield its share of each benchmark."""
-    reply = worker.ask(command)
-    while isinstance(reply, Offer):
-        heard(worker.side, reply)
-        yield from _take_turns([worker], [reply])
-        reply = worker.ask(Proceed())
-    heard(worker.side, cast(Finished, reply))
+    worker.ask(command)
+    while isinstance(offer := worker.state, Offer):
+        heard(worker.side, offer)
+        if shares := _take_turns({worker: offer}):
+            yield shares[worker.side]
+            worker.ask(Proceed())
+    heard(worker.side, cast(Finished, worker.state))
 
 
 def comparable(one: Offer, other: Offer) -> bool:
     return (one.workload, one.device) == (other.workload, other.device)
 
 
-def _take_turns(workers: Sequence[WorkerProcess], offers: Sequence[Offer]) -> list[Share]:
-    """Go A B B A until the time is up, so that neither drift nor going first favours a side."""
-    turn = TakeTurn(min(offer.calls for offer in offers))
-    most_rounds = min(offer.max_turns for offer in offers)
-    deadline = time.monotonic() + max(offer.seconds for offer in offers)
-    samples: dict[WorkerProcess, list[float]] = {worker: [] for worker in workers}
+def _take_turns(offers: dict[WorkerProcess, Offer]) -> dict[Side, Share] | None:
+    """Go A B B A until the time is up, so that neither drift nor going first favours a side.
+
+    Return None if a call raises.
+    """
+    if not (plans := [offer.plan for offer in offers.values() if offer.plan]):
+        return {worker.side: Share(offer) for worker, offer in offers.items()}
+    calls, max_seconds = min(plan.calls for plan in plans), max(plan.max_seconds for plan in plans)
+    is_short = calls * min(plan.call_seconds for plan in plans) < _LONG_TURN_SECONDS
+    command = TakeTurn(calls, refill=is_short and all(plan.batchable for plan in plans))
+    most_rounds = min(plan.max_turns for plan in plans)
+    deadline = time.monotonic() + _SHARE_OF_MAX_TIME * max_seconds
+    turns: dict[WorkerProcess, list[Timed]] = {worker: [] for worker in offers}
+
+    def may_have_missed_a_period(rounds: int) -> bool:
+        if rounds * (calls + command.refill) >= _LONGEST_PERIOD:
+            return False
+        call_seconds = max(min(turn.seconds for turn in own) for own in turns.values())
+        return _LONGEST_PERIOD * call_seconds <= _SHARE_FOR_PERIOD * max_seconds
+
     for rounds in itertools.count(_MIN_ROUNDS, _MIN_ROUNDS):
-        for worker in (*workers, *reversed(workers)):
-            samples[worker].append(cast(Timed, worker.ask(turn)).seconds)
-        if rounds >= most_rounds or time.monotonic() >= deadline:
+        for worker in (*offers, *reversed(offers)):
+            if not isinstance(reply := worker.ask(command), Timed):
+                return None
+            turns[worker].append(reply)
+        if rounds >= most_rounds or (time.monotonic() >= deadline and not may_have_missed_a_period(rounds)):
             break
-    return [
-        Share(offer, tuple(samples[worker]), turn.calls)
-        for worker, offer in zip(workers, offers, strict=True)
-    ]
+    return {worker.side: Share(offer, tuple(turns[worker]), calls) for worker, offer in offers.items()}

@@ -123,7 +123,7 @@ def test_path_arguments_lead_to_the_sides_own_files_except_for_data(tmp_path):
         f"--models={working}/models": f"--models={working}/models",
         "-k weights": "-k weights",
     }
-    job = Invocation(working, working, working, tuple(expected), (), {}).job(base, base, (), tmp_path)
+    job = Invocation(working, working, working, tuple(expected), (), {}).job(base, tmp_path)
     assert job["arguments"][-len(expected) :] == list(expected.values())
 
 
@@ -189,15 +189,15 @@ def test_every_kind_of_verdict_on_uncommitted_work_in_a_subfolder(
         "lenient": ("same", "passed"),
         "memory": ("same", "failed"),
         "chatty": ("same", "passed"),
-        "resized": ("new", "passed"),
-        "enabled": ("new", "passed"),
-        "test_added.py::test_step": ("new", "passed"),
+        "resized": ("same", "passed"),  # this and the next two are the change's, on the base's code
+        "enabled": ("same", "passed"),
+        "test_added.py::test_step": ("slower", "failed"),
         "setting": ("slower", "failed"),  # the change's conftest.py does not reach the base
         f"flags[{git.folder}/lib/test_it.py]": ("same", "passed"),  # but its options for measuring do
         "promoted": ("slower", "failed"),
         "harmless": ("same", "passed"),
         "named::awaited": ("slower", "failed"),
-        "named::added": ("new", "passed"),
+        "named::added": ("same", "passed"),
         "named::steady": ("same", "passed"),
         "test_it.py::TestCase::test_parts::fn=step": ("slower", "failed"),
         "test_it.py::TestCase::test_parts::fn=steady": ("same", "passed"),
@@ -208,10 +208,11 @@ def test_every_kind_of_verdict_on_uncommitted_work_in_a_subfolder(
     assert (against["commit"], against["versions"]) == (base, run.document["versions"])
     assert len(against["ratios"]) >= 4
     assert results["memory"]["memory_verdict"] == "larger"
-    assert "argument 0" in results["resized"]["reason"]
-    assert "not yet" in results["enabled"]["reason"]
+    assert "both sides ran the same code" in results["resized"]["reason"]
+    assert "ran on the base's code" in results["test_added.py::test_step"]["reason"]
+    assert run.document["vanished"] == ["test_it.py::test_named::removed"]
     work = {name: results[name]["work_verdict"] for name in ("step", "harmless", "resized")}
-    assert work == {"step": "same", "harmless": "more", "resized": "new"}
+    assert work == {"step": "same", "harmless": "more", "resized": "same"}
     assert "the work is the same" in step["work_reason"]
 
     failures = {
@@ -221,7 +222,12 @@ def test_every_kind_of_verdict_on_uncommitted_work_in_a_subfolder(
     assert "peak memory is larger" in failures["test_memory"]
     assert f"pairs of processes, commit {base[:12]}" in failures["test_step"]
     assert "broken at the base" in failures["test_repaired"]
-    run.stdout.fnmatch_lines(["  pair 4 of at least 4", "::error file=lib/test_it.py,line=7,title=Slower*"])
+    run.stdout.fnmatch_lines(
+        [
+            "  pair 4 of at least 4: test_*.py::test_* (about * s left)",
+            "::error file=lib/test_it.py,line=7,title=Slower*",
+        ]
+    )
     assert (tmp_path / "summary.md").read_text().count(f"in turns against commit {base[:12]}") == 1
     assert f"in turns against commit {base[:12]}" in (tmp_path / "page.html").read_text(encoding="utf-8")
     assert state(git) == before

@@ -5,16 +5,16 @@ SETTINGS = "[pytest]\nmlx_tolerance = 200\naddopts = --benchmark-max-time=0.02\n
 
 
 def test_it_steps_over_a_commit_that_does_not_run_and_names_the_first_slow_one(git, leftovers, capsys):
-    git.commit({"pytest.ini": SETTINGS, "model.py": FAST, "test_it.py": STEP})
+    git.commit({"pytest.ini": SETTINGS, "model.py": FAST})
     git("tag", "good")
     git.commit({"model.py": "not Python at all"}, "Break it")
     git.commit({"model.py": FAST}, "Mend it")
     culprit = git.commit({"model.py": SLOW}, "Slow it")
-    git.write({"model.py": "uncommitted, and not Python either"})
+    git.write({"test_it.py": STEP})
 
     assert main(["bisect", "good", "main", "-k", "step"]) == 0
     assert capsys.readouterr().out.endswith(f"The first slow commit is {culprit[:7]} Slow it\n")
-    assert git("status", "--porcelain") == " M model.py\n"
+    assert git("status", "--porcelain") == "?? test_it.py\n"
     assert leftovers() == []
 
 
@@ -24,7 +24,7 @@ def test_it_gives_a_range_when_it_cannot_tell(git, capsys):
     slow = git.commit({"model.py": SLOW}, "Mend it")
     assert main(["bisect", good, "HEAD", "-k", "step"]) == 1
     output = capsys.readouterr().out
-    assert f"skipped: commit {broken[:10]} stopped" in output
+    assert f"cannot run on commit {broken[:10]}: SyntaxError" in output
     assert output.endswith(f"told apart:\n  {broken[:7]} Break it\n  {slow[:7]} Mend it\n")
 
     assert main(["bisect", good, "HEAD", "-k", "nothing"]) == 2

@@ -11,6 +11,7 @@ import pytest
 from markupsafe import _speedups
 
 from pytest_mlx.paired import launch
+from pytest_mlx.paired.sides import Invocation, Side
 
 SCRIPT = """
 import json, runpy, site, sys
@@ -44,7 +45,7 @@ class Layout:
         self.working, self.base, self.site = folder / "my work", folder / "base", folder / environment
         self.project, self.package = self.working / project, self.working / project / source / "model"
         self.site.mkdir(parents=True)
-        self.modified = [str((self.package / "layers.py").relative_to(self.working))]
+        self.source_folders = ()
         for tree, whose in ((self.working, "change"), (self.base, "base")):
             (package := tree / project / source / "model").mkdir(parents=True)
             (package / "__init__.py").touch()
@@ -55,6 +56,11 @@ class Layout:
     def install(self, how):
         if how == "path":
             (self.site / "model.pth").write_text(str(self.package.parent))
+        elif how == "links":  # setuptools' strict editable install
+            (links := self.project / "build/__editable__.model/model").mkdir(parents=True)
+            for file in self.package.iterdir():
+                (links / file.name).symlink_to(file)
+            (self.site / "model.pth").write_text(str(links.parent))
         elif how == "finder":
             (self.site / "model_finder.py").write_text(FINDER.format(str(self.package / "__init__.py")))
             (self.site / "model.pth").write_text("import model_finder")
@@ -69,20 +75,16 @@ class Layout:
                 (info / "direct_url.json").write_text(json.dumps({"url": self.project.as_uri()}))
 
     def run(self, side, code=USE, own_environment=False):
-        tree, other = (self.base, self.working) if side == "base" else (self.working, self.base)
-        settings = {
-            "tree": str(tree),
-            "working_tree": str(self.working),
-            "projects": [str(self.project)],
-            "other_tree": str(other),
-            "modified": self.modified,
-            "own_environment": own_environment,
-        }
+        tree = self.base if side == "base" else self.working
+        invocation = Invocation(
+            self.working, self.project, self.working, (), (), {}, source_folders=self.source_folders
+        )
+        settings = invocation.imports(Side(side, tree, "python" if own_environment else None))
         command = [sys.executable, "-ISBc", SCRIPT, launch.__file__, self.site, json.dumps(settings), code]
         return tuple(json.loads(subprocess.run(command, cwd=tree, stdout=subprocess.PIPE, check=True).stdout))
 
 
-@pytest.mark.parametrize("how", ["path", "finder", "folder", "wheel"])
+@pytest.mark.parametrize("how", ["path", "links", "finder", "folder", "wheel"])
 @pytest.mark.parametrize(("project", "source"), [(".", "."), (".", "src"), ("packages/one", "python")])
 def test_each_side_gets_its_own_modules_and_none_of_the_others(tmp_path, how, project, source):
     layout = Layout(tmp_path, project, source, environment="my work/.venv/lib/site-packages")
@@ -106,27 +108,43 @@ def test_a_namespace_package_and_a_moved_one(tmp_path, how):
 
 
 def test_a_copy_that_no_installer_recorded_is_refused(tmp_path):
-    layout = Layout(tmp_path)
+    layout = Layout(tmp_path, environment="site-packages")
     layout.install("by hand")
     found, problem = layout.run("base")
     assert found == "change"
     assert f"imported model.layers from {layout.site}" in problem
 
 
-def test_a_third_checkout_is_refused(tmp_path):
+def test_a_third_checkout_is_refused_until_the_source_folder_is_named(tmp_path):
     layout = Layout(tmp_path)
     third = shutil.copytree(layout.package, tmp_path / "third/model")
-    (third / "layers.py").write_text("WHOSE = 'third'")
     (layout.site / "model.pth").write_text(str(third.parent))
+    for side in ("base", "change"):  # also when no file that it loads differs between them
+        problem = layout.run(side, "import model; found = None")[1]
+        assert f"imported model from {third}" in problem
+        assert "--mlx-against-source" in problem
+    layout.source_folders = (layout.package.parent,)
+    assert [layout.run(side) for side in ("base", "change")] == [("base", None), ("change", None)]
+
+
+def test_a_library_may_have_files_like_the_projects(tmp_path):
+    layout = Layout(tmp_path, environment="site-packages")
+    for folder in (layout.site / "library", layout.site / "library/utils", layout.base / "utils"):
+        folder.mkdir()
+        (folder / "__init__.py").touch()
+    for tree in (layout.working, layout.base):
+        (tree / "examples/library").mkdir(parents=True)
+        (tree / "examples/library/__init__.py").write_text("# an example of its use")
+    (layout.working / "utils").mkdir()
+    (layout.working / "utils/__init__.py").write_text("# no longer empty")
     for side in ("base", "change"):
-        assert f"imported model.layers from {third}" in layout.run(side)[1]
+        assert layout.run(side, "import utils, library.utils; found = None") == (None, None)
 
 
 def test_a_script_may_share_its_name_with_a_library(tmp_path):
     layout = Layout(tmp_path)
     for tree in (layout.working, layout.base):
         (tree / "random.py").write_text(f"# {tree}")
-    layout.modified = ["random.py"]
     assert layout.run("base", "import random; found = random.__name__") == ("random", None)
 
 

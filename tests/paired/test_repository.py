@@ -23,7 +23,7 @@ def test_a_checkout_is_whole_and_changes_nothing_in_the_repository(git, tmp_path
     repository = Repository.around(git.folder / "src")
     assert not repository.is_at("HEAD")
     repository.check_out(base, tmp_path / "base")
-    assert "src/a.py" in repository.modified(base)
+    assert "src/a.py" in repository.changed(base)
     sources = {
         name: text for name, text in contents(tmp_path / "base").items() if not name.startswith(".git")
     }
