@@ -96,7 +96,8 @@ def test_logprobs_echo_and_prompt_logprobs(client):
     expected = [
         scores[position, token].item() for position, token in enumerate(tokens[1:] + usual(tokens, 2))
     ]
-    echoed = complete(client, tokens, 2, echo=True, logprobs=2).choices[0].logprobs.token_logprobs
+    (choice,) = complete(client, tokens, 2, {"return_token_ids": False}, echo=True, logprobs=2).choices
+    echoed = choice.logprobs.token_logprobs
     assert echoed[1:] == pytest.approx(expected, abs=1e-4)
     scored = complete(client, tokens, 1, {"prompt_logprobs": 0}).choices[0].prompt_logprobs
     assert scored[1][str(tokens[1])]["logprob"] == pytest.approx(expected[0], abs=1e-4)
