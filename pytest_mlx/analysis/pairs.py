@@ -17,8 +17,8 @@ LOW_ERROR = 0.001
 # The high end passes them: a slowdown of twice the tolerance may be missed one time in 40.
 HIGH_ERROR = 0.025
 # A count or a memory figure has no noise unless it depends on random data. Where the sides' figures differ,
-# so many processes of each side must agree.
-PROCESSES_TO_AGREE = 3
+# so many processes of each side must agree. A long call is spared one.
+PROCESSES_TO_AGREE, PROCESSES_TO_AGREE_IF_LONG = 3, 2
 # If a side's own differ, by chance all of one side's lie above all of the other's once in 12,870 at most.
 MOST_PROCESSES = 8
 
@@ -44,12 +44,11 @@ def total_overrules(median: Interval, total: Interval, tolerance: float) -> bool
     what the median would claim.
     """
     verdict = classify(median, tolerance)
-    if verdict == "slower":
+    if verdict == "slower" or 1 + total.estimate <= (1 + median.estimate) * (1 + tolerance):
         return False
-    if verdict == "faster" and total.estimate >= -tolerance:
-        return True
     # "same" stands for a slowdown of less than twice the tolerance.
-    return classify(total, tolerance) == "slower" or total.estimate > 2 * tolerance
+    claimed = {"faster": -tolerance, "same": 2 * tolerance}.get(verdict, math.inf)
+    return total.estimate > claimed or classify(total, tolerance) == "slower"
 
 
 def nearest(change: Sequence[int | None], base: Sequence[int | None]) -> tuple[int | None, int | None]:

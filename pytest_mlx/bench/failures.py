@@ -103,6 +103,8 @@ def _verdict_messages(reasons: Sequence[Reason], result: Result, verdict: Verdic
         yield from (result.memory_reason or "", *lines("memory"))
     if Reason.WORK_NOT_COMPARED in reasons:
         yield f"no verdict on work (--mlx-fail-on): {result.work_reason}"
+    if regressed and verdict.against and verdict.reason:
+        yield f"  {verdict.reason}"
     if regressed:
         yield f"If this is intended: {accept_command(result.id)}"
     if Reason.NEW in reasons:

@@ -207,7 +207,7 @@ class MLXBenchmark:
                 gc.enable()
 
     def _count(self, workload: Workload, target: Target) -> Work:
-        work = count_workload(workload)
+        work = self._session.known_work(self._case.id, self._item) or count_workload(workload)
         estimate = weights_for(target.name, self._session.recorder.run).of_work(work)
         workload.long = work.waits >= LOOP_WAITS or estimate >= _LONG_CALL_SECONDS
         return work

@@ -12,6 +12,7 @@ from pytest_mlx.bench.ceilings import Ceilings, Peak, find_peak
 from pytest_mlx.bench.history_judge import HistoryJudge
 from pytest_mlx.bench.recorder import Recorder
 from pytest_mlx.bench.vanished import Collected, Passed
+from pytest_mlx.counting.work import Work
 from pytest_mlx.machine.current import real_machine
 from pytest_mlx.measure.device import Target, default_device_name
 from pytest_mlx.measure.timing import Timing
@@ -50,6 +51,8 @@ class Benchmarking:
         self.is_side = config.pluginmanager.has_plugin(WORKER_PLUGIN)
         # The base is checked out elsewhere, which must not change an id or a workload that holds a path.
         self.in_working_tree: Callable[[str], str] = str
+        # In a paired run, another process may have counted the benchmark with this id already.
+        self.known_work: Callable[[str, pytest.Item], Work | None] = lambda benchmark, item: None
         if self.options.device != "auto":
             config.add_cleanup(functools.partial(mx.set_default_device, mx.default_device()))
             mx.set_default_device(self.target.device)

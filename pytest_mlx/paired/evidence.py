@@ -9,6 +9,7 @@ from pytest_mlx.analysis.pairs import (
     MIN_PAIRS,
     MOST_PROCESSES,
     PROCESSES_TO_AGREE,
+    PROCESSES_TO_AGREE_IF_LONG,
     nearest,
     paired_interval,
     total_overrules,
@@ -126,7 +127,7 @@ class Evidence:
         """Equal counts have repeated, in two processes. Unequal ones may be chance, as from unseeded data."""
         change, base = self.work()
         differ = change != base and change.repeatable is not False and base.repeatable is not False
-        return differ and len(self._counts()[0]) < PROCESSES_TO_AGREE
+        return differ and len(self._counts()[0]) < self._processes_to_agree
 
     def memory(self) -> MemoryChange:
         """Compare each figure at the point where the two sides' processes come nearest each other."""
@@ -137,8 +138,12 @@ class Evidence:
     @property
     def needs_memory(self) -> bool:
         change, base = self._memory_figures()
-        enough = PROCESSES_TO_AGREE if len(set(change)) == len(set(base)) == 1 else MOST_PROCESSES
+        enough = self._processes_to_agree if len(set(change)) == len(set(base)) == 1 else MOST_PROCESSES
         return len(change) < enough and self.memory().verdict != "same"
+
+    @property
+    def _processes_to_agree(self) -> int:
+        return PROCESSES_TO_AGREE_IF_LONG if self.offer.long else PROCESSES_TO_AGREE
 
     def _counts(self) -> tuple[list[Work], list[Work]]:
         return (

@@ -45,12 +45,9 @@ def _notes_on_total(evidence: Evidence) -> Iterator[str]:
 
 def _notes_on_sides(evidence: Evidence, by_call: bool) -> Iterator[str]:
     pairs = evidence.pairs
-    if evidence.base.borrowed:
-        change, base = evidence.work()
-        if pairs[0].base.offer.only_borrowed_code and change == base:
-            yield "both sides ran the same code: what is timed lies in the benchmark's own files"
-        else:
-            yield "the change's benchmark ran on the base's code"
+    change, base = evidence.work()
+    if pairs[0].base.offer.only_borrowed_code and change == base:
+        yield "both sides ran the same code: what is measured lies in the benchmark's own files"
     if not evidence.offer.plan:
         return
     if by_call and not all(pair.by_call for pair in pairs):

@@ -13,6 +13,7 @@ from pytest_mlx.analysis.verdicts import TimeChange, Verdict
 from pytest_mlx.analysis.work import WorkChange, weights_for
 from pytest_mlx.bench.benchmark import Benchmark
 from pytest_mlx.bench.session import Benchmarking, is_benchmark
+from pytest_mlx.counting.work import Work
 from pytest_mlx.measure.memory import MemoryUse
 from pytest_mlx.measure.timing import Timing, rounded
 from pytest_mlx.paired import explanations
@@ -37,6 +38,7 @@ class PairedJudge:
         self._acceptances = list(self._base.new_acceptances(self._options.history))
         self._by_call = self._options.against_turns == "call" and not self._options.count_only
         self._tests: set[str] = set()  # those that the pairs have run
+        session.known_work = self._known_work
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
@@ -47,7 +49,7 @@ class PairedJudge:
                 raise pytest.UsageError(explanations.NOTHING_TO_COMPARE)
             # One workflow serves every project, also one that has no benchmark of its own yet.
             self._session.recorder.warn(explanations.NOTHING_TO_COMPARE)
-        elif not stopping:
+        if not stopping:  # with no benchmark left, the dropped ones are still named
             _ = self._session.recorder.run  # its conditions are read before the machine is busy
             try:
                 self._run_pairs(items)
@@ -68,12 +70,16 @@ class PairedJudge:
             timing, history = self._session.default_judge(benchmark, time)
         else:
             timing = (_pooled(evidence, benchmark) if compared else None) or time()
+        reason = None if accepted else explanations.reason(evidence, bool(benchmark.rate_of), self._by_call)
+        versions, borrowed = (
+            self._comparison.versions(is_base=True),
+            compared and bool(evidence.base.borrowed),
+        )
+        against = Against(self._base.commit, versions, self._base.python, borrowed=borrowed)
         verdict = Verdict(
             timed=self._session.timing,
-            against=Against(self._base.commit, self._comparison.versions(is_base=True), self._base.python),
-            reason=None
-            if accepted
-            else explanations.reason(evidence, bool(benchmark.rate_of), self._by_call),
+            against=against,
+            reason=reason,
             accepted_reason="; ".join(acceptance.reason for acceptance in accepted) or None,
             anchor=history.anchor if history else None,
             acceptances=history.acceptances if history else (),
@@ -88,6 +94,13 @@ class PairedJudge:
         work = WorkChange(benchmark.work, None, weights, self._options.tolerance)
         memory = MemoryChange(MemoryFigures.of(timing.memory), None, self._options.tolerance)
         return timing, replace(verdict, work=work, memory=memory)
+
+    def _known_work(self, benchmark: str, item: pytest.Item) -> Work | None:
+        """Spare this process a count that the change's worker has made. A saved run makes its own."""
+        if item.nodeid not in self._tests or self._options.save or self._accepted(benchmark):
+            return None
+        evidence = self._comparison.evidence(benchmark, item.nodeid)
+        return None if evidence.gap else evidence.offer.work
 
     def _evidence(self, benchmark: Benchmark, must_run: bool) -> Evidence:
         """Fail the test if a side could not measure it with a benchmark of its own."""
@@ -163,7 +176,7 @@ class PairedJudge:
                 files := changed_requirements(comparison.base, comparison.change, base.changed())
             ):
                 session.recorder.warn(explanations.same_packages(files))
-            if base.is_the_change():
+            if items and base.is_the_change():
                 session.recorder.warn(explanations.SAME_CODE)
             self._imports = OwnImports(**invocation.imports(comparison.change))
             comparison.run({item.nodeid: None if is_built_in(item) else item.path for item in items})
@@ -185,4 +198,6 @@ def _pooled(evidence: Evidence, benchmark: Benchmark) -> Timing | None:
         return None
     samples = tuple(rounded(seconds) for pair in evidence.pairs for seconds in pair.change.samples)
     memory = MemoryUse(**asdict(offer.memory))
-    return Timing(samples, first.calls, offer.plan.warmup_seconds if offer.plan else 0.0, memory)
+    warmup_seconds = offer.plan.warmup_seconds if offer.plan else 0.0
+    unevaluated = any(pair.change.unevaluated for pair in evidence.pairs)
+    return Timing(samples, first.calls, warmup_seconds, memory, unevaluated=unevaluated)

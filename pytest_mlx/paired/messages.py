@@ -5,6 +5,7 @@ The coordinator sends a command and waits for its one reply, so only one worker 
     (start)     -> Collected
     RunTest     -> Offer, when the test reaches a benchmark; or Finished
     TakeTurn    -> Timed; or, if the call raises, as for Proceed
+    CheckState  -> Checked
     Proceed     -> the test's next Offer, or Finished
 
 A worker that has imported the wrong code answers Refused, at any point.
@@ -19,6 +20,9 @@ from pytest_mlx.results.codec import decode, encode
 from pytest_mlx.results.records import METHOD, selects
 
 PROTOCOL = f"2.{METHOD}"  # two installations can be compared only if this is equal
+SLOW_CALL_SECONDS = (
+    1.0  # a call this slow costs more than a process, and warming up is a negligible part of it
+)
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,11 @@ class RunTest:
 class TakeTurn:
     calls: int
     refill: bool  # whether a call of its own goes first, to refill the caches
+
+
+@dataclass(frozen=True)
+class CheckState:
+    pass
 
 
 @dataclass(frozen=True)
@@ -105,6 +114,7 @@ class Offer:
     memory: CallMemory | None  # likewise
     plan: TurnPlan | None  # None if nothing is timed
     room: Room
+    long: bool = False  # by its count
     only_borrowed_code: bool = False  # no code of the side's own commit has run in it
 
 
@@ -113,6 +123,11 @@ class Timed:
     seconds: float  # per call
     refill_seconds: float | None = None
     rate_seconds: dict[str, float] = field(default_factory=dict, hash=False)  # per unit of each rate
+
+
+@dataclass(frozen=True)
+class Checked:
+    unevaluated: bool  # whether the turns so far have left work undone. Later ones include it
 
 
 @dataclass(frozen=True)
@@ -127,8 +142,8 @@ class Refused:
     reason: str
 
 
-Command = RunTest | TakeTurn | Proceed
-Reply = Collected | Offer | Timed | Finished | Refused
+Command = RunTest | TakeTurn | CheckState | Proceed
+Reply = Collected | Offer | Timed | Checked | Finished | Refused
 _KINDS = {kind.__name__: kind for kind in (*Command.__args__, *Reply.__args__)}
 
 

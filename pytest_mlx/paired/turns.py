@@ -8,12 +8,23 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
-from pytest_mlx.paired.messages import Finished, Offer, Proceed, Room, RunTest, TakeTurn, Timed
+from pytest_mlx.paired.messages import (
+    SLOW_CALL_SECONDS,
+    Checked,
+    CheckState,
+    Finished,
+    Offer,
+    Proceed,
+    Room,
+    RunTest,
+    TakeTurn,
+    Timed,
+    TurnPlan,
+)
 from pytest_mlx.paired.process import WorkerProcess
 from pytest_mlx.paired.sides import Side
 
 Listener = Callable[[Side, Offer | Finished], None]
-_MIN_ROUNDS = 2
 _SHARE_OF_MAX_TIME = 0.3  # for one pair's turns, so that the least four pairs take about --benchmark-max-time
 _LONG_TURN_SECONDS = 0.02  # one this long refills the caches in a negligible part of its time
 # So many calls in a row meet any cost with a period up to this. They may take this share of the time.
@@ -31,6 +42,7 @@ class Share:
     offer: Offer
     turns: tuple[Timed, ...] = ()
     calls: int = 1  # in a turn
+    unevaluated: bool = False  # whether either side's turns left work undone
 
     @property
     def samples(self) -> list[float]:
@@ -114,6 +126,7 @@ def alone(worker: WorkerProcess, command: RunTest, heard: Listener) -> Iterator[
         heard(worker.side, offer)
         if shares := _take_turns({worker: offer}):
             yield shares[worker.side]
+        if worker.state is offer:  # or a call has raised, and the test has gone on
             worker.ask(Proceed())
     heard(worker.side, cast(Finished, worker.state))
 
@@ -123,30 +136,48 @@ def comparable(one: Offer, other: Offer) -> bool:
 
 
 def _take_turns(offers: dict[WorkerProcess, Offer]) -> dict[Side, Share] | None:
-    """Go A B B A until the time is up, so that neither drift nor going first favours a side.
-
-    Return None if a call raises.
-    """
+    """Return each side's share, or None if a call raises. If the calls leave work undone, start again."""
     if not (plans := [offer.plan for offer in offers.values() if offer.plan]):
         return {worker.side: Share(offer) for worker, offer in offers.items()}
-    calls, max_seconds = min(plan.calls for plan in plans), max(plan.max_seconds for plan in plans)
+    calls = min(plan.calls for plan in plans)
     is_short = calls * min(plan.call_seconds for plan in plans) < _LONG_TURN_SECONDS
     command = TakeTurn(calls, refill=is_short and all(plan.batchable for plan in plans))
-    most_rounds = min(plan.max_turns for plan in plans)
-    deadline = time.monotonic() + _SHARE_OF_MAX_TIME * max_seconds
-    turns: dict[WorkerProcess, list[Timed]] = {worker: [] for worker in offers}
-
-    def may_have_missed_a_period(rounds: int) -> bool:
-        if rounds * (calls + command.refill) >= _LONGEST_PERIOD:
-            return False
-        call_seconds = max(min(turn.seconds for turn in own) for own in turns.values())
-        return _LONGEST_PERIOD * call_seconds <= _SHARE_FOR_PERIOD * max_seconds
-
-    for rounds in itertools.count(_MIN_ROUNDS, _MIN_ROUNDS):
-        for worker in (*offers, *reversed(offers)):
-            if not isinstance(reply := worker.ask(command), Timed):
-                return None
-            turns[worker].append(reply)
-        if rounds >= most_rounds or (time.monotonic() >= deadline and not may_have_missed_a_period(rounds)):
+    for _ in range(2):
+        if not (turns := _alternate(list(offers), command, plans)):
+            return None
+        checks = [worker.ask(CheckState()) for worker in offers]
+        if not all(isinstance(check, Checked) for check in checks):
+            return None
+        if not (unevaluated := Checked(unevaluated=True) in checks):
             break
-    return {worker.side: Share(offer, tuple(turns[worker]), calls) for worker, offer in offers.items()}
+    return {
+        worker.side: Share(offers[worker], tuple(own), calls, unevaluated) for worker, own in turns.items()
+    }
+
+
+def _alternate(
+    workers: list[WorkerProcess], command: TakeTurn, plans: Sequence[TurnPlan]
+) -> dict[WorkerProcess, list[Timed]]:
+    """Go A B B A until the time is up, so that neither drift nor going first favours a side.
+
+    Return no turns if a call raises.
+    """
+    max_seconds, most_rounds = max(plan.max_seconds for plan in plans), min(plan.max_turns for plan in plans)
+    deadline = time.monotonic() + _SHARE_OF_MAX_TIME * max_seconds
+    turns: dict[WorkerProcess, list[Timed]] = {worker: [] for worker in workers}
+    for rounds in itertools.count(1):
+        for worker in workers if rounds % 2 else reversed(workers):
+            if not isinstance(reply := worker.ask(command), Timed):
+                return {}
+            turns[worker].append(reply)
+        call_seconds = max(min(turn.seconds for turn in own) for own in turns.values())
+        # Slow calls are better spent on further pairs, which balance the order among themselves.
+        if rounds % 2 and min(plan.call_seconds for plan in plans) < SLOW_CALL_SECONDS:
+            continue
+        may_have_missed_a_period = (
+            rounds * (command.calls + command.refill) < _LONGEST_PERIOD
+            and _LONGEST_PERIOD * call_seconds <= _SHARE_FOR_PERIOD * max_seconds
+        )
+        if rounds >= most_rounds or (time.monotonic() >= deadline and not may_have_missed_a_period):
+            break
+    return turns

@@ -19,7 +19,7 @@ from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.machine.current import real_machine, reuse_machine
 from pytest_mlx.options import WORKER_PLUGIN, override_options
 from pytest_mlx.paired import messages
-from pytest_mlx.paired.messages import Collected, Finished, Offer, Proceed, Refused, RunTest, Timed
+from pytest_mlx.paired.messages import Checked, Collected, Finished, Offer, Proceed, Refused, RunTest, Timed
 from pytest_mlx.paired.own_code import OwnCodeWatch
 from pytest_mlx.results.codec import decode, encode
 
@@ -112,7 +112,8 @@ class Worker:
         from pytest_mlx.paired.turn_taker import TurnTaker
 
         session.in_working_tree = lambda text: text.replace(self._tree, self._working_tree)
-        self._turns = TurnTaker(session, self, self._watch, self._scratch / "memory.json")
+        self._turns = TurnTaker(session, self, self._watch, self._scratch)
+        session.known_work = self._turns.known_work
         return self._turns
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
@@ -147,7 +148,6 @@ class Worker:
             raise session.Interrupted("the tests cannot be collected")
         items = {self._in_working_tree(item): item for item in session.items if is_benchmark(item)}
         versions = benchmarking(session.config).recorder.run.versions
-        gc.freeze()  # or each benchmark, and the exit, would scan every imported module for garbage
         command = self.exchange(
             Collected(tuple(items), self._turns.room(), versions, self._collection_errors)
         )
@@ -155,6 +155,7 @@ class Worker:
             item, self.command, self._reports = items[command.test], command, []
             item.ihook.pytest_runtest_protocol(item=item, nextitem=items.get(command.next_test or ""))
             command = self.exchange(self._finished())
+        gc.freeze()  # or the exit would scan every imported module for garbage
         return True
 
     def exchange(self, reply: messages.Reply) -> object:
@@ -163,7 +164,7 @@ class Worker:
             self._paused_timeout = self._timeout
             if self._timeout:
                 self._timeout[0].config.hook.pytest_timeout_cancel_timer(item=self._timeout[0])
-        problem = None if isinstance(reply, Timed) else self._import_problem()
+        problem = None if isinstance(reply, Timed | Checked) else self._import_problem()
         self._send(Refused(problem) if problem else reply)
         try:
             command = messages.load(self._connection.recv_bytes())

@@ -60,7 +60,9 @@ def _section(run: Run) -> Iterator[str]:
     yield from _results("Built-in suite", [one for one in run.results if one.kind is not None])
     unsure = [one for one in run.results if one.verdict == "inconclusive" and one.reason]
     yield from _list("Inconclusive", [f"{code(one.id)}: {escape(one.reason or '')}" for one in unsure])
-    yield from _list("In the history, but no longer in the project", list(map(code, run.vanished)))
+    noted = [one for one in run.results if one.against and one.reason and not (one in unsure or one.failure)]
+    yield from _list("Notes", [f"{code(one.id)}: {escape(one.reason or '')}" for one in noted])
+    yield from _list("No longer in the project", list(map(code, run.vanished)))
     if (log := run.requirements).ran or log.skipped:
         yield from (f"Tests with hardware markers: {len(log.ran)} ran, {len(log.skipped)} skipped.", "")
     if provenance := findings.provenance(run):

@@ -61,6 +61,7 @@ class Against:
     seconds: float | None = None  # per call
     ratios: tuple[float, ...] = ()  # this side's time over the other's, one for each pair of processes
     profile: Profile | None = None  # with --mlx-profile
+    borrowed: bool = False  # it lacks the benchmark, so this side's ran on its code
 
 
 @dataclass(frozen=True)
