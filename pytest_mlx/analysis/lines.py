@@ -9,7 +9,8 @@ from pytest_mlx.counting.work import FLOAT_BITS, LineWork, Work
 from pytest_mlx.profiling.profile import FunctionTime
 
 MOST_NAMED = 3
-_LEAST_SHARE = 0.1  # of the growth of all lines, or of a slowdown
+_LEAST_SHARE = 0.1  # of the growth of all lines
+_LEAST_GROWTH = 0.2  # of a function: a share of the slowdown, and of its own time, which is noisy
 _SIMILAR_TEXT = 0.6
 NO_WORK = LineWork("", "")
 
@@ -86,9 +87,8 @@ def slower_functions(
     old_here = {(function.path, function.function): function.seconds for function in before}
     pairs = [(now, old_here.get((now.path, now.function), old.get(now.function, 0.0))) for now in after]
     pairs.sort(key=lambda pair: pair[1] - pair[0].seconds)
-    return [(now, was) for now, was in pairs if now.seconds - was > 2 * _LEAST_SHARE * slowdown_seconds][
-        :MOST_NAMED
-    ]
+    grown = [(now, was) for now, was in pairs if now.seconds - was > _LEAST_GROWTH * max(slowdown_seconds, was)]
+    return grown[:MOST_NAMED]
 
 
 def _whole_call(work: Work) -> dict[str, LineWork]:

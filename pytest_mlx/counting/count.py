@@ -1,5 +1,6 @@
 """Counting a function once, as a test does, or until it is seen to repeat, as a benchmark does."""
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable
@@ -47,7 +48,7 @@ def count_work(fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) ->
         return distinct(find_arrays(output), pending_arrays(reach.arrays() + made))
 
     def traced() -> Trace:
-        return trace(call, lambda: Reach(passed).arrays())
+        return trace(call, lambda: Reach(passed).arrays(), lines=True)
 
     with _one_at_a_time:
         before = Snapshot(passed)
@@ -74,18 +75,23 @@ def count_workload(workload: Workload) -> Work:
     """
     unseen = set[str]()
     with _one_at_a_time:
-        real = _trace_workload(workload, unseen, shapes=False)
+        real = _trace_workload(workload, unseen, shapes=False, lines=True)
         if real.waits >= LOOP_WAITS:
             real.limit(_MAX_OPERATIONS_OF_A_LOOP)
 
-        def with_shapes() -> Work:
-            if real.needs_second_call:
-                return tally(real, _uncompiled(real, lambda: _trace_workload(workload, unseen)), unseen)
-            return tally(_trace_workload(workload, unseen), None, unseen)
+        def with_shapes(lines: bool, uncompiled: bool = real.needs_second_call) -> Work:
+            traced = functools.partial(_trace_workload, workload, unseen, lines=lines)
+            if uncompiled:
+                return tally(real if lines else replace(real, lines=[]), _uncompiled(real, traced), unseen)
+            return tally(traced(), None, unseen)
 
-        work = tally(real, None, unseen) if real.stopped or real.shapeless else with_shapes()
+        work = tally(real, None, unseen) if real.stopped or real.shapeless else with_shapes(lines=True)
         if work.knows("bytes"):
-            work = replace(work, repeatable=with_shapes() == work and real.kinds.total() == work.operations)
+            same = with_shapes(lines=False) == work
+            # A compiled function in which nothing is fused has given its shapes, but not its lines.
+            if same and real.called_compiled and not (real.needs_second_call or real.may_communicate):
+                work = inside if (inside := with_shapes(lines=True, uncompiled=True)) == work else work
+            work = replace(work, repeatable=same and real.kinds.total() == work.operations)
         elif work.knows("operations"):
             again = _trace_workload(workload, unseen, shapes=False, limit=0)
             same = again.kinds == real.kinds and again.waits == real.waits
@@ -107,7 +113,11 @@ def count_kernel(run: Callable[[], object]) -> Work:
 
 
 def _trace_workload(
-    workload: Workload, unseen: set[str], shapes: bool = True, limit: int = MAX_OPERATIONS
+    workload: Workload,
+    unseen: set[str],
+    shapes: bool = True,
+    limit: int = MAX_OPERATIONS,
+    lines: bool = False,
 ) -> Trace:
     workload.prepare("counting")
     inputs = [weakref.ref(one) for one in workload.reach().arrays()]
@@ -118,7 +128,7 @@ def _trace_workload(
         unseen.update(_hidden_evaluations(workload.reach()))
         return pending
 
-    found = trace(call, lambda: _alive(inputs), shapes, limit)
+    found = trace(call, lambda: _alive(inputs), shapes, limit, lines)
     # State outlives this list. A result does not, and is evaluated only if other ranks wait for it.
     references = [weakref.ref(one) for one in pending]
     if not found.may_communicate:

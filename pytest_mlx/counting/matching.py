@@ -27,8 +27,8 @@ class MismatchError(UnreadableError):
         super().__init__("a second call, with nothing compiled, built another graph")
 
 
-def match(listed: Graph, exported: Graph) -> list[Match]:
-    """Walk both graphs from their roots. Operations that cost nothing are left out."""
+def match(listed: Graph, exported: Graph) -> dict[Node, Match]:
+    """Return each listed operation's match, by a walk from the roots. Those that cost nothing have none."""
     return _Matcher(listed, exported).matches()
 
 
@@ -50,18 +50,18 @@ class _Matcher:
             Node, dict[int, str]
         ] = {}  # their results may be of use only to their VJPs
 
-    def matches(self) -> list[Match]:
+    def matches(self) -> dict[Node, Match]:
         roots = [one for one in self._listed.roots if self._listed_origin(one)]
         twins = [one for one in self._exported.roots if self._exported_origin(one)]
         if list(map(self._listed.specs.get, roots)) != list(map(self._exported.specs.get, twins)):
             raise MismatchError
         self._pair(roots, twins)
-        found = []
+        found = {}
         for node in reversed(self._listed.nodes):
             if node.kind == "Compiled":
-                found.append(self._region(node))
+                found[node] = self._region(node)
             elif node.name not in _TRANSPARENT and node.name != _CONSTANT_UNLESS_SHAPELESS:
-                found.append(self._marked(node) or self._single(node))
+                found[node] = self._marked(node) or self._single(node)
         return found
 
     def _listed_origin(self, name: str) -> str | None:

@@ -86,6 +86,6 @@ def _copy_names(listed: Graph, exported: list[Node], root_name: str) -> list[str
         if node.name in _DROPPED_BY_EXPORT:
             twins[node.inputs[0]] = name
         else:
-            producers[name].name = node.name
+            producers[name].name, producers[name].origin = node.name, node.origin
             twins.update(zip(node.inputs, producers[name].inputs, strict=True))
     return roots

@@ -2,12 +2,14 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 
 import mlx.core as mx
 
-from pytest_mlx.counting.costs import RULES, RULES_VERSION, Call, Rule
+from pytest_mlx.counting.costs import RULES, RULES_VERSION, UPDATES, Call, Rule
 from pytest_mlx.counting.layout import Operand, operands
-from pytest_mlx.counting.matching import MismatchError, match
+from pytest_mlx.counting.line_tally import Cost, tally_lines
+from pytest_mlx.counting.matching import Match, MismatchError, match
 from pytest_mlx.counting.shapes import as_written
 from pytest_mlx.counting.trace import Trace
 from pytest_mlx.counting.work import FIGURES, OperationWork, Work
@@ -39,7 +41,8 @@ def tally(real: Trace, exportable: Trace | None = None, unseen: Iterable[str] = 
                 totals.add(part.listed, exported)
         except UnreadableError as error:
             totals.missing[str(error)] = _OF_SHAPES
-    return totals.work(real.waits)
+    by_line = tally_lines(real.lines, totals.costs, exportable.lines if exportable else [])
+    return replace(totals.work(real.waits), by_line=by_line)
 
 
 class _Totals:
@@ -47,23 +50,28 @@ class _Totals:
         self.missing: dict[str, Collection[str]] = {}  # each cause, and the figures that it leaves unknown
         self.calls, self.flops, self.bytes = calls, Counter[str](), Counter[str]()
         self.dtypes = defaultdict[str, Counter[str]](Counter)  # the bytes in each
+        self.costs: dict[Node, Cost] = {}  # by listed operation
 
     def add(self, listed: Graph, exported: Graph) -> None:
         matches = match(listed, exported)
         try:
             layout = operands(exported)
             kept = {layout[name].base for name in exported.kept | set(exported.roots) if name in layout}
-            for node, fused in matches:
-                self._add(node, fused, layout, kept)
+            for node, found in matches.items():
+                self.costs[node] = self._add(found, layout, kept)
         except (LookupError, TypeError, ValueError) as error:
             raise UnreadableError(f"an operation's arguments have changed in MLX ({error!r:.80})") from None
 
-    def _add(self, node: Node, fused: tuple[Node, ...], layout: dict[str, Operand], kept: set[str]) -> None:
+    def _add(self, found: Match, layout: dict[str, Operand], kept: set[str]) -> Cost:
         def call_of(one: Node) -> Call:
             inputs, outputs = ([layout[name] for name in names] for names in (one.inputs, one.outputs))
             return Call(inputs, outputs, one.arguments, bool(inputs) and inputs[0].base in kept)
 
-        moved = RULES.get(node.kind, Rule()).bytes(call_of(node))
+        node, fused = found
+        whole = call_of(node)
+        moved = RULES.get(node.kind, Rule()).bytes(whole)
+        in_place = not moved or (node.kind in UPDATES and not whole.input_is_kept)
+        cost = Cost(node.origin, moved, 0 if in_place else whole.written, [])
         self.bytes[node.kind] += moved
         for one in fused or [node]:
             if one.kind not in RULES:
@@ -74,8 +82,11 @@ class _Totals:
             typed = [*call.outputs, *call.inputs] if flops else call.outputs
             dtype = next((each.dtype for each in typed if mx.issubdtype(each.dtype, mx.inexact)), None)
             if dtype is not None and moved:
+                name = str(dtype).rpartition(".")[2]
                 self.flops[node.kind] += flops
-                self.dtypes[node.kind][str(dtype).rpartition(".")[2]] += moved
+                self.dtypes[node.kind][name] += moved
+                cost.computed.append((one.origin, flops, name))
+        return cost._replace(origin=fused[-1].origin) if fused else cost
 
     def work(self, waits: int) -> Work:
         by_operation = {

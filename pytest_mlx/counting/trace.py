@@ -11,7 +11,9 @@ import mlx.core as mx
 
 from pytest_mlx.counting.costs import UPDATES
 from pytest_mlx.counting.evaluations import observed
+from pytest_mlx.counting.lines import Evaluation, LineTracer
 from pytest_mlx.counting.shapes import RefusedError, export
+from pytest_mlx.counting.sites import Site, find_site
 from pytest_mlx.counting.stand_ins import NEEDED_FOR
 from pytest_mlx.measure.graph import COLLECTIVES, Graph, Listing, UnreadableError, pending_arrays
 from pytest_mlx.measure.state import evaluate
@@ -37,6 +39,8 @@ class Trace:
     waits: int = 0
     stopped: str | None = None  # why some operations were not seen
     shapeless: str | None = None  # why some that were seen have no shapes
+    lines: list[Evaluation[Site]] = field(default_factory=list)  # for the first parts, if asked for
+    called_compiled: bool = False  # known only with lines
 
     @property
     def may_communicate(self) -> bool:
@@ -51,9 +55,11 @@ class Trace:
             self.shapeless = f"the call has over {operations:,} operations"
 
 
-def trace(call: Arrays, held: Arrays, shapes: bool = True, limit: int = MAX_OPERATIONS) -> Trace:
+def trace(
+    call: Arrays, held: Arrays, shapes: bool = True, limit: int = MAX_OPERATIONS, lines: bool = False
+) -> Trace:
     """`call` returns the arrays whose work counts; `held`, those that the caller holds at that moment."""
-    return _Tracer(held, shapes, limit).run(call)
+    return _Tracer(held, shapes, limit).run(call, lines)
 
 
 class _Tracer:
@@ -63,47 +69,56 @@ class _Tracer:
         self._given: list[mx.array] = []
         self._evaluations = 0
         self._queued = False
+        self._lines = LineTracer(find_site, whole_loop=shapes)  # beside shapes, lines cost little
 
-    def run(self, call: Arrays) -> Trace:
+    def run(self, call: Arrays, lines: bool) -> Trace:
         self._given = _pending_inputs(self._held())
-        with observed(self._evaluating):
-            arrays = call()
-        with self._until_unreadable():
-            self._read(arrays)
+        with self._lines.tracing() if lines else contextlib.nullcontext():
+            with observed(self._evaluating):
+                arrays = call()
+            with self._until_unreadable():
+                self._read(arrays, waits=False)
+        self._trace.called_compiled = self._lines.called_compiled
         return self._trace
 
     @contextlib.contextmanager
     def _until_unreadable(self) -> Iterator[None]:
         try:
-            yield
+            with self._lines.paused():
+                yield
         except UnreadableError as error:
+            self._lines.stop()
             self._trace.stopped = self._trace.stopped or str(error)
 
     @contextlib.contextmanager
     def _evaluating(self, arrays: list[mx.array], waits: bool) -> Iterator[None]:
         pending = False
         with self._lock, self._until_unreadable():
-            pending = self._read(arrays)
-            self._trace.waits += waits and (pending or self._queued)
-            self._queued = not waits and (pending or self._queued)
+            pending = self._read(arrays, waits)
         yield
         with self._lock, self._until_unreadable():
             if pending and any(Listing(arrays).pending()):
                 raise UnreadableError("the function evaluates inside a gradient, where MLX keeps the graph")
 
-    def _read(self, arrays: list[mx.array]) -> bool:
+    def _read(self, arrays: list[mx.array], waits: bool) -> bool:
         """Return whether any operation is pending."""
         if self._trace.stopped:
             return False
         if self._evaluations > MAX_EVALUATIONS:
             raise UnreadableError(f"the function evaluates over {MAX_EVALUATIONS:,} times")
         self._evaluations += 1
-        listing = Listing(arrays, self._given)
+        traced = self._lines.read(arrays, self._given)[0] if self._lines.is_active else None
+        listing = traced.listed if traced else Listing(arrays, self._given)
         kinds = listing.kinds()
+        busy = bool(kinds) or self._queued
+        self._trace.waits += waits and busy
+        self._queued = busy and not waits
+        if traced:
+            self._trace.lines.append(traced._replace(waited=waits and busy))
         self._trace.kinds.update(kinds)
         self._trace.limit(self._limit)
         if not self._trace.shapeless:
-            listed = listing.graph()
+            listed = listing if isinstance(listing, Graph) else listing.graph()
             self._trace.parts.append(Part(listed, self._exported(listed, kinds, arrays)))
         return bool(kinds)
 

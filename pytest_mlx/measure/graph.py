@@ -43,6 +43,7 @@ class Node:
     inputs: list[str]
     outputs: list[str]
     arguments: Sequence[Any] = ()
+    origin: Any = None  # where in the source it was made, if lines are traced
 
     @property
     def kind(self) -> str:
@@ -74,6 +75,9 @@ class Graph:
             name = node.inputs[0]
         return name
 
+    def kinds(self) -> Counter[str]:
+        return Counter(node.kind for node in self.nodes)
+
     def is_computed(self, name: str) -> bool:
         return name in self.producers and name not in self.given
 
@@ -98,9 +102,10 @@ class Listing:
 
     def kinds(self) -> Counter[str]:
         """Return how many operations there are of each kind. This is far quicker than graph()."""
-        labels = Counter([node.name for node in self.graph().nodes] if self._given else self._labels)
+        if self._given:
+            return self.graph().kinds()
         kinds = Counter[str]()
-        for label, count in labels.items():
+        for label, count in Counter(self._labels).items():
             kinds[kind_of(label)] += count
         return kinds
 

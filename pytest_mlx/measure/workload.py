@@ -180,7 +180,7 @@ class Workload:
             self._generates = self._generates or output is not returned
         return output, seconds
 
-    def _call(self) -> tuple[Any, list[mx.array], float]:
+    def call(self) -> tuple[Any, list[mx.array], float]:
         """Return the output, the arrays to evaluate, and the seconds. Finding the arrays is not timed."""
         if not self._state.exists:
             output, seconds = self._invoke()
@@ -229,7 +229,7 @@ class Workload:
     def _run_each(self, calls: int) -> float:
         seconds, self.rate_seconds = 0.0, dict.fromkeys(self.rates, 0.0)
         for _ in range(calls):
-            output, arrays, building = self._call()
+            output, arrays, building = self.call()
             seconds += building + self._evaluate(arrays, output)
             for name, per_unit in self._read_rates(output).items():
                 self.rate_seconds[name] += per_unit / calls
@@ -242,7 +242,7 @@ class Workload:
         for _ in range(calls):
             if len(queue) >= self.in_flight:
                 mx.eval(queue.popleft())
-            queue.append(self._call()[1])
+            queue.append(self.call()[1])
             mx.async_eval(queue[-1])
         mx.eval(list(queue))
         return self._clock() - start

@@ -36,15 +36,17 @@ def describe_causes(causes: Sequence[Cause]) -> list[str]:
 
 def work_causes(change: WorkChange) -> tuple[Cause, ...]:
     """Return the lines that have added most work; or, if the verdict is "less", that have saved most."""
-    if change.baseline is None or change.estimate is None or change.work == change.baseline:
+    if change.baseline is None or change.work == change.baseline:
         return ()
     changes = lines.match_lines(change.baseline, change.work)
-    shaped = all(work.knows("bytes") for work in (change.work, change.baseline))
+    if change.estimate is None:  # as after a wait inside a gradient, which ends the count
+        waiting = [line for line in changes if line.after.waits and not line.before.waits]
+        return tuple(_cause("work", line, "a new wait", "") for line in waiting[: lines.MOST_NAMED])
+    weights = change.weights.only(change.compared)
 
     def cost(line: LineWork) -> float:
-        figures = (line.flops, line.bytes) if shaped else (0, 0)
-        waiting = line.waits * change.weights.wait_seconds
-        return change.weights.of_operation(OperationWork(line.operations, *figures)) + waiting
+        operations = OperationWork(line.operations, line.flops, line.bytes)
+        return weights.of_operation(operations) + line.waits * weights.wait_seconds
 
     total = sum(cost(line.before) for line in changes) + change.weights.wait_seconds
     about = "about " if min(map(lines.coverage, (change.work, change.baseline))) < 1 else ""

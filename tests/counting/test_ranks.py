@@ -16,7 +16,7 @@ def step():
     return mx.distributed.all_sum(mx.contiguous(mx.array([next(calls)])))
 
 if group.rank():
-    print([step().item() for _ in range(4)])
+    print([step().item() for _ in range(5)])
 else:
     workload = Workload(step)
     workload.first_call()
@@ -32,5 +32,5 @@ def test_the_other_rank_gets_every_call(tmp_path):
         rank_process(hosts, 0, "-c", PROGRAM, **options) as counting,
         rank_process(hosts, 1, "-c", PROGRAM, **options) as other,
     ):
-        assert other.communicate(timeout=60)[0] == "[2, 4, 6, 8]\n"
-        assert counting.communicate(timeout=60)[0] == "8 ['AllReduce', 'Contiguous'] False\n"
+        assert other.communicate(timeout=60)[0] == "[2, 4, 6, 8, 10]\n"
+        assert counting.communicate(timeout=60)[0] == "10 ['AllReduce', 'Contiguous'] False\n"

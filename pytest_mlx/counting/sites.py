@@ -1,0 +1,95 @@
+"""From a Python frame to the source line that is responsible for it."""
+
+import functools
+import linecache
+import sys
+import sysconfig
+from pathlib import Path
+from types import CodeType, FrameType, ModuleType
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from pytest_mlx.measure.reach import namespace_of
+
+_SOURCE_CHARACTERS = 100
+_MLX, _PLUGIN = Path(mx.__file__).resolve().parent, Path(__file__).resolve().parents[1]
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
+_INSTALLED = frozenset({"site-packages", "dist-packages"})
+
+
+class Site(NamedTuple):
+    path: str  # relative to the folder that it is imported from
+    line: int
+    function: str
+    source: str
+
+    @property
+    def key(self) -> str:
+        return f"{self.path}:{self.line}"
+
+
+NOWHERE = Site("<unknown>", 0, "", "")
+
+
+def find_site(frame: FrameType | None) -> Site:
+    """Return the nearest line outside MLX, this plugin and the standard library."""
+    while frame:
+        code = frame.f_code
+        if not is_passed_over(code.co_filename):
+            return site_at(code.co_filename, frame.f_lineno, code.co_qualname)
+        frame = frame.f_back
+    return NOWHERE
+
+
+def definition(code: CodeType) -> Site:
+    return site_at(code.co_filename, code.co_firstlineno, code.co_qualname)
+
+
+@functools.lru_cache(maxsize=10_000)
+def site_at(filename: str, line: int, qualified_name: str) -> Site:
+    source = linecache.getline(filename, line).strip()[:_SOURCE_CHARACTERS]
+    # A comprehension has a frame of its own in some Python versions only.
+    names = [name for name in qualified_name.split(".") if not name.endswith(("<locals>", "comp>", "expr>"))]
+    return Site(relative_path(filename), line, ".".join(names) or "<module>", source)
+
+
+@functools.cache
+def is_passed_over(filename: str) -> bool:
+    """Return whether work in this file is its caller's."""
+    if filename.startswith("<"):
+        return filename.startswith("<frozen")
+    path = Path(filename).resolve()
+    if path.is_relative_to(_STANDARD_LIBRARY) and _INSTALLED.isdisjoint(path.parts):
+        return True
+    return path.is_relative_to(_MLX) or is_ours(filename)
+
+
+@functools.cache
+def is_ours(filename: str) -> bool:
+    return Path(filename).resolve().is_relative_to(_PLUGIN)
+
+
+def source_file(path: str) -> Path | None:
+    """Return the imported file that has this relative path, unless it is an installed package's."""
+    modules = [module for module in list(sys.modules.values()) if issubclass(type(module), ModuleType)]
+    files = (str(namespace_of(module).get("__file__")) for module in modules)
+    found = (Path(file).resolve() for file in files if file.endswith(path) and relative_path(file) == path)
+    return next((file for file in found if _INSTALLED.isdisjoint(file.parts)), None)
+
+
+@functools.cache
+def relative_path(filename: str) -> str:
+    """Return a path that is the same in every checkout and installation, like "mlx_lm/models/llama.py"."""
+    path = Path(filename).resolve()
+    if not path.is_file():
+        return path.name
+    root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
+    # A folder without __init__.py may still be a package, or part of one.
+    imported_from = {Path(entry).resolve() for entry in sys.path if entry}
+    for folder in (root, *root.parents):
+        if folder in imported_from:
+            return path.relative_to(folder).as_posix()
+        if not folder.name.isidentifier() or (folder / ".git").exists():
+            break
+    return path.relative_to(root).as_posix()
