@@ -24,6 +24,7 @@ DEFAULT_AGAINST_SECONDS = 120.0
 _SWITCHES = {
     "bench": "Run the built-in suite, time mlx_benchmark tests, and judge both against profile and history.",
     "count-only": "With --mlx-bench: judge work and memory, and time nothing.",
+    "profile": "With --mlx-bench: show where each benchmark's time goes, by source line.",
     "save": "Add this run to the history.",
     "operators": "Add attention, quantized matmul and other operators of real models to the built-in suite.",
     "isolate": "Seed MLX, NumPy and random before each test; restore MLX's device, streams and limits after.",
@@ -56,6 +57,7 @@ _ENVIRONMENT = {"device": "PYTEST_MLX_DEVICE", "simulate": "PYTEST_MLX_SIMULATE"
 class Options(NamedTuple):
     bench: bool
     count_only: bool
+    profile: bool
     save: bool
     operators: bool
     isolate: bool
@@ -150,6 +152,7 @@ def _parse(config: pytest.Config) -> Options:
     return Options(
         bench=switches["bench"],
         count_only=count_only,
+        profile=switches["profile"],
         save=switches["save"],
         operators=switches["operators"],
         isolate=switches["isolate"],

@@ -87,7 +87,9 @@ def slower_functions(
     old_here = {(function.path, function.function): function.seconds for function in before}
     pairs = [(now, old_here.get((now.path, now.function), old.get(now.function, 0.0))) for now in after]
     pairs.sort(key=lambda pair: pair[1] - pair[0].seconds)
-    grown = [(now, was) for now, was in pairs if now.seconds - was > _LEAST_GROWTH * max(slowdown_seconds, was)]
+    grown = [
+        (now, was) for now, was in pairs if now.seconds - was > _LEAST_GROWTH * max(slowdown_seconds, was)
+    ]
     return grown[:MOST_NAMED]
 
 

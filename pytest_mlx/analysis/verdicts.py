@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pytest_mlx.analysis.differences import Difference
 from pytest_mlx.analysis.memory import MemoryChange
 from pytest_mlx.analysis.work import WorkChange
-from pytest_mlx.profiling.profile import FunctionTime
+from pytest_mlx.profiling.profile import FunctionTime, Profile
 from pytest_mlx.results.records import Against, Anchor
 
 _LARGEST_LOG = 100
@@ -51,6 +51,9 @@ class Verdict:
     against: Against | None = None  # set if the baseline is the other side of a paired run
     reason: str | None = None  # what a reader must know beside that comparison
     baseline_functions: tuple[FunctionTime, ...] | None = None  # its Python profile, to explain a slowdown
+    # This side's profiles, if a paired run has made them.
+    functions: tuple[FunctionTime, ...] | None = None
+    profile: Profile | None = None
     # The rest comes only from a history.
     unresolved_runs: int = 0  # inconclusive and over the tolerance, in a row, this one included
     other_method: bool = False  # its saved runs were measured or counted in another way, so it starts anew

@@ -72,7 +72,7 @@ class Recorder:
     def location(self, item: pytest.Item) -> tuple[str, int | None]:
         """Return the test's file, from the repository's root, and its line."""
         path, line, _ = item.reportinfo()
-        file = Path(os.path.relpath(os.path.realpath(path), self._repository)).as_posix()
+        file = Path(os.path.relpath(os.path.realpath(path), self.repository)).as_posix()
         return file, None if line is None else line + 1
 
     def hold(self, item: pytest.Item, benchmark: Any, result: Result) -> None:
@@ -93,7 +93,7 @@ class Recorder:
             held.failures.pop(key, None)
 
     @functools.cached_property
-    def _repository(self) -> str:
+    def repository(self) -> str:
         root = self._config.rootpath
         return os.path.realpath(git(root, "rev-parse", "--show-toplevel") or root)
 

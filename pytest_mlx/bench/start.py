@@ -37,6 +37,8 @@ def start(config: pytest.Config, make_judge: MakeJudge | None) -> None:
         raise pytest.UsageError(f"--mlx-bench would time nothing, because {cause}")
     if config.getoption("mlx_save") and not is_measuring(config):
         raise pytest.UsageError("--mlx-save needs --mlx-bench: without it there is nothing to save")
+    if config.getoption("mlx_profile") and not is_timing(config):
+        raise pytest.UsageError("--mlx-profile needs timed benchmarks: --mlx-bench, without --mlx-count-only")
     if config.getoption("mlx_operators") and not options.bench:
         raise pytest.UsageError("--mlx-operators needs --mlx-bench, which runs the built-in suite")
     if options.bench:

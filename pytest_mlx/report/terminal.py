@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 import pytest
 
 from pytest_mlx.machine.description import describe
-from pytest_mlx.report import findings, line_text, work_text
+from pytest_mlx.profiling.profile import Profile
+from pytest_mlx.report import findings, line_text, profile_text, work_text
 from pytest_mlx.report.formatting import (
     binding_limit,
     duration,
@@ -27,6 +28,7 @@ from pytest_mlx.report.text_table import Columns, lay_out
 from pytest_mlx.results.records import Result, Run
 
 Lines = Iterator[tuple[str, str | None]]  # each with its colour
+_PROFILE_ROWS = 5
 _WIDTH = 80  # of prose
 _TITLES = {
     "bandwidth": "bandwidth",
@@ -93,6 +95,18 @@ def summary_lines(run: Run, width: int, verbose: bool) -> Lines:
         yield from _rows(results, rows, verbose)
     if not verbose:
         yield from ((line, None) for note in _shared_notes(run) for line in _wrapped(note))
+    for result in run.results:
+        if result.profile:
+            yield f"profile of {one_line(result.id)}", "bold"
+            yield from ((line, None) for line in _profile_lines(result, result.profile, width, verbose))
+
+
+def _profile_lines(result: Result, profile: Profile, width: int, verbose: bool) -> Iterator[str]:
+    yield from _wrapped(" ".join(profile_text.describe_profile(profile)), indent="  ")
+    for table in profile_text.profile_tables(result, profile_text.ROWS if verbose else _PROFILE_ROWS):
+        yield f"  {table.title}"
+        for row in lay_out({}, table.figures, table.texts, None):
+            yield f"  {row}" if verbose or len(row) + 2 <= width else f"  {row[: width - 5]}..."
 
 
 def _names(results: Sequence[Result]) -> list[str]:

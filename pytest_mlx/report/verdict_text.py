@@ -58,11 +58,16 @@ def _causes(result: Result, verdict: Verdict) -> tuple[Cause, ...]:
     """Return the source lines behind a change in work, time or memory, the likeliest first."""
     work, change, slower = verdict.work, verdict.change, verdict.time == "slower"
     causes: list[Cause] = []
-    if work and work.verdict in (("more", "same") if slower else ("more", "less")):
+    if (
+        work
+        and work.counted_alike
+        and work.verdict in (("more", "same", None) if slower else ("more", "less"))
+    ):
         causes += line_text.work_causes(work)
-    if change and slower and result.functions and verdict.baseline_functions is not None:
+    functions = verdict.functions or result.functions
+    if change and slower and functions and verdict.baseline_functions is not None:
         slowdown_seconds = change.seconds - change.baseline_seconds
-        profiles = verdict.baseline_functions, result.functions
+        profiles = verdict.baseline_functions, functions
         python = line_text.python_causes(*profiles, slowdown_seconds)
         growth = sum(now.seconds - was for now, was in slower_functions(*profiles, slowdown_seconds))
         mostly_python = growth >= slowdown_seconds / 2 and not (work and work.verdict == "more")

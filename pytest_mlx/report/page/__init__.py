@@ -6,10 +6,11 @@ from importlib.resources import files
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from pytest_mlx.report import findings, formatting, work_text
+from pytest_mlx.report import findings, formatting, profile_text, work_text
 from pytest_mlx.report.page import charts
 from pytest_mlx.report.page.changes import changes_plot
 from pytest_mlx.report.page.machines import comparison, machines
+from pytest_mlx.report.page.profile import flame_boxes
 from pytest_mlx.report.page.work import cost_bars
 from pytest_mlx.report.sweeps import split_sweeps
 from pytest_mlx.results.records import Run
@@ -35,6 +36,8 @@ def render_html(runs: Sequence[Run], warnings: Sequence[str] = ()) -> str:
         changes_plot=changes_plot,
         cost_bars=cost_bars,
         plotted=charts.plotted,
+        flame_boxes=flame_boxes,
+        profile_text=profile_text,
         findings=findings,
         formatting=formatting,
         work_text=work_text,

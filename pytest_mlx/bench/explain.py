@@ -1,0 +1,47 @@
+"""What explains a result: the profiles that are made after timing, and the files of its guilty lines."""
+
+from dataclasses import replace
+
+from pytest_mlx.analysis.verdicts import Verdict
+from pytest_mlx.bench.benchmark import Benchmark
+from pytest_mlx.bench.session import Benchmarking
+from pytest_mlx.counting.sites import source_file
+from pytest_mlx.profiling.functions import slowest_functions
+from pytest_mlx.profiling.profile import Profile
+from pytest_mlx.profiling.run import profile_workload
+from pytest_mlx.results.records import Cause, Result
+
+
+def with_profiles(result: Result, verdict: Verdict, session: Benchmarking, benchmark: Benchmark) -> Result:
+    """Return the result with the profiles that it needs. A paired run has made its own."""
+    is_slower = verdict.time == "slower" and verdict.baseline_functions is not None
+    if session.options.save or (is_slower and verdict.functions is None):
+        result = replace(result, functions=slowest_functions(benchmark.workload, 2 if is_slower else 1))
+    if not session.options.profile:
+        return result
+    profile, ceilings = (
+        verdict.profile or profile_lines(session, benchmark),
+        session.ceilings(benchmark.target),
+    )
+    if any(stack.seconds for stack in profile.stacks) and benchmark.work.knows("bytes"):
+        dtypes = {line.dtypes[0] for line in benchmark.work.by_line.values() if line.flops}
+        gflops = {dtype: rate for dtype in sorted(dtypes) if (rate := ceilings.gflops(dtype))}
+        profile = replace(profile, ceiling_bandwidth_gbs=ceilings.bandwidth_gbs(), ceiling_gflops=gflops)
+    return replace(result, profile=profile)
+
+
+def profile_lines(session: Benchmarking, benchmark: Benchmark) -> Profile:
+    work, dispatch = benchmark.work, session.ceilings(benchmark.target).dispatch
+    least_seconds = (work.waits + 1) * dispatch.call_seconds + work.operations * dispatch.operation_seconds
+    return profile_workload(benchmark.workload, work.operations, least_seconds)
+
+
+def with_files(result: Result, repository: str) -> Result:
+    """Return the result with the place of each cause's file in the repository, where it has one."""
+
+    def located(cause: Cause) -> Cause:
+        file = source_file(cause.path)
+        inside = file and file.is_relative_to(repository) and file.relative_to(repository)
+        return replace(cause, file=inside.as_posix() if inside else None)
+
+    return replace(result, causes=tuple(map(located, result.causes)))

@@ -1,0 +1,126 @@
+"""The own time of each Python function in a call, by cProfile, apart from the time inside MLX."""
+
+import contextlib
+import cProfile
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any, NamedTuple, TypeVar
+
+import mlx.core as mx
+
+from pytest_mlx.counting.calls import Call, intercepted
+from pytest_mlx.counting.evaluations import observed
+from pytest_mlx.counting.sites import definition, is_ours, is_passed_over
+from pytest_mlx.measure.state import evaluate
+from pytest_mlx.measure.timing import rounded
+from pytest_mlx.measure.workload import Workload
+from pytest_mlx.profiling.profile import FunctionTime
+
+T = TypeVar("T")
+_MOST_CALLS = 7
+_SECONDS = 0.2
+_LISTED = 12
+_LEAST_SHARE = 0.005  # of the function's time, for one that is listed
+
+
+class HostTime(NamedTuple):
+    """Seconds of one call under cProfile, which adds a little to each function call."""
+
+    functions: tuple[FunctionTime, ...]  # the slowest first
+    python_seconds: float
+    building_seconds: float
+
+
+class EvaluationClock:
+    """An observer that adds up the time inside evaluations."""
+
+    def __init__(self) -> None:
+        self.seconds, self.evaluations = 0.0, 0
+
+    @contextlib.contextmanager
+    def __call__(self, arrays: list[mx.array], waits: bool) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.seconds += time.perf_counter() - start
+        self.evaluations += 1
+
+
+def repeated(measure: Callable[[], T], least: int, seconds: float = _SECONDS) -> list[T]:
+    """Measure `least` times, and a few more within `seconds`. Noise only adds time, so the least counts."""
+    found, deadline = list[T](), time.perf_counter() + seconds
+    while len(found) < least or (len(found) < _MOST_CALLS and time.perf_counter() < deadline):
+        found.append(measure())
+    return found
+
+
+def slowest_functions(workload: Workload, least_calls: int = 2) -> tuple[FunctionTime, ...] | None:
+    return profiled.functions if (profiled := profile_functions(workload, least_calls)) else None
+
+
+def profile_functions(workload: Workload, least_calls: int) -> HostTime | None:
+    """Take each figure's least over a few calls. Return None if another profiler is running."""
+    if _is_profiling():
+        return None
+    calls = repeated(lambda: _profile_call(workload), least_calls)
+    least = {code: min(own.get(code, 0.0) for own, _, _ in calls) for code in calls[0][0]}
+    by_name: dict[tuple[str, str], FunctionTime] = {}
+    for code in sorted(least, key=lambda code: len(code.co_qualname)):  # a function before its comprehensions
+        path, line, name, _ = definition(code)
+        known = by_name.get((path, name), FunctionTime(path, line, name, 0.0))
+        by_name[path, name] = known._replace(seconds=rounded(known.seconds + least[code]))
+    building, evaluating = min(call[1] for call in calls), min(call[2] for call in calls)
+    python = sum(least.values())
+    slowest = sorted(by_name.values(), key=lambda function: -function.seconds)[:_LISTED]
+    floor = _LEAST_SHARE * (python + building + evaluating)
+    return HostTime(tuple(function for function in slowest if function.seconds > floor), python, building)
+
+
+def _is_profiling() -> bool:
+    monitoring = getattr(sys, "monitoring", None)
+    return bool(sys.getprofile() or (monitoring and monitoring.get_tool(monitoring.PROFILER_ID)))
+
+
+def _profile_call(workload: Workload) -> tuple[dict[CodeType, float], float, float]:
+    """Return the own seconds of the user's functions, those of building, and those of evaluating."""
+    profiler, clock = cProfile.Profile(builtins=False), EvaluationClock()
+    workload.prepare("profiling")
+    with observed(clock), intercepted(_as_python_function), profiler:
+        output, arrays, _ = workload.call()
+    evaluate(arrays, output)
+    workload.synchronize()
+    entries: list[Any] = profiler.getstats()
+    in_mlx = sum(entry.inlinetime for entry in entries if entry.code.co_name == "_call_into_mlx")
+    return _own_seconds(entries), max(0.0, in_mlx - clock.seconds), clock.seconds
+
+
+def _as_python_function(call: Call) -> Call:
+    """cProfile does not see MLX's functions, and would charge their time to their callers."""
+
+    def _call_into_mlx(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return call(function, *args, **kwargs)
+
+    return _call_into_mlx
+
+
+def _own_seconds(entries: list[Any]) -> dict[CodeType, float]:
+    """Charge the Python of MLX and of the standard library to its callers, by their share of its time."""
+    callers = defaultdict[CodeType, dict[CodeType, float]](dict)
+    for entry in entries:
+        for callee in entry.calls or ():
+            callers[callee.code][entry.code] = callee.totaltime
+    own = defaultdict[CodeType, float](float)
+
+    def charge(code: CodeType, seconds: float, through: frozenset[CodeType]) -> None:
+        if not is_passed_over(code.co_filename):
+            own[code] += seconds
+        elif seconds > 1e-7 and not is_ours(code.co_filename):
+            shares = {caller: spent for caller, spent in callers[code].items() if caller not in through}
+            for caller, spent in shares.items():
+                charge(caller, seconds * spent / (sum(shares.values()) or 1), through | {caller})
+
+    for entry in entries:
+        charge(entry.code, entry.inlinetime, frozenset({entry.code}))
+    return own

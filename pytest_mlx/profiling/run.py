@@ -1,0 +1,99 @@
+"""Profiling a benchmark, after it has been timed."""
+
+import time
+
+import mlx.core as mx
+
+from pytest_mlx.counting.evaluations import observed
+from pytest_mlx.counting.lines import Origin
+from pytest_mlx.counting.sites import Site
+from pytest_mlx.measure.graph import UnreadableError
+from pytest_mlx.measure.state import evaluate
+from pytest_mlx.measure.timing import rounded
+from pytest_mlx.measure.workload import Workload
+from pytest_mlx.profiling.functions import EvaluationClock, profile_functions, repeated
+from pytest_mlx.profiling.profile import Frame, Profile, Stack
+from pytest_mlx.profiling.stacks import Place
+from pytest_mlx.profiling.steps import StepTimes, time_steps
+from pytest_mlx.profiling.unread import find_unread_state
+
+_LEAST_CALLS, _SECONDS = 3, 1.0  # for each of the measurements
+
+
+def profile_workload(workload: Workload, operations: int, dispatch_seconds: float) -> Profile:
+    """A call has this many `operations`, and dispatching them and its waits would take `dispatch_seconds`."""
+    host, evaluating = min(repeated(lambda: _split_call(workload), _LEAST_CALLS, _SECONDS), key=sum)
+    # cProfile slows the call, so only its proportions are used.
+    profiled = profile_functions(workload, least_calls=2)
+    scale = host / (profiled.python_seconds + profiled.building_seconds or 1) if profiled else 0
+    building = profiled.building_seconds * scale if profiled else 0
+    try:
+        calls = repeated(lambda: time_steps(workload), _LEAST_CALLS, _SECONDS)
+        unread = find_unread_state(workload)
+    except UnreadableError:
+        calls, unread = [StepTimes()], []
+
+    steps = {origin: _fastest_steps(origin, calls) for origin in calls[0].seconds}
+    seconds = {origin: max(0.0, sum(times)) for origin, times in steps.items()}
+    # An empty evaluation's noise is in each step, so a shorter one cannot be timed.
+    empty_seconds = min(call.empty_seconds for call in calls)
+    timed = {origin: seconds[origin] for origin in steps if max(steps[origin]) > empty_seconds}
+    covered = min(1.0, calls[0].operations.total() / operations) if operations else 1.0
+    dispatch_bound = bool(seconds) and (
+        dispatch_seconds > (building + evaluating) / 2 or sum(timed.values()) < covered * evaluating / 2
+    )
+    frames: dict[Site, int] = {}
+    stacks = tuple(
+        Stack(
+            tuple(frames.setdefault(site, len(frames)) for site in origin.place.sites),
+            origin.place.module,
+            count,
+            rounded(timed[origin]) if origin in timed and not dispatch_bound else None,
+            "" if origin.role == "traced" else origin.role,
+        )
+        for origin, count in calls[0].operations.items()
+    )
+    unread_state = tuple(frames.setdefault(site, len(frames)) for site in unread)
+    return Profile(
+        python_seconds=rounded(host - building),
+        building_seconds=rounded(building),
+        evaluating_seconds=rounded(evaluating),
+        functions=tuple(
+            function._replace(seconds=rounded(function.seconds * scale))
+            for function in (profiled.functions if profiled else ())
+        ),
+        frames=tuple(Frame(*site) for site in frames),
+        stacks=stacks,
+        covered=rounded(covered),
+        untimed_seconds=0.0 if dispatch_bound else rounded(sum(seconds.values()) - sum(timed.values())),
+        dispatch_bound=dispatch_bound,
+        unread_state=unread_state,
+    )
+
+
+def _fastest_steps(origin: Origin[Place], calls: list[StepTimes]) -> list[float]:
+    """Return each step's least time in the calls that took the same steps as the first."""
+    alike = (call.seconds[origin] for call in calls if call.operations[origin] == calls[0].operations[origin])
+    return [min(times) for times in zip(*alike, strict=False)]
+
+
+def _split_call(workload: Workload) -> tuple[float, float]:
+    """Return one call's seconds outside evaluations, and inside them."""
+    clock = EvaluationClock()
+    workload.prepare("profiling")
+    with observed(clock):
+        output, arrays, seconds = workload.call()
+        inside, evaluations = clock.seconds, clock.evaluations
+        observing = min(_observing_seconds(clock) for _ in range(5))
+    start = time.perf_counter()
+    evaluate(arrays, output)
+    afterwards = time.perf_counter() - start
+    workload.synchronize()
+    return max(0.0, seconds - inside - evaluations * observing), inside + afterwards
+
+
+def _observing_seconds(clock: EvaluationClock) -> float:
+    """Return what the clock itself adds to the time outside an evaluation."""
+    inside, start = clock.seconds, time.perf_counter()
+    mx.eval()
+    return time.perf_counter() - start - (clock.seconds - inside)

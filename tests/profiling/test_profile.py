@@ -1,0 +1,129 @@
+import cProfile
+import html
+import time
+from dataclasses import replace
+
+import mlx.core as mx
+import pytest
+from mlx import nn
+
+from pytest_mlx.analysis import profiles
+from pytest_mlx.counting.count import count_workload
+from pytest_mlx.hardware import detect_hardware
+from pytest_mlx.measure.workload import Workload
+from pytest_mlx.profiling.functions import slowest_functions
+from pytest_mlx.profiling.profile import Frame, Profile, Stack
+from pytest_mlx.profiling.run import profile_workload
+from pytest_mlx.profiling.unread import find_unread_state
+from pytest_mlx.report.page import render_html
+from pytest_mlx.report.page.profile import flame_boxes
+from pytest_mlx.report.profile_text import describe_profile, profile_tables
+from pytest_mlx.report.terminal import summary_lines
+from pytest_mlx.results.records import Against, Result, Run
+
+
+def started(fn, *args):
+    workload = Workload(fn, args)
+    workload.first_call()
+    return workload
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.RMSNorm(4096)
+
+    def __call__(self, x):
+        view = self.norm(x).reshape(-1, 4096)
+        return mx.sort(view)
+
+
+def dawdle():
+    time.sleep(0.05)
+
+
+@pytest.fixture(scope="module")
+def profiled():
+    model = nn.Sequential(Block(), Block())
+
+    def call(x):
+        dawdle()
+        mx.eval(x := x + 1)
+        return model(x)
+
+    with mx.stream(mx.cpu):
+        workload = started(call, mx.random.normal((1, 32, 4096)))
+        work = count_workload(workload)
+        profile = replace(profile_workload(workload, work.operations, 0.0), ceiling_bandwidth_gbs=10.0)
+    return Result("test", 0.1, work=work, profile=profile)
+
+
+def test_time_goes_to_the_line_that_asked_for_the_work_and_to_the_function_that_slept(profiled):
+    profile = profiled.profile
+    first = profiles.by_line(profile, profiled.work)[0]
+    assert first.frame.source == "return mx.sort(view)"
+    assert first.rate.value == profiled.work.by_line[first.frame.key].bytes / first.total.seconds / 1e9
+    assert list(profiles.by_module(profile)) == ["layers.*", "layers.*.norm"]
+    assert profile.functions[0].function == "dawdle"
+    assert sum(stack.operations for stack in profile.stacks) == profiled.work.operations
+    tables = {table.title: table.texts for table in profile_tables(profiled, 5)}
+    assert tables["waits for the device"]["source"] == ["mx.eval(x := x + 1)"]
+
+
+def test_the_terminal_shows_the_top_lines(profiled):
+    text = "\n".join(line for line, _ in summary_lines(Run(detect_hardware(), (profiled,)), 200, False))
+    assert "The lines add up to" in text.replace("\n  ", " ")
+    assert "return mx.sort(view)" in text
+
+
+def test_a_call_bound_by_dispatch_has_no_times():
+    def chain(x):
+        for _ in range(20):
+            x = mx.abs(x)
+        return -x
+
+    profile = profile_workload(started(chain, mx.ones(1)), 21, dispatch_seconds=1.0)
+    assert [(stack.operations, stack.seconds) for stack in profile.stacks] == [(20, None), (1, None)]
+    assert "bound by dispatch" in describe_profile(profile)[-1]
+
+
+def test_only_state_that_no_later_output_reads_is_named():
+    state = dict.fromkeys(("read", "replaced", "growing"), mx.ones(2))
+
+    def step(x):
+        y = state["read"] * x
+        state["read"] = state["read"] + 1
+        state["replaced"] = mx.exp(x)
+        state["growing"] = state["growing"] + y
+        return y
+
+    (site,) = find_unread_state(started(step, mx.ones(2)))
+    assert site.source.startswith('state["growing"] =')
+
+
+def test_another_profiler_is_left_running():
+    workload = started(dawdle)
+    with cProfile.Profile():
+        assert slowest_functions(workload) is None
+
+
+def side(first_line, **seconds):
+    texts = ["model(x)", *(f"{name} <b>" for name in seconds)]
+    frames = tuple(Frame("m.py", number, "f", text) for number, text in enumerate(texts, first_line))
+    stacks = tuple(Stack((0, index), "", 1, time) for index, time in enumerate(seconds.values(), 1))
+    return Profile(0.0, 0.0, sum(seconds.values()), frames=frames, stacks=stacks)
+
+
+def test_the_difference_of_two_sides_follows_lines_that_have_moved():
+    base, change = side(1, kept=1.0, gone=1.0), side(50, kept=1.0, new=2.0)
+    leaves = [box for box in flame_boxes(change, base) if box.depth == 2]
+    assert {box.label.split()[1]: (box.width, box.change) for box in leaves} == {
+        "new": (0.5, 1),
+        "kept": (0.25, 0),
+        "gone": (0.25, -1),
+    }
+    result = Result("test", 3.0, profile=change, against=Against(profile=base))
+    page = render_html([Run(detect_hardware(), (result,))])
+    assert "Against the base" in page
+    assert html.escape("gone <b>") in page
+    assert "gone <b>" not in page
