@@ -19,6 +19,7 @@ from pytest_mlx.bench.case import Case
 from pytest_mlx.bench.failures import memory_failure
 from pytest_mlx.bench.measure import measure
 from pytest_mlx.bench.progress import Progress
+from pytest_mlx.bench.recorder import READS_TIMINGS
 from pytest_mlx.bench.session import Benchmarking
 from pytest_mlx.bench.workload_identity import identify
 from pytest_mlx.compat import pytest_benchmark
@@ -309,7 +310,7 @@ class _UntimedComparison:
 
 def _skip_untimed() -> NoReturn:
     __tracebackhide__ = True
-    skip_at_test("reads timings, which need --mlx-bench")
+    skip_at_test(f"{READS_TIMINGS}, which need --mlx-bench without --mlx-count-only")
 
 
 @contextlib.contextmanager

@@ -57,7 +57,6 @@ class Plan:
 
 
 def warm_up(workload: Workload, rule: StoppingRule, memory: MemoryUse | None = None) -> Plan:
-    start = time.perf_counter()
     is_measured = memory is not None
     memory = memory or measure_memory(workload)
     fitting = _IN_FLIGHT_BYTES[default_device_name()] // max(1, memory.peak_bytes)
@@ -76,9 +75,10 @@ def warm_up(workload: Workload, rule: StoppingRule, memory: MemoryUse | None = N
         if is_warm or len(samples) * calls > affordable / 4:
             break
         samples.append(workload.time_round(calls))
+    seconds = time.perf_counter() - settling
     if is_measured:
         workload.watch_state()  # state that appears only after the first call, which no other call has shown
-    return Plan(calls, samples[-1], affordable / (calls + 1), time.perf_counter() - start, memory)
+    return Plan(calls, samples[-1], affordable / (calls + 1), seconds, memory)
 
 
 def time_workload(workload: Workload, rule: StoppingRule | None, memory: MemoryUse | None = None) -> Timing:

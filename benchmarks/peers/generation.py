@@ -1,0 +1,74 @@
+"""What benchmarking mlx-lm's stream_generate costs, beside pytest-benchmark, and whether 10% more layers fail.
+
+python benchmarks/peers/generation.py [--large] [--tokens N] [--tokenizer NAME]
+"""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+
+from runs import bench, run_pytest
+
+TEST = """
+import json, os, time
+import mlx.core as mx, pytest
+from mlx_lm import stream_generate
+from mlx_lm.utils import load_tokenizer
+from benchmarks.harness import models
+
+LAYERS, LARGE, TOKENS, TOKENIZER = json.loads(os.environ["GENERATION"])
+
+@pytest.fixture
+def measure(request):
+    tokenizer = load_tokenizer(TOKENIZER)
+    tokenizer.eos_token_ids.clear()  # a random model may stop anywhere
+    sizes, dtype = ((2048, 6144, 32, 8), mx.bfloat16) if LARGE else ((128, 384, 4, 2), mx.float32)
+    model, calls = models.build(models.llama(LAYERS, *sizes, len(tokenizer.vocab)), dtype), []
+
+    def generate(model, tokenizer):
+        calls.append(None)
+        return list(stream_generate(model, tokenizer, "Once upon a time " * 16, max_tokens=TOKENS))
+
+    def measure(benchmark):
+        start = time.perf_counter()
+        assert len(benchmark(generate, model, tokenizer)) == TOKENS
+        with open(request.node.name, "w") as file:
+            json.dump([len(calls), time.perf_counter() - start], file)
+
+    generate(model, tokenizer)  # compiling kernels is no cost of either tool
+    calls.clear()
+    return measure
+
+@pytest.mark.mlx_benchmark(tokens=TOKENS, rates={
+    "prompt": lambda steps: steps[-1].prompt_tps, "generation": lambda steps: steps[-1].generation_tps})
+def test_ours(mlx_benchmark, measure):
+    measure(mlx_benchmark)
+
+def test_theirs(benchmark, measure):
+    measure(benchmark)
+"""
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--large", action="store_true", help="a model of 1B parameters, for a GPU")
+parser.add_argument("--tokens", type=int, default=32)
+parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+args = parser.parse_args()
+
+
+def settings(layers):
+    return json.dumps([layers, args.large, args.tokens, args.tokenizer])
+
+
+with tempfile.TemporaryDirectory() as name:
+    folder, layers = Path(name), 20 if args.large else 10
+    (folder / "test_it.py").write_text(TEST)
+    flags = ["--mlx-bench", "--mlx-suite=off", "--mlx-save", "--benchmark-json=theirs.json", "-vv"]
+    print(run_pytest(folder, *flags, GENERATION=settings(layers)).stdout)
+    for one in json.loads((folder / "theirs.json").read_text())["benchmarks"]:
+        (calls, total), median = json.loads((folder / one["name"]).read_text()), one["stats"]["median"]
+        print(f"{one['name']}: {median:.3f} s a call; {calls} calls and {total / median:.1f} times that")
+    for changed in (layers, layers * 11 // 10):
+        [result] = bench(folder, "--mlx-count-only", "-k", "ours", GENERATION=settings(changed))
+        shown = ("work_verdict", "work_change", "work_compared", "memory_verdict", "work_reason")
+        print(f"{changed} layers:", *(f"{key}={result[key]}" for key in shown))
