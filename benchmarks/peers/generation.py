@@ -1,4 +1,4 @@
-"""What benchmarking mlx-lm's stream_generate costs, beside pytest-benchmark, and whether 10% more layers fail.
+"""The cost of benchmarking stream_generate, beside pytest-benchmark, and the verdict on 10% more layers.
 
 python benchmarks/peers/generation.py [--large] [--tokens N] [--tokenizer NAME]
 """
