@@ -8,6 +8,9 @@ class DispatchCost(NamedTuple):
     call_seconds: float  # of a call with one tiny operation
     operation_seconds: float  # of each further one
 
+    def of_call(self, operations: int, waits: int = 0) -> float:
+        return (waits + 1) * self.call_seconds + self.operation_seconds * max(0, operations - 1)
+
 
 @dataclass(frozen=True)
 class Rates:
@@ -59,8 +62,7 @@ def find_roofline(
         shares["compute"] = rates.gflops / ceiling_gflops
     largest = max(shares.values(), default=None)
 
-    dispatch_seconds = dispatch.call_seconds + dispatch.operation_seconds * max(0, operations - 1)
-    share = min(1.0, dispatch_seconds / seconds)
+    share = min(1.0, dispatch.of_call(operations) / seconds)
     # With nothing declared to set against it, dispatch has to explain half of the time.
     if share > (0.5 if largest is None else max(largest, 0.1)):
         shares["dispatch"] = share

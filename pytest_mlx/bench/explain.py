@@ -32,8 +32,9 @@ def with_profiles(result: Result, verdict: Verdict, session: Benchmarking, bench
 
 def profile_lines(session: Benchmarking, benchmark: Benchmark) -> Profile:
     work, dispatch = benchmark.work, session.ceilings(benchmark.target).dispatch
-    least_seconds = (work.waits + 1) * dispatch.call_seconds + work.operations * dispatch.operation_seconds
-    return profile_workload(benchmark.workload, work.operations, least_seconds)
+    return profile_workload(
+        benchmark.workload, work.operations, dispatch.of_call(work.operations, work.waits)
+    )
 
 
 def with_files(result: Result, repository: str) -> Result:
