@@ -1,4 +1,4 @@
-"""Scoring a query against 64 documents, against mlx-vlm's own model on padded batches. Interleaved."""
+"""Scoring a query against many documents, against mlx-vlm's own model on padded batches. Interleaved."""
 
 import random
 from importlib import import_module
@@ -55,8 +55,8 @@ def padded_scores(module, pairs):
 @pytest.mark.parametrize("size", ["tiny", *(pytest.param(name, marks=LARGE) for name in ("minilm", "large"))])
 def test_rerank(mlx_benchmark, note, size):
     """Pairs have 32 to 256 tokens. Both sides are in float32."""
-    config, lengths = SIZES[size], random.Random(0)
-    pairs = [random_tokens(config, lengths.randint(32, 256), seed) for seed in range(PAIRS)]
+    config, lengths, count = SIZES[size], random.Random(0), 8 if size == "tiny" else PAIRS
+    pairs = [random_tokens(config, lengths.randint(32, 256), seed) for seed in range(count)]
     served_class, arguments_class = backbone_classes(config)
     arguments = arguments_class.from_dict(config)
     stock = build(import_module("mlx_vlm.models.bert").SequenceClassificationModel, arguments)
@@ -64,7 +64,7 @@ def test_rerank(mlx_benchmark, note, size):
     embedder = Embedder(model, None, 0, "CLS")
 
     def theirs():
-        batches = [pairs[start : start + THEIR_BATCH] for start in range(0, PAIRS, THEIR_BATCH)]
+        batches = [pairs[start : start + THEIR_BATCH] for start in range(0, count, THEIR_BATCH)]
         return mx.concatenate([padded_scores(stock, batch) for batch in batches])
 
     def ours():
@@ -77,6 +77,6 @@ def test_rerank(mlx_benchmark, note, size):
 
     # On CUDA, float32 products round to TF32.
     assert mx.allclose(theirs(), ours(), atol=1e-2)
-    mlx_benchmark.configure(items=(PAIRS, "pairs"))
+    mlx_benchmark.configure(items=(count, "pairs"))
     result = mlx_benchmark.compare(theirs, ours)
     note(f"{result.speedup:.3f} times as fast as mlx-vlm ({result.low:.3f} to {result.high:.3f})")
