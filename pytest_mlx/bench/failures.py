@@ -108,7 +108,10 @@ def _verdict_messages(reasons: Sequence[Reason], result: Result, verdict: Verdic
     if regressed:
         yield f"If this is intended: {accept_command(result.id)}"
     if Reason.NEW in reasons:
-        why = verdict.reason or "this machine has no baseline for it; --mlx-save adds one"
+        why = (
+            verdict.reason
+            or "this machine has no baseline for it; --mlx-save adds one, in a run without this flag"
+        )
         yield f"new (--mlx-fail-on): {why}"
 
 

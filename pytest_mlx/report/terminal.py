@@ -138,7 +138,7 @@ def _counts(results: Sequence[Result]) -> Columns:
     if any(result.seconds is not None for result in results):
         return {}
     rows = [
-        work_text.work_columns(result.work) | {"memory": size(result.peak_memory_bytes or 0)}
+        work_text.work_columns(result.work) | {"peak memory": size(result.peak_memory_bytes or 0)}
         for result in results
     ]
     return {heading: [row[heading] for row in rows] for heading in rows[0]}

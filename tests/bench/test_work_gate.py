@@ -46,6 +46,7 @@ def test_each_slowdown_has_its_cause_named_from_one_saved_run(project, monkeypat
 
     monkeypatch.setenv("SLOW", "1")
     slow = project.bench("--mlx-markdown=report.md", "--mlx-html=report.html")
+    capsys.readouterr()  # pytester repeats the output of each run
     main(["compare", str(next(project.path.glob(".*/**/2*.json"))), "result.json"])
     reports = [(project.path / name).read_text() for name in ("report.md", "report.html")]
     reports += [" ".join(slow.stdout.str().split()), capsys.readouterr().out]
