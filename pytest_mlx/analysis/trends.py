@@ -12,7 +12,7 @@ from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.machine.identity import machine_key
 from pytest_mlx.results.records import Change, Past, Result, Run, same_workload
 
-_SMALLEST_WORK_STEP = 0.01  # a count has no noise, so this only keeps trifles out
+SMALLEST_WORK_STEP = 0.01  # a count has no noise, so this only keeps trifles out
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ def _known_step(points: Sequence[Past], index: int) -> Step | None:
     if not (counts or paired_time or moved):
         return None
     # Work that the base does too came with a commit that has no run of its own.
-    in_base = base and base != since and abs(result.work_change or 0) < _SMALLEST_WORK_STEP
+    in_base = base and base != since and abs(result.work_change or 0) < SMALLEST_WORK_STEP
     until = base if in_base and result.work_verdict == "same" else run.commit
     work, memory = counts.estimate if counts else None, result.memory_verdict if moved else None
     return Step(index, since, until, work=work, counts=counts, paired_time=paired_time, memory=memory)
@@ -126,7 +126,7 @@ def _changed_counts(previous: Past, point: Past) -> WorkChange | None:
     if now.work is None or before.work is None or now.work is before.work:
         return None
     count_alone = Past(Result(before.id, None, before.device, work=before.work), previous.run)
-    change = against_history(now.work, now.device, point.run, [count_alone], _SMALLEST_WORK_STEP)
+    change = against_history(now.work, now.device, point.run, [count_alone], SMALLEST_WORK_STEP)
     return change if change.verdict in ("more", "less") else None
 
 

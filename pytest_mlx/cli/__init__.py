@@ -16,6 +16,7 @@ _COMMANDS = {
     "hardware": "Describe this machine, or a machine file.",
     "compare": "Compare two result files; exit 1 on a regression.",
     "history": "Show trends, and where each step began.",
+    "timeline": "Run the working tree's benchmarks on each commit of a range, and list their steps.",
     "bisect": "Find the first commit at which a benchmark is slower.",
     "accept": "Make an intended change the new baseline.",
     "report": "Write an HTML or Markdown report from a history or result files.",
@@ -40,7 +41,9 @@ def main(argv: Sequence[str] | None = None) -> int:
                 module = importlib.import_module(f"{__name__}.{name}")
                 module.add_arguments(command)
                 command.set_defaults(run=module.run)
-        arguments = parser.parse_args(words)
+        # Only a command's own parser takes paths that follow a flag, as in `bisect A B -k text tests/`.
+        chosen = commands.choices.get(words[0]) if words else None
+        arguments = chosen.parse_intermixed_args(words[1:]) if chosen else parser.parse_args(words)
         status: int = arguments.run(arguments)
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as head, has had enough

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pytest_mlx.options import DEFAULT_HISTORY, SUITE_ID
@@ -33,14 +33,14 @@ def from_rootdir(test_id: str) -> str:
     return file + separator + rest
 
 
-def project_setup() -> tuple[Path, Path | None, Mapping[str, object]]:
+def project_setup(tests: Sequence[str] = ()) -> tuple[Path, Path | None, Mapping[str, object]]:
     """The rootdir, the ini file and its settings, found without running any conftest.py."""
     import pytest
 
     from pytest_mlx.compat.rootdir import find_setup
 
     try:
-        found = find_setup(Path.cwd(), [])
+        found = find_setup(Path.cwd(), list(tests))
     except (pytest.UsageError, pytest.fail.Exception) as error:
         raise ValueError(str(error)) from None
     if found is None:

@@ -11,9 +11,8 @@ from pytest_mlx.paired.sides import Side
 
 @dataclass
 class Counted:
-    benchmarks: dict[str, Offer] = field(default_factory=dict)  # by id
+    offers: dict[str, list[Offer]] = field(default_factory=dict)  # by test, unless it has an error
     errors: dict[str, str] = field(default_factory=dict)  # by test: why it failed or was skipped
-    versions: dict[str, str] = field(default_factory=dict)
 
 
 def count(start: Launcher, side: Side, tests: Sequence[str]) -> Counted:
@@ -22,14 +21,14 @@ def count(start: Launcher, side: Side, tests: Sequence[str]) -> Counted:
 
     def heard(_: Side, reply: Offer | Finished) -> None:
         if isinstance(reply, Offer):
-            found.benchmarks[reply.id] = reply
-        elif ending := reply.failure or reply.skipped:
-            found.errors[remaining[0]] = ending
+            found.offers.setdefault(remaining[0], []).append(reply)
+        elif reply.failure or remaining[0] not in found.offers:  # one that reads its timings is skipped after
+            found.errors[remaining[0]] = reply.failure or reply.skipped or "it reaches no benchmark"
 
     while remaining:
         try:
             with start(side) as worker:
-                found.versions = (collected := worker.collected).versions
+                collected = worker.collected
                 for test in [test for test in remaining if test not in collected.tests]:
                     found.errors[test] = collected.error_of(test) or "it has no such test"
                     remaining.remove(test)
@@ -40,4 +39,5 @@ def count(start: Launcher, side: Side, tests: Sequence[str]) -> Counted:
         except SideError as error:
             found.errors |= dict.fromkeys([error.test] if error.test else remaining, str(error))
             remaining = [test for test in remaining if test not in found.errors]
+    found.offers = {test: offers for test, offers in found.offers.items() if test not in found.errors}
     return found

@@ -1,9 +1,11 @@
 """What the pairs so far say about one benchmark."""
 
 import math
-from collections.abc import Sequence
+import statistics
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from pytest_mlx.analysis.differences import version_differences
 from pytest_mlx.analysis.memory import MemoryChange, MemoryFigures
 from pytest_mlx.analysis.pairs import (
     MIN_PAIRS,
@@ -14,7 +16,7 @@ from pytest_mlx.analysis.pairs import (
     paired_interval,
     total_overrules,
 )
-from pytest_mlx.analysis.verdicts import Interval, classify
+from pytest_mlx.analysis.verdicts import Interval, TimeChange, Verdict, classify
 from pytest_mlx.counting.work import Work
 from pytest_mlx.paired.messages import Offer
 from pytest_mlx.paired.sides import Side
@@ -116,6 +118,27 @@ class Evidence:
         # More work fails a test unless the timing rules out a slowdown, which "same" alone does not.
         unproven = has_more_work and verdicts[0] == "same" and self.interval.high > self.tolerance
         return in_time and ("inconclusive" in verdicts or unproven)
+
+    def with_time(self, verdict: Verdict, seconds: float, versions: Mapping[str, str]) -> Verdict:
+        """Return the verdict with the change in time. `seconds` and `versions` are the change's."""
+        assert verdict.against is not None
+        # The machine's speed wanders, so the base's time is given at the speed at which `seconds` was taken.
+        against = replace(
+            verdict.against, seconds=seconds / (1 + self.median_interval.estimate), ratios=self.ratios
+        )
+        if self.by_total:
+            seconds = statistics.fmean(pair.change.mean_seconds for pair in self.pairs)
+        change = TimeChange(
+            seconds=seconds,
+            baseline_seconds=seconds / (1 + self.interval.estimate),
+            statistic="mean" if self.by_total else "median",
+            interval=self.interval,
+            tolerance=self.tolerance,
+            baseline_runs=len(self.pairs),
+            baseline_commit=against.commit,
+            versions=version_differences(against.versions, versions),
+        )
+        return replace(verdict, change=change, against=against)
 
     def work(self) -> tuple[Work, Work]:
         """Return the change's count and the base's."""

@@ -1,15 +1,13 @@
 """--mlx-against: the pairs run before the first test, and each benchmark then collects its verdict."""
 
-import statistics
 from collections.abc import Callable, Generator
 from dataclasses import asdict, replace
 
 import mlx.core as mx
 import pytest
 
-from pytest_mlx.analysis.differences import version_differences
 from pytest_mlx.analysis.memory import MemoryChange, MemoryFigures
-from pytest_mlx.analysis.verdicts import TimeChange, Verdict
+from pytest_mlx.analysis.verdicts import Verdict
 from pytest_mlx.analysis.work import WorkChange, weights_for
 from pytest_mlx.bench.benchmark import Benchmark
 from pytest_mlx.bench.session import Benchmarking, is_benchmark
@@ -85,7 +83,7 @@ class PairedJudge:
             acceptances=history.acceptances if history else (),
         )
         if compared and timing.samples:
-            verdict = self._with_time(verdict, evidence, timing.seconds)
+            verdict = evidence.with_time(verdict, timing.seconds, self._comparison.versions(is_base=False))
         if benchmark.rate_of:  # work and memory belong to the call, which has a verdict of its own
             return timing, verdict
         if compared:
@@ -119,26 +117,6 @@ class PairedJudge:
             if self._options.save:
                 pytest.fail(f"not saved: {explanations.stale(stale)}", pytrace=False)
             self._session.recorder.warn(explanations.stale(stale))
-
-    def _with_time(self, verdict: Verdict, evidence: Evidence, seconds: float) -> Verdict:
-        assert verdict.against is not None
-        # The machine's speed wanders, so the base's time is given at the speed at which `seconds` was taken.
-        against = replace(
-            verdict.against, seconds=seconds / (1 + evidence.median_interval.estimate), ratios=evidence.ratios
-        )
-        if evidence.by_total:
-            seconds = statistics.fmean(pair.change.mean_seconds for pair in evidence.pairs)
-        change = TimeChange(
-            seconds=seconds,
-            baseline_seconds=seconds / (1 + evidence.interval.estimate),
-            statistic="mean" if evidence.by_total else "median",
-            interval=evidence.interval,
-            tolerance=evidence.tolerance,
-            baseline_runs=len(evidence.pairs),
-            baseline_commit=self._base.commit,
-            versions=version_differences(against.versions, self._comparison.versions(is_base=False)),
-        )
-        return replace(verdict, change=change, against=against)
 
     def _work(self, evidence: Evidence) -> WorkChange:
         base, change = (self._comparison.versions(is_base).get("MLX") for is_base in (True, False))

@@ -54,11 +54,15 @@ class Invocation:
         inside = real.is_relative_to(self.working_tree)
         return side.tree / real.relative_to(self.working_tree) if inside else path
 
+    def benchmark_paths(self) -> set[Path]:
+        """Return the files and folders that belong to the benchmarks, from the tree's root."""
+        files, (rootdir,) = self._from_root(self.files or ()), self._from_root([self.rootdir])
+        return layout.benchmark_paths(files, rootdir).union(self._from_root(self.helpers))
+
     def with_benchmarks(self, repository: Repository, commit: str, folder: Path, name: str) -> Side:
         """Check out a commit in a folder, with the working tree's benchmarks in place of its own."""
         repository.check_out(commit, tree := folder / self.working_tree.name)
-        files, (rootdir,) = self._from_root(self.files or ()), self._from_root([self.rootdir])
-        paths = layout.benchmark_paths(files, rootdir).union(self._from_root(self.helpers))
+        files, paths = self._from_root(self.files or ()), self.benchmark_paths()
         # A test file counts even if git ignores it.
         layout.replace_paths(tree, paths, self.working_tree, [*repository.working_files(), *files])
         return Side(name, tree, borrowed=frozenset(paths))

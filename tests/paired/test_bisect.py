@@ -12,8 +12,11 @@ def test_it_steps_over_a_commit_that_does_not_run_and_names_the_first_slow_one(g
     culprit = git.commit({"model.py": SLOW}, "Slow it")
     git.write({"test_it.py": STEP})
 
-    assert main(["bisect", "good", "main", "-k", "step"]) == 0
-    assert capsys.readouterr().out.endswith(f"The first slow commit is {culprit[:7]} Slow it\n")
+    assert main(["bisect", "good", "main", "-k", "step", "test_it.py"]) == 0
+    assert (
+        f"The first slow commit is {culprit[:7]} Slow it\n"
+        "Against its parent:\n  test_it.py::test_step\n    time: slower"
+    ) in capsys.readouterr().out
     assert git("status", "--porcelain") == "?? test_it.py\n"
     assert leftovers() == []
 
@@ -25,9 +28,15 @@ def test_it_gives_a_range_when_it_cannot_tell(git, capsys):
     assert main(["bisect", good, "HEAD", "-k", "step"]) == 1
     output = capsys.readouterr().out
     assert f"cannot run on commit {broken[:10]}: SyntaxError" in output
-    assert output.endswith(f"told apart:\n  {broken[:7]} Break it\n  {slow[:7]} Mend it\n")
+    assert output.endswith(
+        f"Could not tell which of these 2 commits is the first slow one:\n"
+        f"  {broken[:7]} Break it\n  {slow[:7]} Mend it\n"
+    )
+
+    assert main(["bisect", broken, "HEAD", "test_it.py::test_step"]) == 1
+    assert capsys.readouterr().out.endswith("Could not tell whether BAD is slower than GOOD.\n")
 
     assert main(["bisect", good, "HEAD", "-k", "nothing"]) == 2
-    assert "-k selects no benchmark" in capsys.readouterr().err
+    assert "no selected test" in capsys.readouterr().err
     assert main(["bisect", "HEAD", good, "-k", "step"]) == 2
     assert "does not come before" in capsys.readouterr().err

@@ -1,0 +1,69 @@
+"""What workers have found at a commit, as the results that files and reports take."""
+
+import statistics
+from collections.abc import Iterator
+from dataclasses import replace
+
+from pytest_mlx.analysis.trends import SMALLEST_WORK_STEP
+from pytest_mlx.analysis.verdicts import Verdict
+from pytest_mlx.analysis.work import WorkChange, weights_for
+from pytest_mlx.paired import explanations
+from pytest_mlx.paired.evidence import Evidence
+from pytest_mlx.paired.messages import Offer
+from pytest_mlx.report.line_text import memory_causes, work_causes
+from pytest_mlx.report.verdict_text import with_verdict
+from pytest_mlx.results.records import Against, Cause, Result, Run
+
+OWN_CODE_ONLY = "what is measured lies in the benchmark's own files, which are the same at every commit"
+
+
+def counted_result(offer: Offer) -> Result:
+    assert offer.memory is not None
+    return Result(
+        offer.id,
+        None,
+        offer.device,
+        workload=offer.workload,
+        tolerance=offer.tolerance,
+        work=offer.work,
+        peak_memory_bytes=offer.memory.peak_bytes,
+        input_memory_bytes=offer.memory.input_bytes,
+        retained_memory_bytes=offer.memory.retained_bytes,
+        cache_memory_bytes=offer.memory.cache_bytes,
+        reason=OWN_CODE_ONLY if offer.only_borrowed_code else None,
+    )
+
+
+def compared_results(evidence: Evidence, base: str, run: Run) -> Iterator[Result]:
+    """Yield a benchmark's result against the commit `base`, and then those of its rates."""
+    if evidence.gap:
+        yield Result(evidence.id, None, reason=explanations.reason(evidence))
+        return
+    weights = weights_for(evidence.offer.device, run)
+    work = WorkChange(*evidence.work(), weights, SMALLEST_WORK_STEP, baseline_commit=base)
+    result = replace(counted_result(evidence.offer), work=work.work)
+    verdict = Verdict(memory=evidence.memory(), work=work, timed=False, against=Against(base, run.versions))
+    if evidence.offer.plan:
+        result, verdict = _with_time(result, verdict, evidence, run)
+    yield replace(with_verdict(result, verdict, run), causes=_causes(verdict))
+    for rate in evidence.rates.values():
+        if not rate.gap:
+            result = Result(rate.id, None, result.device, workload=result.workload, rate_of=evidence.id)
+            yield with_verdict(*_with_time(result, Verdict(against=verdict.against), rate, run), run)
+
+
+def _with_time(result: Result, verdict: Verdict, evidence: Evidence, run: Run) -> tuple[Result, Verdict]:
+    seconds = statistics.median(sample for pair in evidence.pairs for sample in pair.change.samples)
+    return replace(result, seconds=seconds), evidence.with_time(
+        replace(verdict, timed=True), seconds, run.versions
+    )
+
+
+def _causes(verdict: Verdict) -> tuple[Cause, ...]:
+    work, memory = verdict.work, verdict.memory
+    if not (work and work.baseline and memory):
+        return ()
+    if work.verdict in ("more", "less") or verdict.time == "slower":
+        return work_causes(work)
+    grown = [figure.name for figure in memory.compared() if figure.verdict == "larger"]
+    return memory_causes(work.baseline, work.work, retained="peak" not in grown) if grown else ()
