@@ -6,7 +6,7 @@ from dataclasses import replace
 from vllm.config import VllmConfig
 from vllm.v1.core.kv_cache_planning import DefaultKVCacheConfigBuilder
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
-from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup, KVCacheLayerConfig, MambaSpec
+from vllm.v1.kv_cache_interface import KVCacheGroup, KVCacheLayerConfig, MambaSpec
 
 from vllm_mlx.attention import MLXAttentionBackend
 from vllm_mlx.runtime.layers import Layer, StateShape
@@ -66,13 +66,9 @@ class LayoutBuilder(DefaultKVCacheConfigBuilder):
     def get_kv_cache_groups(
         self, vllm_config: VllmConfig, layer_configs: dict[str, KVCacheLayerConfig]
     ) -> list[KVCacheGroup]:
-        return _groups(layer_configs)
-
-    def get_kv_cache_config_from_groups(
-        self, vllm_config: VllmConfig, kv_cache_groups: list[KVCacheGroup], num_blocks: int
-    ) -> KVCacheConfig:
-        config = super().get_kv_cache_config_from_groups(vllm_config, kv_cache_groups, num_blocks)
-        if not config.has_mamba_layers and config.prefix_cache_retention_interval == 0:
+        cache = vllm_config.cache_config
+        recurrent = any(isinstance(config.spec, MambaSpec) for config in layer_configs.values())
+        if not recurrent and cache.prefix_cache_retention_interval == 0:
             # By default vLLM keeps a window only at a prompt's end, so that a shared beginning would miss.
-            config.prefix_cache_retention_interval = None
-        return config
+            cache.prefix_cache_retention_interval = None
+        return _groups(layer_configs)
