@@ -12,6 +12,8 @@ from benchmarks.harness.ranks import loopback_addresses, rank_process, write_hos
 
 # vLLM chooses its platform once, as it is imported.
 os.environ.update(ENVIRONMENT)
+# As the worker does. MLX's CUDA build would otherwise raise once it has seen many shapes.
+os.environ.setdefault("MLX_ENABLE_CACHE_THRASHING_CHECK", "0")
 
 NEEDING_MLX_LM = (
     "test_runtime.py",

@@ -91,10 +91,12 @@ def test_16_bit_scales_survive_the_pool(dtype):
     assert Scheduler(model, 256, 0).generate([Request(prompt(12), 24)]) == [expected]
 
 
-def test_only_models_that_need_it_dequantize_when_decoding():
-    layers = {family: prepare(module_of(family), quantize_cache=True).layers[-1] for family in WIDER}
-    assert [family for family, layer in layers.items() if layer.reads_codes][:3] == list(WIDER)[:3]
-    assert not layers["gpt-oss-sinks"].reads_codes
+def test_decoding_dequantizes_only_on_cuda_or_if_the_model_needs_it(each_device):
+    def reads_codes(family):
+        return prepare(module_of(family), quantize_cache=True).layers[-1].reads_codes
+
+    assert [reads_codes(family) for family in list(WIDER)[:3]] == [each_device != "cuda"] * 3
+    assert not reads_codes("gpt-oss-sinks")
 
 
 def test_a_token_takes_at_most_55_percent_of_the_pool():

@@ -9,7 +9,7 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.cache import ArraysCache
 
-from vllm_mlx.runtime import fusion, patches
+from vllm_mlx.runtime import fusion, patches, thresholds
 from vllm_mlx.runtime.batching import Fits
 from vllm_mlx.runtime.cache import Positions
 from vllm_mlx.runtime.layers import Layer, LayerShape, StateShape
@@ -117,7 +117,8 @@ def prepare(module: Any, query_heads: int = 0, quantize_cache: bool = False) -> 
 
 def _with_quantized_cache(model: ServedModel) -> ServedModel:
     """Decoding reads the codes themselves if the model's attention takes them, and else dequantizes."""
-    for reads_codes in (True, False):
+    # On CUDA, products with codes need kernels that take minutes to compile, in the middle of a request.
+    for reads_codes in (False,) if thresholds.device() == "cuda" else (True, False):
         quantized = replace(model, layers=quantize_layers(model.layers, reads_codes))
         try:
             _blank_pass(quantized, rows=1, tokens=2, start=0)

@@ -71,11 +71,11 @@ class QuantizedCache(LayerCache):
         return self.keys_and_values()
 
     def keys_and_values(self) -> tuple[Any, Any]:
-        seen = tuple(map(self._seen, self.arrays))
-        keys, values = seen[:3], seen[3:]
+        keys, values = self.arrays[:3], self.arrays[3:]
         if hasattr(self, "bits"):
-            return keys, values
-        return self._dequantize(*keys), self._dequantize(*values)
+            return tuple(map(self._seen, keys)), tuple(map(self._seen, values))
+        # Whole rows: MLX would copy each of the six slices first.
+        return self._seen(self._dequantize(*keys)), self._seen(self._dequantize(*values))
 
     def _dequantize(self, codes: mx.array, scales: mx.array, biases: mx.array) -> mx.array:
         return mx.dequantize(codes, scales, biases, self.group_size, BITS)
