@@ -11,6 +11,7 @@ from itertools import islice
 import mlx.core as mx
 import pytest
 from mlx_lm.generate import BatchGenerator, generate_step
+from mlx_lm.models.base import quantized_scaled_dot_product_attention
 from mlx_lm.models.cache import make_prompt_cache, trim_prompt_cache
 
 from benchmarks.harness.bench import LARGE, STEADY_STEPS, bench_for
@@ -60,6 +61,13 @@ def requests_for(bench, work):
     return [bench.tokens(int(work))], [32]
 
 
+def quantized_attention_for_cuda(queries, keys, values, **options):
+    """mlx-lm's own, for one token. As it stands it raises: CUDA takes no sliced or broadcast codes."""
+    grouped = queries.reshape(*keys[0].shape[:2], -1, queries.shape[3])
+    keys, values = (tuple(map(mx.contiguous, parts)) for parts in (keys, values))
+    return quantized_scaled_dot_product_attention(grouped, keys, values, **options).reshape(queries.shape)
+
+
 @pytest.fixture
 def race(mlx_benchmark, note):
     def run(theirs, ours, tokens):
@@ -75,7 +83,7 @@ def race(mlx_benchmark, note):
     ("size", "context", "kv_bits"),
     [("1b", 256, None), ("1b", 4096, None), ("1b", 4096, 8), *((size, 256, None) for size in HYBRIDS)],
 )
-def test_decode_alone(race, size, context, kv_bits):
+def test_decode_alone(race, monkeypatch, size, context, kv_bits):
     """Both sides have the context cached, and run one pass more than the tokens that they count."""
     bench = bench_for(size, 16, quantize_cache=True) if kv_bits else bench_for(size, 16)
     context = round_up(context, bench.scheduler.layout.block_size)
@@ -84,6 +92,9 @@ def test_decode_alone(race, size, context, kv_bits):
     module(mx.array([prompt[:-1]]), cache=cached)
     if kv_bits:
         cached = [layer.to_quantized(bits=kv_bits) for layer in cached]
+        if mx.cuda.is_available():
+            name = "mlx_lm.models.base.quantized_scaled_dot_product_attention"
+            monkeypatch.setattr(name, quantized_attention_for_cuda)
     mx.eval([layer.state for layer in cached])
 
     def theirs():

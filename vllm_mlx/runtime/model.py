@@ -117,7 +117,7 @@ def prepare(module: Any, query_heads: int = 0, quantize_cache: bool = False) -> 
 
 def _with_quantized_cache(model: ServedModel) -> ServedModel:
     """Decoding reads the codes themselves if the model's attention takes them, and else dequantizes."""
-    # On CUDA, products with codes need kernels that take minutes to compile, in the middle of a request.
+    # MLX's CUDA build has no product with sliced or broadcast codes, and says so only when it evaluates one.
     for reads_codes in (False,) if thresholds.device() == "cuda" else (True, False):
         quantized = replace(model, layers=quantize_layers(model.layers, reads_codes))
         try:
