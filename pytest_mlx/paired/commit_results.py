@@ -10,9 +10,8 @@ from pytest_mlx.analysis.work import WorkChange, weights_for
 from pytest_mlx.paired import explanations
 from pytest_mlx.paired.evidence import Evidence
 from pytest_mlx.paired.messages import Offer
-from pytest_mlx.report.line_text import memory_causes, work_causes
 from pytest_mlx.report.verdict_text import with_verdict
-from pytest_mlx.results.records import Against, Cause, Result, Run
+from pytest_mlx.results.records import Against, Result, Run
 
 OWN_CODE_ONLY = "what is measured lies in the benchmark's own files, which are the same at every commit"
 
@@ -45,7 +44,7 @@ def compared_results(evidence: Evidence, base: str, run: Run) -> Iterator[Result
     verdict = Verdict(memory=evidence.memory(), work=work, timed=False, against=Against(base, run.versions))
     if evidence.offer.plan:
         result, verdict = _with_time(result, verdict, evidence, run)
-    yield replace(with_verdict(result, verdict, run), causes=_causes(verdict))
+    yield with_verdict(result, verdict, run)
     for rate in evidence.rates.values():
         if not rate.gap:
             result = Result(rate.id, None, result.device, workload=result.workload, rate_of=evidence.id)
@@ -57,13 +56,3 @@ def _with_time(result: Result, verdict: Verdict, evidence: Evidence, run: Run) -
     return replace(result, seconds=seconds), evidence.with_time(
         replace(verdict, timed=True), seconds, run.versions
     )
-
-
-def _causes(verdict: Verdict) -> tuple[Cause, ...]:
-    work, memory = verdict.work, verdict.memory
-    if not (work and work.baseline and memory):
-        return ()
-    if work.verdict in ("more", "less") or verdict.time == "slower":
-        return work_causes(work)
-    grown = [figure.name for figure in memory.compared() if figure.verdict == "larger"]
-    return memory_causes(work.baseline, work.work, retained="peak" not in grown) if grown else ()
