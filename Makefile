@@ -34,7 +34,6 @@ test-serving: $(VENV)/.dev-$(BACKEND)
 	grep -q ' skipped="0"' $(VENV)/serving.xml
 
 test-readme: $(VENV)/.dev-$(BACKEND)
-	PYTHON=$(PYTHON) .ci/readme-commands
 	$(BIN)/pytest tests/workflows/with_install.py
 
 lint: $(VENV)/.dev-$(BACKEND)

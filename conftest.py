@@ -11,5 +11,5 @@ def pytest_configure(config):
         # Not the ini option: benchmarks in this checkout should measure MLX's default.
         os.environ.setdefault("MLX_ENABLE_TF32", "0")
     elif config.args_source is pytest.Config.ArgsSource.TESTPATHS:
-        # This is the README's first command. tests/ needs the dev extra, and times nothing.
+        # tests/ needs the dev extra, and times nothing.
         config.args[:] = ["examples"]

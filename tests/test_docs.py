@@ -8,7 +8,6 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PLUGIN_PAGES = [
-    ROOT / "README.md",
     ROOT / "docs/selecting-tests.md",
     ROOT / "docs/writing-benchmarks.md",
     ROOT / "docs/counting-work.md",

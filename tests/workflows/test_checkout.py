@@ -1,4 +1,4 @@
-"""The README's `pytest --mlx-bench` in a checkout. `make test-readme` runs it after a real install."""
+"""`pytest --mlx-bench` in a checkout."""
 
 import subprocess
 import sys

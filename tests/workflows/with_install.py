@@ -1,22 +1,51 @@
-"""The users' workflow with every step as written. It downloads MLX, so only `make test-readme` runs it."""
+"""The first pages and the workflow with their install steps, which download. `make test-readme` runs it."""
 
 import os
+import shutil
 import subprocess
 import sys
 
-from tests.workflows.github import Job, load
+from tests.workflows.github import ROOT, Job, load
+from tests.workflows.walkthrough import follow
 
-WORKFLOW = load("examples/mlx-workflow.yml")
+ADDRESS = "https://github.com/OWNER/pytest-mlx"
 
 
-def test_a_slower_pull_request_fails_and_gets_its_comment(project, needs, tmp_path, monkeypatch):
+def fresh_python(folder):
+    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+    return os.pathsep.join([str(folder / "bin"), os.environ["PATH"]])
+
+
+def test_from_a_git_address_to_a_comment_on_a_slower_pull_request(project, needs, tmp_path, monkeypatch):
     needs("gh")
-    subprocess.run([sys.executable, "-m", "venv", tmp_path / "python"], check=True)  # as from setup-python
-    monkeypatch.setenv("PATH", str(tmp_path / "python/bin"), prepend=os.pathsep)
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    project.git("init", repository := tmp_path / "pytest-mlx")
+    for words in (("add", "--all"), ("commit", "--message=The working tree")):
+        project.git(f"--git-dir={repository / '.git'}", f"--work-tree={ROOT}", *words, cwd=ROOT)
+
+    def page(name):
+        return (ROOT / name).read_text().replace(ADDRESS, repository.as_uri())
+
+    monkeypatch.setenv("PATH", fresh_python(tmp_path / "python"))
+    (folder := tmp_path / "readme").mkdir()
+    first_screen = page("README.md").partition("\n## ")[0]
+    assert "tokens/s" in follow(first_screen, folder, dict(os.environ))
+    follow(page("docs/getting-started.md"), tmp_path, dict(os.environ))
+
+    monkeypatch.setenv("PATH", fresh_python(tmp_path / "runner"))  # as from setup-python
+    project.git("rm", "-r", ".")
+    shutil.copytree(
+        tmp_path / "demo", project.clone, ignore=shutil.ignore_patterns(".git", ".venv"), dirs_exist_ok=True
+    )
+    project.commit({})
     project.push()
-    project.commit(project.model(40))
-    event = project.pull_request()
-    assert Job(project, WORKFLOW, "bench", event, install=True).failed == ["Benchmark"]
-    assert Job(project, WORKFLOW, "publish", event, install=True).failed == []
+    project.commit(
+        {"lora.py": (project.clone / "lora.py").read_text().replace("(x @ down) @ up", "x @ (down @ up)")}
+    )
+    event, workflow = project.pull_request(), load(project.clone / ".github/workflows/mlx.yml")
+    assert Job(project, workflow, "bench", event, install=True).failed == ["Benchmark"]
+    assert Job(project, workflow, "publish", event, install=True).failed == []
     (comment,) = project.api.comments
+    print(comment["body"])
     assert "1 regression" in comment["body"]
+    assert "more work at lora.py:2" in comment["body"]
