@@ -50,7 +50,7 @@ def main() -> None:
         subprocess.run([sys.executable, "-m", "pytest_mlx", "report", folder, f"--html={report}"], check=True)
         print(f"written in {time.perf_counter() - start:.1f} s, {report.stat().st_size / 1e6:.1f} MB")
 
-        program = shutil.which("chromium") or shutil.which("google-chrome")
+        program = shutil.which("chromium-headless-shell") or shutil.which("chromium")
         page = playwright.chromium.launch(executable_path=program, args=FLAGS).new_page(offline=True)
         start = time.perf_counter()
         page.goto(report.as_uri())

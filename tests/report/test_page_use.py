@@ -110,6 +110,7 @@ def webkit():
             screen.terminate()
 
 
+@pytest.mark.filterwarnings("ignore:setting remote_server_addr:DeprecationWarning")  # selenium's own call
 def test_in_webkit(webkit, crowded_runs, tmp_path):
     def find(selector):
         return WebDriverWait(webkit, 60).until(lambda _: webkit.find_element("css selector", selector))
