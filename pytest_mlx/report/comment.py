@@ -14,6 +14,8 @@ from pytest_mlx.results.records import Cause, Result, Run
 MAX_CHARACTERS = 65_000  # GitHub takes 65,536, and the action adds a marker
 _MAX_TEXT = 500  # of one name or cause, so that none crowds out the others
 _MAX_NOTES = 10
+_GROUPS = ("changed", "inconclusive", "same")
+_ACCEPT = "`pytest-mlx accept BENCHMARK --reason=WHY`"
 
 
 class Runner(NamedTuple):
@@ -83,32 +85,38 @@ def _section(run: Run, results: list[Result]) -> Iterator[str]:
         notes.append(f"Changed since the baseline: {', '.join(differences)}.")
     if any(notes):
         yield from (" ".join(escape(_clip(note)) for note in notes[:_MAX_NOTES] if note), "")
-    changed = [result for result in results if _is_news(result)]
-    yield from _table(changed)
-    if causes := [(result, cause) for result in changed if (cause := _cause(result))]:
-        yield from (*(f"- {code(_name(result))}<br>{cause}" for result, cause in causes), "")
+    yield from _explained([result for result in results if _group(result) == "changed"])
+    if any(findings.is_regression(result) and result.outcome == "failed" for result in results):
+        yield from (f"If a regression is intended, run {_ACCEPT} and commit the file that it writes.", "")
     if run.vanished:
         names = ", ".join(code(_clip(name)) for name in run.vanished[:_MAX_NOTES])
         more = f" and {len(run.vanished) - _MAX_NOTES} more" if len(run.vanished) > _MAX_NOTES else ""
         yield from (f"No longer in the project: {names}{more}.", "")
-    if unchanged := [result for result in results if not _is_news(result)]:
-        yield from (f"<details><summary>{len(unchanged)} unchanged</summary>", "")
-        yield from (*_table(unchanged), "</details>", "")
+    for group in _GROUPS[1:]:
+        if folded := [result for result in results if _group(result) == group]:
+            yield from (f"<details><summary>{len(folded)} {group}</summary>", "")
+            yield from (*_explained(folded), "</details>", "")
 
 
-def _is_news(result: Result) -> bool:
-    verdicts = {_verdict(result), result.work_verdict, result.memory_verdict}
-    return result.outcome == "failed" or not verdicts <= {"same", None}
+def _explained(results: list[Result]) -> Iterator[str]:
+    yield from _table(results)
+    if causes := [(result, cause) for result in results if (cause := _cause(result))]:
+        yield from (*(f"- {code(_name(result))}<br>{cause}" for result, cause in causes), "")
 
 
-def _verdict(result: Result) -> str | None:
-    return result.verdict if result.seconds else findings.untimed_verdict(result) or None
+def _group(result: Result) -> str:
+    main = result.verdict if result.seconds else findings.untimed_verdict(result) or None
+    verdicts = {main, result.work_verdict, result.memory_verdict} - {"same", None}
+    if result.outcome == "failed" or verdicts - {"inconclusive"}:
+        return "changed"
+    return "inconclusive" if verdicts else "same"
 
 
-def _rank(result: Result) -> tuple[bool, bool, bool, float]:
+def _rank(result: Result) -> tuple[bool, bool, int, float]:
     """Order by what a reviewer needs: regressions, failures, other changes, and the largest of each first."""
     size = abs(result.change.estimate if result.change else result.work_change or 0)
-    return not findings.is_regression(result), result.outcome != "failed", not _is_news(result), -size
+    group = _GROUPS.index(_group(result))
+    return not findings.is_regression(result), result.outcome != "failed", group, -size
 
 
 def _table(results: list[Result]) -> Iterator[str]:
@@ -124,9 +132,8 @@ def _table(results: list[Result]) -> Iterator[str]:
 
 def _cells(result: Result) -> dict[str, str]:
     change = result.change
-    outcome = None if result.outcome == "passed" else result.outcome
     cells = {
-        "Verdict": ", ".join(filter(None, (_verdict(result), outcome))),
+        "Verdict": "".join(findings.table([result]).get("Verdict", ())),
         "Base": formatting.time_or_rate(result, change.baseline_seconds if change else None),
         "Now": formatting.time_or_rate(result, (change and change.seconds) or result.seconds),
         "Time change (interval)": verdict_text.describe_interval(change) if change else "",
@@ -159,14 +166,20 @@ def _cause(result: Result) -> str:
     reasons = [result.reason, result.work_reason, findings.memory_change(result)]
     if result.failure and not findings.is_regression(result):
         reasons.append(result.failure)
-    lines = map(_line, result.causes[:_MAX_NOTES])
+    places: dict[str, list[Cause]] = {}
+    for cause in result.causes[:_MAX_NOTES]:
+        places.setdefault(line_text.where(cause), []).append(cause)
+    lines = (_line(place, causes) for place, causes in places.items())
     return "<br>".join([*lines, *(prose(_clip(reason)) for reason in reasons if reason)])
 
 
-def _line(cause: Cause) -> str:
-    place = f"**{escape(_clip(line_text.describe_cause(cause)).strip())}**"
-    detail = cause.detail and f"({escape(_clip(cause.detail))})"
-    return " ".join(filter(None, (place, cause.source and code(_clip(cause.source)), detail)))
+def _line(place: str, causes: list[Cause]) -> str:
+    function, source = causes[0].function, causes[0].source
+    amounts = "; ".join(cause.amount + (f" ({cause.detail})" if cause.detail else "") for cause in causes)
+    within = f", in {code(_clip(function))}" if function else ""
+    return f"**{code(_clip(place))}**{within}: {escape(_clip(amounts))}" + (
+        f"<br>{code(_clip(source))}" if source else ""
+    )
 
 
 def _name(result: Result) -> str:

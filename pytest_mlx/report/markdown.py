@@ -56,7 +56,7 @@ def _section(run: Run) -> Iterator[str]:
     if estimated := work_text.describe_estimates(run):
         yield from (escape(estimated), "")
     changes = [f"{code(one.id)}: {escape(text)}" for one, text in findings.work_changes(run)]
-    yield from _list("Other changes in work", changes)
+    yield from _list("Notes on work", changes)
     yield from _results("Built-in suite", [one for one in run.results if one.kind is not None])
     unsure = [one for one in run.results if one.verdict == "inconclusive" and one.reason]
     yield from _list("Inconclusive", [f"{code(one.id)}: {escape(one.reason or '')}" for one in unsure])

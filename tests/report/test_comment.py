@@ -29,7 +29,7 @@ def test_changes_come_first_with_their_cause_and_the_rest_is_folded(run, other_m
     assert page.findtext("h2") == "MLX benchmarks: 1 regression, 1 faster, 3 same on 2 runners"
     assert [row[1:] for row in rows(page)[:2]] == [
         [
-            "slower, failed",
+            "slower, more work, more memory, failed",
             "2.00 ms",
             "3.00 ms",
             "+50.0% (+40.0% to +60.0%)",
@@ -40,9 +40,11 @@ def test_changes_come_first_with_their_cause_and_the_rest_is_folded(run, other_m
     ]
     assert [text.strip() for text in page.find("ul/li").itertext() if text.strip()] == [
         slowed.id,
-        "40% more work at src/model.py:7, in step",
+        "src/model.py:7",
+        ", in",
+        "step",
+        ": 40% more work (new: 1 Matmul)",
         "x = x @ x",
-        "(new: 1 Matmul)",
         "1 more Matmul",
         "the peak grew",
     ]
@@ -62,7 +64,7 @@ def test_a_count_says_what_it_could_not_judge(run):
         ["whole", "same", "same", "same"],
         ["part", "same", "same (partly counted)", "same"],
     ]
-    assert page.findtext("details/summary") == "2 unchanged"
+    assert [summary.text for summary in page.iter("summary")] == ["1 inconclusive", "2 same"]
 
 
 @pytest.mark.parametrize("status", ["1", "2", "stopped", "unreadable"])
