@@ -48,4 +48,4 @@ def test_from_a_git_address_to_a_comment_on_a_slower_pull_request(project, needs
     (comment,) = project.api.comments
     print(comment["body"])
     assert "1 regression" in comment["body"]
-    assert "more work at lora.py:2" in comment["body"]
+    assert "`lora.py:2`" in comment["body"]
