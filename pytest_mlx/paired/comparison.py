@@ -59,18 +59,6 @@ class Comparison:
                     found = found.rates.get(benchmark) or replace(found, pairs=[], gap=Absent())
         return found
 
-    def with_workload(self, evidence: Evidence, workload: dict[str, str], rate_of: str | None) -> Evidence:
-        """Return the case of that test which had this workload: a set's order differs between processes."""
-        if evidence.pairs and evidence.offer.workload != workload:
-            name = evidence.test.partition("[")[0]
-            part, own_part = (id.removeprefix(evidence.test) for id in (rate_of or evidence.id, evidence.id))
-            for experiment in self._experiments:
-                for other in experiment.benchmarks.values():
-                    sibling = other.id == other.test + part and other.test.partition("[")[0] == name
-                    if sibling and other.pairs and other.offer.workload == workload:
-                        return self.evidence(other.test + own_part, other.test, rate_of and other.id)
-        return evidence
-
     def versions(self, is_base: bool) -> dict[str, str]:
         """Return a side's versions of MLX and the like; none if it has never started."""
         for experiment in self._experiments:

@@ -18,7 +18,7 @@ from pytest_mlx.analysis.pairs import (
 )
 from pytest_mlx.analysis.verdicts import Interval, TimeChange, Verdict, classify
 from pytest_mlx.counting.work import Work
-from pytest_mlx.paired.messages import Offer
+from pytest_mlx.paired.messages import Explained, Offer
 from pytest_mlx.paired.sides import Side
 from pytest_mlx.paired.turns import Pair
 
@@ -122,9 +122,13 @@ class Evidence:
     def with_time(self, verdict: Verdict, seconds: float, versions: Mapping[str, str]) -> Verdict:
         """Return the verdict with the change in time. `seconds` and `versions` are the change's."""
         assert verdict.against is not None
+        now, before = self._explained()
         # The machine's speed wanders, so the base's time is given at the speed at which `seconds` was taken.
         against = replace(
-            verdict.against, seconds=seconds / (1 + self.median_interval.estimate), ratios=self.ratios
+            verdict.against,
+            seconds=seconds / (1 + self.median_interval.estimate),
+            ratios=self.ratios,
+            profile=before.profile,
         )
         if self.by_total:
             seconds = statistics.fmean(pair.change.mean_seconds for pair in self.pairs)
@@ -138,7 +142,21 @@ class Evidence:
             baseline_commit=against.commit,
             versions=version_differences(against.versions, versions),
         )
-        return replace(verdict, change=change, against=against)
+        verdict = replace(verdict, functions=now.functions, baseline_functions=before.functions)
+        return replace(verdict, change=change, against=against, profile=now.profile)
+
+    def needs_explaining(self, always: bool) -> bool:
+        """Profiles take calls, so they wait for a sign of a slowdown, and a pair that can decide."""
+        is_explained = any(pair.change.explained for pair in self.pairs)
+        if is_explained or len(self.pairs) < MIN_PAIRS - 1:
+            return False
+        ratios = (pair.total_log_ratio for pair in self.pairs)
+        return self.offer.plan is not None and (always or statistics.fmean(ratios) > self.tolerance / 2)
+
+    def _explained(self) -> tuple[Explained, Explained]:
+        """Return the change's profiles and the base's."""
+        found = ((pair.change.explained, pair.base.explained) for pair in self.pairs)
+        return next(((change, base) for change, base in found if change and base), (Explained(), Explained()))
 
     def work(self) -> tuple[Work, Work]:
         """Return the change's count and the base's."""

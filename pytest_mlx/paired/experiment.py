@@ -23,6 +23,7 @@ class Limits:
     seconds: float  # for pairs beyond the first MIN_PAIRS
     timed: bool = True
     by_call: bool = True  # False if the sides must never be alive at once
+    profile: bool = False  # whether every benchmark is profiled, and not only one that looks slower
     coordinator_bytes: int = 0  # what this process holds of the device's memory
     is_judged: Callable[[str], bool] = lambda benchmark: True
     has_more_work: Callable[[Evidence], bool] = lambda evidence: False
@@ -197,6 +198,9 @@ class Experiment:
             unwanted=tuple(benchmark for benchmark in self._unwanted if benchmark.startswith(test)),
             work_known=tuple(evidence.id for evidence in compared if not evidence.needs_count),
             memory_known=tuple(evidence.id for evidence in compared if not evidence.needs_memory),
+            to_explain=tuple(
+                evidence.id for evidence in compared if evidence.needs_explaining(self._limits.profile)
+            ),
         )
 
     def _heard(self, test: str, side: Side, reply: Offer | Finished) -> None:

@@ -20,6 +20,7 @@ from pytest_mlx.paired.comparison import Comparison
 from pytest_mlx.paired.evidence import Evidence, Unfinished
 from pytest_mlx.paired.experiment import Limits
 from pytest_mlx.paired.launch import OwnImports
+from pytest_mlx.paired.matching import by_shared_id
 from pytest_mlx.paired.process import Launcher, SideError, scratch_folder
 from pytest_mlx.paired.progress import Progress
 from pytest_mlx.paired.repository import GitError
@@ -105,7 +106,6 @@ class PairedJudge:
         if benchmark.item.nodeid not in self._tests:
             pytest.fail(explanations.NOT_COLLECTED, pytrace=False)
         evidence = self._comparison.evidence(benchmark.id, benchmark.item.nodeid, benchmark.rate_of)
-        evidence = self._comparison.with_workload(evidence, benchmark.identity, benchmark.rate_of)
         if isinstance(gap := evidence.gap, Unfinished) and must_run:
             if not gap.side.borrowed or evidence.pairs:
                 pytest.fail(explanations.unfinished(gap, benchmark.id, self._by_call), pytrace=False)
@@ -142,6 +142,7 @@ class PairedJudge:
             options.against_seconds,
             timed=not options.count_only,
             by_call=self._by_call,
+            profile=options.profile,
             coordinator_bytes=mx.get_active_memory() + mx.get_cache_memory(),
             is_judged=lambda benchmark: not self._accepted(benchmark),
             has_more_work=lambda evidence: self._work(evidence).verdict == "more",
@@ -157,7 +158,8 @@ class PairedJudge:
             if items and base.is_the_change():
                 session.recorder.warn(explanations.SAME_CODE)
             self._imports = OwnImports(**invocation.imports(comparison.change))
-            comparison.run({item.nodeid: None if is_built_in(item) else item.path for item in items})
+            tests = by_shared_id(items, scratch)
+            comparison.run({test: None if is_built_in(item) else item.path for test, item in tests.items()})
         self._tests = {item.nodeid for item in items}
         session.recorder.add_vanished(comparison.dropped)
 

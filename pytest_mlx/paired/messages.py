@@ -6,6 +6,7 @@ The coordinator sends a command and waits for its one reply, so only one worker 
     RunTest     -> Offer, when the test reaches a benchmark; or Finished
     TakeTurn    -> Timed; or, if the call raises, as for Proceed
     CheckState  -> Checked
+    Explain     -> Explained
     Proceed     -> the test's next Offer, or Finished
 
 A worker that has imported the wrong code answers Refused, at any point.
@@ -16,6 +17,7 @@ from dataclasses import dataclass, field
 
 from pytest_mlx.analysis.memory import MemoryFigures
 from pytest_mlx.counting.work import Work
+from pytest_mlx.profiling.profile import FunctionTime, Profile
 from pytest_mlx.results.codec import decode, encode
 from pytest_mlx.results.records import METHOD, selects
 
@@ -34,6 +36,7 @@ class RunTest:
     unwanted: tuple[str, ...] = ()
     work_known: tuple[str, ...] = ()  # well enough, from the side's earlier processes
     memory_known: tuple[str, ...] = ()
+    to_explain: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,11 @@ class TakeTurn:
 
 @dataclass(frozen=True)
 class CheckState:
+    pass
+
+
+@dataclass(frozen=True)
+class Explain:
     pass
 
 
@@ -131,6 +139,12 @@ class Checked:
 
 
 @dataclass(frozen=True)
+class Explained:
+    functions: tuple[FunctionTime, ...] | None = None
+    profile: Profile | None = None  # with --mlx-profile
+
+
+@dataclass(frozen=True)
 class Finished:
     room: Room
     failure: str | None = None
@@ -142,8 +156,8 @@ class Refused:
     reason: str
 
 
-Command = RunTest | TakeTurn | CheckState | Proceed
-Reply = Collected | Offer | Timed | Checked | Finished | Refused
+Command = RunTest | TakeTurn | CheckState | Explain | Proceed
+Reply = Collected | Offer | Timed | Checked | Explained | Finished | Refused
 _KINDS = {kind.__name__: kind for kind in (*Command.__args__, *Reply.__args__)}
 
 

@@ -79,7 +79,7 @@ class Launcher:
             job = invocation.job(side, scratch) | {"hardware": str(self._hardware_file(side.python))}
             self._jobs[side] = scratch / "job.json"
             self._jobs[side].write_text(json.dumps(job), encoding="utf-8")
-        # Else a parameter that comes from a set has another id in each process.
+        # Else the order of a set, and so perhaps the work, differs between the sides.
         environ = {"PYTHONHASHSEED": "0", **invocation.environ, "PWD": str(folder)}
         return WorkerProcess(
             side, self._jobs[side], folder, environ, self._patience_seconds, self._while_waiting

@@ -44,6 +44,7 @@ class Invocation:
     has_cache: bool = False  # pytest's, in which the sides must not write
     folder_first: bool = False  # on sys.path, as under `python -m pytest`
     count_only: bool = False
+    profile: bool = False
     source_folders: tuple[Path, ...] = ()  # see --mlx-against-source
     helpers: tuple[Path, ...] = ()  # see --mlx-against-helpers
     randomly_seed: int = 0  # for pytest-randomly
@@ -86,6 +87,7 @@ class Invocation:
             "scratch": str(scratch),
             "folder_first": self.folder_first,
             "count_only": self.count_only,
+            "profile": self.profile,
             "randomly_seed": self.randomly_seed,
             "borrowed": list(map(str, side.borrowed)),
             "imports": self.imports(side),
@@ -166,6 +168,7 @@ def invocation_of(
         has_cache=hasattr(config, "cache"),
         folder_first=getattr(sys.modules["__main__"].__spec__, "parent", None) == "pytest",
         count_only=options.count_only,
+        profile=options.profile,
         source_folders=options.against_source,
         helpers=options.against_helpers,
         randomly_seed=config.getoption("randomly_seed", 0),

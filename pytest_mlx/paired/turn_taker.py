@@ -11,17 +11,19 @@ import mlx.core as mx
 import pytest
 
 from pytest_mlx.bench.benchmark import Benchmark
+from pytest_mlx.bench.explain import profile_lines
 from pytest_mlx.bench.session import Benchmarking
 from pytest_mlx.counting.work import Work
 from pytest_mlx.measure.kernel import kernel_memory
 from pytest_mlx.measure.memory import clear_caches
 from pytest_mlx.measure.timing import Plan, Timing, warm_up
-from pytest_mlx.measure.workload import Workload
 from pytest_mlx.paired.messages import (
     SLOW_CALL_SECONDS,
     CallMemory,
     Checked,
     CheckState,
+    Explain,
+    Explained,
     Offer,
     Reply,
     Room,
@@ -31,6 +33,7 @@ from pytest_mlx.paired.messages import (
     TurnPlan,
 )
 from pytest_mlx.paired.own_code import OwnCodeWatch
+from pytest_mlx.profiling.functions import slowest_functions
 
 _MOST_TURNS = 100_000
 _LEAST_SECONDS = 1e-9
@@ -82,7 +85,7 @@ class TurnTaker:
                 long=benchmark.workload.long,
                 only_borrowed_code=only_borrowed_code,
             )
-            samples = self._take_turns(benchmark.workload, offer)
+            samples = self._take_turns(benchmark, offer)
         if self._session.timing and not samples:  # the test may read its result
             samples = [max(plan.call_seconds, _LEAST_SECONDS)]
         if not command.work_known:
@@ -115,19 +118,30 @@ class TurnTaker:
         plan = warm_up(workload, rule)
         return warm_up(workload, rule) if workload.watch_state() else plan
 
-    def _take_turns(self, workload: Workload, offer: Offer) -> list[float]:
-        samples = []
-        command = self._coordinator.exchange(offer)
-        while isinstance(command, TakeTurn | CheckState):
-            if isinstance(command, CheckState):
-                command = self._coordinator.exchange(Checked(workload.watch_state()))
-                continue
-            refill = workload.time_round(1) if command.refill else None
-            samples.append(max(workload.time_round(command.calls), _LEAST_SECONDS))
-            command = self._coordinator.exchange(Timed(samples[-1], refill, workload.rate_seconds))
-        if command is None:
-            pytest.exit("the coordinator has gone")
-        return samples
+    def _take_turns(self, benchmark: Benchmark, offer: Offer) -> list[float]:
+        workload, samples = benchmark.workload, list[float]()
+        reply: Reply = offer
+        while True:
+            match self._coordinator.exchange(reply):
+                case TakeTurn(calls, refill):
+                    refill_seconds = workload.time_round(1) if refill else None
+                    samples.append(max(workload.time_round(calls), _LEAST_SECONDS))
+                    reply = Timed(samples[-1], refill_seconds, workload.rate_seconds)
+                case CheckState():
+                    reply = Checked(workload.watch_state())
+                case Explain():
+                    reply = Explained() if benchmark.built_in else self._explained(benchmark)
+                case None:
+                    pytest.exit("the coordinator has gone")
+                case _:
+                    return samples
+
+    def _explained(self, benchmark: Benchmark) -> Explained:
+        is_slow = benchmark.workload.call_seconds >= SLOW_CALL_SECONDS
+        functions = slowest_functions(benchmark.workload, least_calls=1 if is_slow else 2)
+        return Explained(
+            functions, profile_lines(self._session, benchmark) if self._session.options.profile else None
+        )
 
     def _id(self, benchmark: str, item: pytest.Item) -> str:
         """Return a benchmark's id as it is in the working tree."""

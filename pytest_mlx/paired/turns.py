@@ -12,6 +12,8 @@ from pytest_mlx.paired.messages import (
     SLOW_CALL_SECONDS,
     Checked,
     CheckState,
+    Explain,
+    Explained,
     Finished,
     Offer,
     Proceed,
@@ -43,6 +45,7 @@ class Share:
     turns: tuple[Timed, ...] = ()
     calls: int = 1  # in a turn
     unevaluated: bool = False  # whether either side's turns left work undone
+    explained: Explained | None = None
 
     @property
     def samples(self) -> list[float]:
@@ -110,7 +113,7 @@ def together(
         if not (offers := list(waiting.values())):
             return
         if len(offers) == 2 and offers[0].id == offers[1].id:
-            if comparable(*offers) and (shares := _take_turns(waiting)):
+            if comparable(*offers) and (shares := _take_turns(waiting, offers[0].id in command.to_explain)):
                 yield shares
             leaving = [worker for worker in workers if worker.state is waiting[worker]]
         else:
@@ -124,7 +127,7 @@ def alone(worker: WorkerProcess, command: RunTest, heard: Listener) -> Iterator[
     worker.ask(command)
     while isinstance(offer := worker.state, Offer):
         heard(worker.side, offer)
-        if shares := _take_turns({worker: offer}):
+        if shares := _take_turns({worker: offer}, offer.id in command.to_explain):
             yield shares[worker.side]
         if worker.state is offer:  # or a call has raised, and the test has gone on
             worker.ask(Proceed())
@@ -135,7 +138,7 @@ def comparable(one: Offer, other: Offer) -> bool:
     return (one.workload, one.device) == (other.workload, other.device)
 
 
-def _take_turns(offers: dict[WorkerProcess, Offer]) -> dict[Side, Share] | None:
+def _take_turns(offers: dict[WorkerProcess, Offer], explain: bool) -> dict[Side, Share] | None:
     """Return each side's share, or None if a call raises. If the calls leave work undone, start again."""
     if not (plans := [offer.plan for offer in offers.values() if offer.plan]):
         return {worker.side: Share(offer) for worker, offer in offers.items()}
@@ -150,9 +153,12 @@ def _take_turns(offers: dict[WorkerProcess, Offer]) -> dict[Side, Share] | None:
             return None
         if not (unevaluated := Checked(unevaluated=True) in checks):
             break
-    return {
-        worker.side: Share(offers[worker], tuple(own), calls, unevaluated) for worker, own in turns.items()
-    }
+    shares = {}
+    for worker, own in turns.items():
+        if not isinstance(explained := worker.ask(Explain()) if explain else None, Explained | None):
+            return None
+        shares[worker.side] = Share(offers[worker], tuple(own), calls, unevaluated, explained)
+    return shares
 
 
 def _alternate(

@@ -30,7 +30,9 @@ if TYPE_CHECKING:
 # What would write the user's files a second time, wait for a keyboard, or start further processes.
 _SWITCHED_OFF: dict[str, object] = {
     **dict.fromkeys(("xmlpath", "benchmark_json", "benchmark_save", "benchmark_autosave", "numprocesses")),
-    **dict.fromkeys(("mlx_save", "mlx_operators", "usepdb", "trace", "lf", "stepwise", "maxfail"), False),
+    **dict.fromkeys(
+        ("mlx_save", "mlx_profile", "mlx_operators", "usepdb", "trace", "lf", "stepwise", "maxfail"), False
+    ),
     **dict.fromkeys(("report_log", "htmlpath", "json_report", "distload")),
     "dist": "no",
     "tx": [],
@@ -40,7 +42,6 @@ _SWITCHED_OFF: dict[str, object] = {
     "benchmark_histogram": [],
 }
 _NO_SELECTION = {"keyword": "", "markexpr": "", "deselect": None}
-_RAW_IDS = "disable_test_id_escaping_and_forfeit_all_rights_to_community_support"
 
 
 def serve(job: Mapping[str, Any], channel: int, import_problem: Callable[[], str | None]) -> None:
@@ -90,6 +91,7 @@ class Worker:
             **({"device": self._job["device"]} if self._job["device"] else {}),
             bench=True,
             count_only=self._job["count_only"],
+            profile=self._job["profile"],
             given=True,
             save=False,
             fail_on=frozenset(),
@@ -111,7 +113,7 @@ class Worker:
         # MLX is imported only now, after any conftest.py that sets its environment variables.
         from pytest_mlx.paired.turn_taker import TurnTaker
 
-        session.in_working_tree = lambda text: text.replace(self._tree, self._working_tree)
+        session.in_working_tree = self._in_working_tree
         self._turns = TurnTaker(session, self, self._watch, self._scratch)
         session.known_work = self._turns.known_work
         return self._turns
@@ -143,10 +145,13 @@ class Worker:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         from pytest_mlx.bench.session import is_benchmark
+        from pytest_mlx.paired.matching import by_shared_id
 
         if session.testsfailed and not self._job["borrowed"]:
             raise session.Interrupted("the tests cannot be collected")
-        items = {self._in_working_tree(item): item for item in session.items if is_benchmark(item)}
+        items = by_shared_id(
+            list(filter(is_benchmark, session.items)), self._scratch.parent, self._in_working_tree
+        )
         versions = benchmarking(session.config).recorder.run.versions
         command = self.exchange(
             Collected(tuple(items), self._turns.room(), versions, self._collection_errors)
@@ -175,13 +180,8 @@ class Worker:
             item.config.hook.pytest_timeout_set_timer(item=item, settings=settings)
         return command
 
-    def _in_working_tree(self, item: pytest.Item) -> str:
-        """Return a test's id as it is in the working tree: a parameter may be a path."""
-        own, working = (
-            tree if item.config.getini(_RAW_IDS) else tree.encode("unicode_escape").decode()
-            for tree in (self._tree, self._working_tree)
-        )
-        return item.nodeid.replace(own, working)
+    def _in_working_tree(self, text: str) -> str:
+        return text.replace(self._tree, self._working_tree)
 
     def _finished(self) -> Finished:
         failures = [report.longreprtext for report in self._reports if report.failed]

@@ -1,4 +1,4 @@
-"""--mlx-against as a user runs it. The benchmarks sleep, so that a busy machine changes no verdict."""
+"""--mlx-against as a user runs it. The benchmarks watch the clock, so a busy machine changes no verdict."""
 
 import json
 import os
@@ -22,8 +22,13 @@ MODEL = """
 import time
 import mlx.core as mx
 
+def pause(seconds):
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        pass
+
 def step(x):
-    time.sleep({seconds})
+    pause({seconds})
     return x + 1
 
 def allocate():
@@ -54,12 +59,12 @@ def test_lenient(mlx_benchmark):
     mlx_benchmark(model.step, mx.ones(4096))
 
 def test_memory(mlx_benchmark):
-    mlx_benchmark(lambda: (time.sleep(0.02), model.allocate()))
+    mlx_benchmark(lambda: (model.pause(0.02), model.allocate()))
 
 def test_chatty(mlx_benchmark):
     def call():
         os.write(1, b'["Timed", {"seconds": 1e-9}]\\n\\xff')
-        time.sleep(0.002)
+        model.pause(0.002)
         return mx.ones(4096) + 1
     mlx_benchmark(call)
 
@@ -76,7 +81,7 @@ def test_enabled(mlx_benchmark):
     mlx_benchmark(mx.sin, mx.ones(4096))
 
 def test_setting(mlx_benchmark):
-    mlx_benchmark(lambda: (time.sleep(float(os.environ.get("PAUSE", 0.002))), mx.ones(4096) + 1))
+    mlx_benchmark(lambda: (model.pause(float(os.environ.get("PAUSE", 0.002))), mx.ones(4096) + 1))
 
 @pytest.mark.parametrize("path", [__file__], ids=[__file__])
 def test_flags(mlx_benchmark, path):
@@ -87,7 +92,7 @@ def test_promoted(mlx_benchmark):
     mlx_benchmark(lambda x: model.promote(model.step(x)), mx.ones((256, 256), mx.float16))
 
 def test_harmless(mlx_benchmark):
-    mlx_benchmark(lambda x: (time.sleep(0.03), model.repeat(x)), mx.ones(16))
+    mlx_benchmark(lambda x: (model.pause(0.03), model.repeat(x)), mx.ones(16))
 
 def test_named(mlx_benchmark):
     async def awaited(x):
@@ -104,7 +109,7 @@ class TestCase(unittest.TestCase):
                 self.mlx_benchmark(fn, mx.ones(4096))
 
 def steady(x):
-    time.sleep(0.002)
+    model.pause(0.002)
     return x + 1
 """
 )
@@ -286,7 +291,8 @@ def test_two_environments_take_turns_in_balanced_order_and_fresh_processes(proje
         def test_it(mlx_benchmark):
             def call():
                 start = time.monotonic()
-                time.sleep(0.025)
+                while time.monotonic() < start + 0.025:
+                    pass
                 with open({str(tmp_path / "calls")!r}, "a") as log:
                     print(os.environ.get("SIDE", "C"), os.getpid(), start, time.monotonic(), file=log)
                 return mx.ones(4096) + 1
@@ -360,10 +366,25 @@ WorkerProcess.ask = ask
 """
 
 
+def test_a_side_that_is_working_may_be_silent_for_long(project, git):
+    tests = STEP.replace("    mlx_benchmark(", "    model.pause(model.LOADING)\n    mlx_benchmark(")
+    git.commit({"model.py": f"{FAST}LOADING = 5", "test_it.py": tests, "conftest.py": IMPATIENT})
+    git.write({"model.py": f"{FAST}LOADING = 0"})
+    assert project.bench(*AGAINST, "--mlx-count-only").ret == pytest.ExitCode.OK
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
 def test_an_interrupted_run_leaves_nothing(project, git, leftovers, tmp_path, number):
-    stuck = f"open({str(tmp_path / 'started')!r}, 'w').close(), time.sleep(600)"
-    git.commit({"test_it.py": f"{HEADER}def test_it(mlx_benchmark):\n    {stuck}"})
+    tests = f"""{HEADER}
+@pytest.fixture(scope="session")
+def server():
+    yield
+    open({str(tmp_path / "stopped")!r}, "w").close()
+
+def test_it(mlx_benchmark, server):
+    open({str(tmp_path / "started")!r}, "w").close(), time.sleep(600)
+"""
+    git.commit({"test_it.py": tests})
     command = [sys.executable, "-m", "pytest", *QUICK, *AGAINST]
     # A shell's background job inherits an ignored SIGINT.
     with subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as run:
@@ -371,6 +392,7 @@ def test_an_interrupted_run_leaves_nothing(project, git, leftovers, tmp_path, nu
             time.sleep(0.1)
         run.send_signal(number)
         assert run.wait(60) == pytest.ExitCode.INTERRUPTED
+    assert (tmp_path / "stopped").exists()
     assert leftovers() == []
 
 

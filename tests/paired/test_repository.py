@@ -1,3 +1,5 @@
+import shlex
+
 import pytest
 
 from pytest_mlx.paired.repository import GitError, Repository
@@ -75,3 +77,44 @@ def test_without_git_or_a_repository(tmp_path, monkeypatch):
 def test_a_clean_tree_is_at_its_own_commit_only(git):
     first, second = git.commit({"a.py": "old"}), git.commit({"a.py": "new"})
     assert [Repository(git.folder).is_at(one) for one in (first, second)] == [False, True]
+
+
+def test_a_shallow_submodule_is_told_what_to_fetch_and_that_works(git, tmp_path):
+    (tmp_path / "library").mkdir()
+    library, local = Git(tmp_path / "library"), ("-c", "protocol.file.allow=always")
+    library.commit({"inner.py": "old"})
+    git(*local, "submodule", "add", library.folder.as_uri(), "library")
+    base = git.commit()
+    library.commit({"inner.py": "new"})
+    git("-C", "library", "pull")
+    git.commit()
+    git(*local, "clone", "--recurse-submodules", "--shallow-submodules", git.folder.as_uri(), tmp_path / "ci")
+    clone = Repository(tmp_path / "ci")
+    with pytest.raises(GitError, match="the submodule library lacks commit") as error:
+        clone.check_out(base, tmp_path / "first")
+    clone.git(*shlex.split(str(error.value).split("`")[1])[1:])
+    clone.check_out(base, tmp_path / "second")
+    assert (tmp_path / "second/library/inner.py").read_text() == "old"
+
+
+def test_a_blobless_clone_fetches_the_base_in_one_request(git, tmp_path):
+    base = git.commit({f"{number}.py": f"old {number}" for number in range(5)})
+    git.commit({f"{number}.py": f"new {number}" for number in range(5)})
+    git("config", "uploadpack.allowFilter", "true")
+    git("clone", "--filter=blob:none", git.folder.as_uri(), tmp_path / "clone")
+    packs = tmp_path / "clone/.git/objects/pack"
+    before = len(list(packs.glob("*.pack")))
+    Repository(tmp_path / "clone").check_out(base, tmp_path / "base")
+    assert (tmp_path / "base/4.py").read_text() == "old 4"
+    assert len(list(packs.glob("*.pack"))) == before + 1
+
+
+def test_only_lfs_files_that_have_changed_are_downloaded(git, tmp_path):
+    download = f'test -n "$GIT_LFS_SKIP_SMUDGE" && exec cat; echo %f >> {tmp_path}/downloads; tr a-z A-Z'
+    git("config", "filter.lfs.smudge", download)
+    git("config", "filter.lfs.clean", "tr A-Z a-z")
+    base = git.commit({".gitattributes": "*.bin filter=lfs", "kept.bin": "KEPT", "changed.bin": "OLD"})
+    git.commit({"changed.bin": "NEW"})
+    Repository(git.folder).check_out(base, tmp_path / "base")
+    assert [(tmp_path / "base" / name).read_text() for name in ("kept.bin", "changed.bin")] == ["KEPT", "OLD"]
+    assert (tmp_path / "downloads").read_text().split() == ["changed.bin"]
