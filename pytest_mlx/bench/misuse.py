@@ -17,7 +17,8 @@ _IMPOSSIBLE_CEILINGS = 30  # beyond any cache, and any number of CPU streams
 
 
 def warnings_for(workload: Workload, first: FirstCall, result: Result, run: Run) -> list[str]:
-    messages = [unseen_work(workload, first, result.peak_memory_bytes or 0)]
+    is_counted = result.work is not None and result.work.operations > 0
+    messages = [None if is_counted else unseen_work(workload, first, result.peak_memory_bytes or 0)]
     if UNEVALUATED in (result.reason or ""):
         messages.append(f"{UNEVALUATED}. Have the function return or evaluate the arrays that it updates.")
     if result.leak_bytes_per_call:

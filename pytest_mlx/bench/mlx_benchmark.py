@@ -268,6 +268,8 @@ class MLXBenchmark:
             case=self._case,
         )
         self._result = measure(self._session, benchmark)
+        if self._session.is_side:  # the user's own process warns, and the checks may take calls
+            return
         for message in misuse.warnings_for(workload, first, self._result, self._session.recorder.run):
             self._warn(message)
         # Not a test's warning: the flags may be meant for the project's other benchmarks.
