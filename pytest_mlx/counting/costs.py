@@ -61,6 +61,15 @@ def _chosen_matrices(call: Call) -> int:
     return moved
 
 
+def _grouped_matrices(call: Call) -> int:
+    """A grouped product reads no more matrices than it has rows."""
+    rows, matrices, offsets = call.inputs[:3]
+    groups = max(1, matrices.shape[0])
+    return (
+        rows.nbytes + matrices.nbytes * min(rows.shape[0], groups) // groups + offsets.nbytes + call.written
+    )
+
+
 def _per_output(flops: int) -> Callable[[Call], int]:
     return lambda call: flops * call.size
 
@@ -153,6 +162,7 @@ _TABLE = {
     "ArgSort ArgPartition": Rule(_sorted_flops, _sorted_bytes(with_indices=True)),
     "SearchSorted": Rule(_searched_flops, _searched_bytes),
     "Broadcast Transpose Slice Split AsStrided View Depends Contiguous": Rule(bytes=_unless_a_view),
+    "CustomTransforms": Rule(bytes=lambda call: 0),
     " ".join(RESHAPES): Rule(bytes=_unless_a_view),
     "Gather GatherAxis DynamicSlice": Rule(bytes=_taken),
     "SliceUpdate DynamicSliceUpdate": Rule(bytes=_updated(1)),
@@ -161,6 +171,7 @@ _TABLE = {
     "Matmul QuantizedMatmul QQMatmul": Rule(_product),
     "AddMM": Rule(lambda call: _product(call) + call.size),
     "GatherMM GatherQMM": Rule(_product, _chosen_matrices),
+    "GroupedMM": Rule(_product, _grouped_matrices),
     "Convolution": Rule(_convolution),
     "ScaledDotProductAttention": Rule(_attention(1, 1)),
     "ScaledDotProductAttentionVJP": Rule(_attention(3, 2)),  # it computes the scores again

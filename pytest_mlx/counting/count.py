@@ -15,7 +15,7 @@ from pytest_mlx.counting.tally import tally
 from pytest_mlx.counting.trace import MAX_OPERATIONS, Trace, trace
 from pytest_mlx.counting.work import Work
 from pytest_mlx.measure.generators import drain
-from pytest_mlx.measure.graph import pending_arrays
+from pytest_mlx.measure.graph import UnreadableError, pending_arrays
 from pytest_mlx.measure.reach import Reach, find_arrays
 from pytest_mlx.measure.state import distinct, evaluate, new_arrays
 from pytest_mlx.measure.workload import Workload
@@ -150,5 +150,7 @@ def _uncompiled(real: Trace, traced: Callable[[], Trace]) -> Trace:
     try:
         with exportable(real.kinds):
             return traced()
+    except UnreadableError as error:
+        return Trace(stopped=str(error))
     except Exception as error:  # the function works as the user calls it, so this is not the user's failure
         return Trace(stopped=f"a second call, with nothing compiled, raised {error!r:.80}")

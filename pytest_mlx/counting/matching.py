@@ -11,7 +11,8 @@ from pytest_mlx.measure.graph import Graph, Node, UnreadableError
 # Compiling and exporting add and drop these freely. They cost nothing.
 _TRANSPARENT = frozenset({"Broadcast", "BroadcastAxes", "Copy", "StopGradient"})
 _CONSTANT_UNLESS_SHAPELESS = "NumberOfElements"
-_STAND_INS = {"Contiguous": "Depends"}
+_STAND_INS = {"Contiguous": "Depends", "CustomTransforms": "Depends"}
+_PASSING_ON = ("CustomTransforms", "Depends")
 _MAX_STEPS_PER_REGION = 20_000
 
 
@@ -60,7 +61,7 @@ class _Matcher:
         for node in reversed(self._listed.nodes):
             if node.kind == "Compiled":
                 found[node] = self._region(node)
-            elif node.name not in _TRANSPARENT and node.name != _CONSTANT_UNLESS_SHAPELESS:
+            elif node.name not in (*_TRANSPARENT, _CONSTANT_UNLESS_SHAPELESS) and not _is_barrier(node):
                 found[node] = self._marked(node) or self._single(node)
         return found
 
@@ -68,6 +69,8 @@ class _Matcher:
         """The computed array behind any broadcasts; None behind an input or a constant."""
         name = self._listed.origin(name, _TRANSPARENT)
         computed = self._listed.is_computed(name)
+        if computed and _is_barrier(node := self._listed.producers[name]):
+            return self._listed_origin(node.inputs[node.outputs.index(name)])
         return name if computed and self._listed.producers[name].name != _CONSTANT_UNLESS_SHAPELESS else None
 
     def _exported_origin(self, name: str) -> str | None:
@@ -84,6 +87,8 @@ class _Matcher:
     def _single(self, node: Node) -> Match:
         name = next((self._twins[one] for one in node.outputs if one in self._twins), "")
         twin = self._exported.producers.get(self._exported.origin(name, _TRANSPARENT))
+        if twin and twin.name in ("Depends", node.name) and node.name in _PASSING_ON:
+            return self._passed_on(node, twin)
         if twin and twin.name == _STAND_INS.get(node.name):
             twin.name = node.name
         elif (
@@ -95,6 +100,14 @@ class _Matcher:
             raise MismatchError
         self._pair(node.inputs, twin.inputs)
         return Match(twin)
+
+    def _passed_on(self, node: Node, twin: Node) -> Match:
+        """The two ends of a checkpoint or custom function, or an mx.depends."""
+        if node.name == "CustomTransforms":
+            self._pair(node.inputs, twin.inputs[len(twin.outputs) :])
+        else:  # a checkpoint's second call also waits for its gradients, which are met where they are used
+            self._pair(node.inputs[: len(twin.inputs)], twin.inputs)
+        return Match(replace(twin, name=node.name))
 
     def _marked(self, node: Node) -> Match | None:
         """A fused kernel, or its VJP, if a stand-in took its place."""
@@ -124,9 +137,15 @@ class _Matcher:
         if last is None:
             raise MismatchError
         inputs = list(dict.fromkeys(self._listed.origin(one, _TRANSPARENT) for one in node.inputs))
-        start = _Walk((last,), _label(node))
+        # Since MLX 0.33, a region may have several outputs of which none leads to another.
+        starts = dict.fromkeys([(last,), tuple(filter(None, map(self._twins.get, node.outputs)))])
         # The export may have merged two arrays that the region keeps apart. Then one must be visited twice.
-        walk = self._search(start, inputs, revisit=False) or self._search(start, inputs, revisit=True)
+        walks = (
+            self._search(_Walk(start, _label(node)), inputs, revisit)
+            for revisit in (False, True)
+            for start in starts
+        )
+        walk = next(filter(None, walks), None)
         if walk is None or not walk.fused:
             raise MismatchError
         self._pair(inputs, list(walk.reads))
@@ -165,11 +184,12 @@ class _Matcher:
             yield walk
 
     def _could_be(self, listed: str, exported: str) -> bool:
+        listed = self._listed_origin(listed) or listed
         if not (self._listed_origin(listed) and self._exported.is_computed(exported)):
             return not (self._listed_origin(listed) or self._exported.is_computed(exported))
-        if listed in self._twins:
-            return self._exported_origin(self._twins[listed]) == exported
         node, name = self._listed.producers[listed], self._exported.producers[exported].name
+        if listed in self._twins and node.name != "CustomTransforms":  # whose stand-in has two twins
+            return self._exported_origin(self._twins[listed]) == exported
         if node.kind == "Compiled":
             return _label(node).endswith(name) if listed == node.outputs[-1] else name in node.name
         if node.name.removesuffix("VJP") in MARKED and marked_inputs(self._exported, [exported]):
@@ -179,3 +199,8 @@ class _Matcher:
 
 def _label(node: Node) -> str:
     return node.name.removeprefix("Compiled").replace("BroadcastAxes", "").replace("Broadcast", "")
+
+
+def _is_barrier(node: Node) -> bool:
+    """MLX makes the gradients of a checkpoint wait for each other. Its stand-in does not."""
+    return node.name == "Depends" and node.inputs == 2 * node.inputs[: len(node.outputs)]

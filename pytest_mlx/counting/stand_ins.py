@@ -6,20 +6,25 @@ that nothing else has, and back. Gradients pass the same marks, so the kernel an
 
 import contextlib
 import functools
+import gc
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import mlx.core as mx
+from mlx.utils import tree_flatten, tree_map
 
 from pytest_mlx.counting.evaluations import replaced
-from pytest_mlx.measure.graph import Graph
+from pytest_mlx.measure.graph import Graph, UnreadableError
 
 RESULT = -1  # operands are marked by position
 _AXES_OF_FIRST_OPERAND = 24
-MARKED = frozenset({"CrossEntropy", "ScaledDotProductAttention"})
+MARKED = frozenset({"CrossEntropy", "GroupedMM", "ScaledDotProductAttention"})
 NEEDED_FOR = frozenset(
-    {"Compiled", "Contiguous", "CrossEntropy", "CrossEntropyVJP", "ScaledDotProductAttentionVJP"}
+    {
+        *("Compiled", "Contiguous", "CrossEntropy", "CrossEntropyVJP", "CustomTransforms", "GroupedMM"),
+        "ScaledDotProductAttentionVJP",
+    }
 )
 
 
@@ -34,6 +39,11 @@ def exportable(kinds: Collection[str]) -> Iterator[None]:
             stack.enter_context(replaced(mx, "contiguous", lambda _: _contiguous))
         if "CrossEntropy" in kinds or "CrossEntropyVJP" in kinds:
             stack.enter_context(replaced(mx.fast, "cross_entropy", lambda _: _cross_entropy))
+        if "GroupedMM" in kinds:
+            stack.enter_context(replaced(mx, "grouped_mm", lambda _: _grouped_mm))
+        if "CustomTransforms" in kinds:
+            stack.enter_context(replaced(mx, "checkpoint", lambda _: _checkpoint))
+            stack.enter_context(_plain_custom_functions())
         differentiated = "ScaledDotProductAttentionVJP" in kinds
         if differentiated or ("ScaledDotProductAttention" in kinds and "Contiguous" in kinds):
 
@@ -64,6 +74,67 @@ def _is_compiling() -> bool:
 def _contiguous(array: mx.array, *_: object, **__: object) -> mx.array:
     stand_in: mx.array = mx.depends(array, [])
     return stand_in
+
+
+def _checkpoint(fun: Callable[..., Any]) -> Callable[..., Any]:
+    """The values come from one call and the gradient from a second, as a checkpoint's do."""
+
+    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+        inputs, first = _arrays([args, kwargs]), _arrays(fun(*args, **kwargs))
+        forward = _custom_transforms(list(map(mx.stop_gradient, first)), inputs, first)
+        args, kwargs = _with_arrays([args, kwargs], mx.depends(inputs, forward))
+        second = fun(*args, **kwargs)
+        return _with_arrays(second, _custom_transforms(_arrays(second), inputs, first))
+
+    return checkpointed
+
+
+@contextlib.contextmanager
+def _plain_custom_functions() -> Iterator[None]:
+    original = vars(mx.custom_function)["__call__"]
+    mx.custom_function.__call__ = _custom_function  # type: ignore[method-assign,assignment]
+    try:
+        yield
+    except ValueError as error:
+        if "Not implemented for View" in str(error):
+            raise UnreadableError("MLX gives no shapes for a gradient through mx.custom_function") from None
+        raise
+    finally:
+        mx.custom_function.__call__ = original  # type: ignore[method-assign]
+
+
+def _custom_function(function: mx.custom_function, /, *args: Any, **kwargs: Any) -> Any:
+    """Only MLX can apply the function's own gradient. A view has none, so none is taken by mistake."""
+    fun, *transforms = (one for one in gc.get_referents(function) if one is not type(function))
+    output = fun(*args, **kwargs)
+    if not transforms:
+        return output
+    arrays = _arrays(output)
+    views = [array.flatten().view(mx.bool_).view(array.dtype).reshape(array.shape) for array in arrays]
+    return _with_arrays(output, _custom_transforms(views, _arrays([args, kwargs]), arrays))
+
+
+def _custom_transforms(values: list[mx.array], inputs: list[mx.array], outputs: list[mx.array]) -> Any:
+    """Return `values`, from an operation whose last inputs are those of a CustomTransforms."""
+    return mx.depends(values, [mx.stop_gradient(array) for array in (*inputs, *outputs)])
+
+
+def _arrays(tree: Any) -> list[mx.array]:
+    leaves: Any = tree_flatten(tree)
+    return [leaf for _, leaf in leaves if isinstance(leaf, mx.array)]
+
+
+def _with_arrays(tree: Any, arrays: list[mx.array]) -> Any:
+    remaining = iter(arrays)
+    return tree_map(lambda leaf: next(remaining) if isinstance(leaf, mx.array) else leaf, tree)
+
+
+def _grouped_mm(a: mx.array, b: mx.array, /, *, token_offsets: mx.array, **_: object) -> mx.array:
+    dtype = mx.result_type(a, b)
+    a, b = _marked(a.astype(dtype), 0), _marked(b.astype(dtype), 1)
+    starts = _marked(token_offsets.astype(mx.int32), 2)
+    groups = mx.sum(mx.arange(len(a))[:, None] >= starts[1 : len(b)], 1)
+    return _marked(mx.gather_mm(a[:, None], b, rhs_indices=groups).squeeze(1), RESULT)
 
 
 def _cross_entropy(logits: mx.array, targets: mx.array, **_: object) -> mx.array:

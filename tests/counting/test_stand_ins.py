@@ -100,3 +100,84 @@ def test_cross_entropy_is_counted(dtype, transform):
     work = count_work(transform(lambda w: nn.losses.cross_entropy(x @ w, targets).mean()), w)
     assert work.missing == ()
     assert work.flops == pytest.approx(work.by_operation["Matmul"].calls * 2 * 4 * 256 * 32, rel=0.03)
+
+
+def block(x, w):
+    return x + nn.silu(x @ w)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_checkpoints_are_counted_with_what_they_compute_again(compiled):
+    def loss(w, x, wrap):
+        for _ in range(3):
+            x = wrap(block)(x, w=w)
+        return x.square().sum()
+
+    def count(wrap):
+        def step(w, x):
+            return mx.value_and_grad(loss)(w, x, wrap)
+
+        return count_work(mx.compile(step) if compiled else step, normal(64, 64), normal(8, 64))
+
+    plain, checkpointed = count(lambda fun: fun), count(lambda fun: mx.checkpoint(fun))
+    assert checkpointed.missing == ()
+    assert checkpointed.by_operation["CustomTransforms"].bytes == 0
+    again = checkpointed.by_operation["Matmul"].flops - plain.by_operation["Matmul"].flops
+    assert again == 3 * 2 * 8 * 64 * 64
+
+
+def test_a_checkpoint_computes_the_same():
+    def loss(x, w):
+        return mx.checkpoint(lambda x, w: {"y": block(x, w), "n": 2})(x, w)["y"].square().sum()
+
+    assert_same_under_stand_ins("CustomTransforms", loss, normal(2, 8), normal(8, 8))
+
+
+def test_a_custom_function_is_counted_unless_its_gradient_is_taken():
+    custom = mx.custom_function(block)
+    custom.vjp(lambda inputs, gradient, _: (gradient, inputs[1]))
+    x, w = normal(8, 64), normal(64, 64)
+    work, plain = count_work(custom, x, w), count_work(block, x, w)
+    assert (work.missing, work.flops, work.bytes) == ((), plain.flops, plain.bytes)
+    with exportable(["CustomTransforms"]):
+        found = custom(x, w)
+    assert mx.array_equal(found, custom(x, w))
+
+    gradient = mx.grad(lambda x: custom(x, w).square().sum())
+    work = count_work(gradient, x)
+    assert work.unknown == {"flops", "bytes"}
+    assert "a gradient through mx.custom_function" in work.missing[0]
+    assert mx.allclose(gradient(x), 2 * custom(x, w))
+
+
+def test_a_compiled_region_with_unrelated_outputs_is_counted():
+    def rotate(a, b, angles):
+        cos, sin = mx.cos(angles), mx.sin(angles)
+        return mx.concatenate([a * cos - b * sin, a * sin + b * cos])
+
+    arrays = normal(4, 8), normal(4, 8) + 1, normal(4, 8) * 2
+    work = count_work(mx.compile(rotate), *arrays)
+    assert (work.missing, work.flops) == ((), count_work(rotate, *arrays).flops)
+
+
+needs_grouped_mm = pytest.mark.skipif(not hasattr(mx, "grouped_mm"), reason="MLX has no grouped_mm")
+
+
+@needs_grouped_mm
+@pytest.mark.parametrize(("rows", "read"), [(6, 4), (2, 2)])
+def test_a_grouped_product_reads_no_more_matrices_than_it_has_rows(rows, read):
+    starts = mx.minimum(mx.array([0, 1, 1, 4]), rows)
+    work = count_work(mx.grouped_mm, normal(rows, 16), normal(4, 16, 8), token_offsets=starts)
+    assert (work.missing, work.flops) == ((), 2 * rows * 16 * 8)
+    assert work.bytes == 4 * (rows * 16 + read * 16 * 8 + 4 + rows * 8)
+
+
+@needs_grouped_mm
+@pytest.mark.skipif(mx.default_device() == mx.cpu, reason="MLX runs grouped_mm only on a GPU")
+def test_a_grouped_product_computes_the_same():
+    def product():
+        return mx.grouped_mm(normal(6, 16), normal(4, 16, 8), token_offsets=mx.array([0, 1, 1, 4]))
+
+    with exportable(["GroupedMM"]):
+        found = product()
+    assert mx.allclose(found, product(), atol=1e-2)
