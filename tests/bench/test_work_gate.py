@@ -72,7 +72,7 @@ def test_more_work_is_explained_when_the_test_fails_for_another_reason(project, 
         def test_it(mlx_benchmark):
             mlx_benchmark.configure(max_memory=1 if SLOW else None)
             step = (lambda x: mx.sin(mx.sin(x))) if SLOW else (lambda x: time.sleep(0.1) or mx.sin(x))
-            mlx_benchmark(step, mx.ones(2**16))
+            mlx_benchmark(step, mx.ones(2**20))
     """)
     project.bench("--mlx-save")
     monkeypatch.setenv("SLOW", "1")
