@@ -20,7 +20,7 @@ _METHOD: type = type(mx.array.__add__)
 _TYPES = (type(mx.add), _METHOD, type(mx.array.__add__.__get__(mx)), TRANSFORMED)
 call_method: Call = _METHOD.__call__  # calls a method of MLX's unseen
 _FLAGS_OFFSET = object.__basicsize__ + 19 * ctypes.sizeof(ctypes.c_void_p)  # of tp_flags in a type object
-_IMMUTABLE, _VECTORCALL = 1 << 8, 1 << 11
+_IN_THE_WAY = 1 << 8 | 1 << 11  # Py_TPFLAGS_IMMUTABLETYPE and Py_TPFLAGS_HAVE_VECTORCALL
 
 
 def can_intercept() -> bool:
@@ -34,17 +34,21 @@ def intercepted(wrap: Callable[[Call], Call]) -> Iterator[Callable[[], None]]:
     with contextlib.ExitStack() as stack:
         for kind in _TYPES if can_intercept() else ():
             original = vars(kind)["__call__"]
-            stack.callback(_set_call, kind, original, kind.__flags__)
-            call = functools.partial(call_method, original) if type(original) is _METHOD else original
+            stack.callback(_set_flags, kind, kind.__flags__)
+            stack.callback(setattr, kind, "__call__", original)
             # Python skips `__call__` for a type that supports the vectorcall protocol.
-            _set_call(kind, wrap(call), kind.__flags__ & ~_VECTORCALL)
+            _set_flags(kind, 0)
+            call = functools.partial(call_method, original) if type(original) is _METHOD else original
+            kind.__call__ = wrap(call)  # type: ignore[method-assign]
+        if can_intercept():  # likewise, mx.array() skips `__init__`
+            stack.callback(_set_flags, type(mx.array), type(mx.array).__flags__)
+            _set_flags(type(mx.array), 0)
         yield stack.close
 
 
-def _set_call(kind: type, call: Call, flags: int) -> None:
-    _flags(kind).value &= ~(_IMMUTABLE | _VECTORCALL)
-    kind.__call__ = call  # type: ignore[method-assign]
-    _flags(kind).value |= flags & (_IMMUTABLE | _VECTORCALL)
+def _set_flags(kind: type, flags: int) -> None:
+    """Set the two flags that stand in the way, and no other."""
+    _flags(kind).value = _flags(kind).value & ~_IN_THE_WAY | flags & _IN_THE_WAY
 
 
 def _flags(kind: type) -> ctypes.c_ulong:

@@ -26,7 +26,7 @@ Place = TypeVar("Place")
 # Lines cover a call's first evaluations, until so many operations have been listed. A loop repeats itself.
 MAX_OPERATIONS, MAX_OPERATIONS_OF_A_LOOP = 100_000, 6_000
 _LOOP_EVALUATIONS = 8
-_COPY, _SET_ITEM = mx.array.__copy__, mx.array.__setitem__
+_COPY, _INIT, _SET_ITEM = mx.array.__copy__, mx.array.__init__, mx.array.__setitem__
 _hide_from_collector = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_GC_UnTrack", ctypes.pythonapi))
 
 
@@ -151,7 +151,7 @@ class LineTracer(Generic[Place]):
             result = call(function, *args, **kwargs)
             if type(result) is mx.array:
                 self._mark((result,))
-            elif function is _SET_ITEM:
+            elif function is _SET_ITEM or function is _INIT:
                 self._mark(args[:1])
             elif type(result) in (list, tuple) and _starts_with_array(result):
                 self._mark(_leaves(result))

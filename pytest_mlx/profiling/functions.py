@@ -85,10 +85,14 @@ def _is_profiling() -> bool:
 
 def _profile_call(workload: Workload) -> tuple[dict[CodeType, float], float, float]:
     """Return the own seconds of the user's functions, those of building, and those of evaluating."""
-    profiler, clock = cProfile.Profile(builtins=False), EvaluationClock()
+    profiler, clock = cProfile.Profile(), EvaluationClock()
     workload.prepare("profiling")
-    with observed(clock), intercepted(_as_python_function), profiler:
-        output, arrays, _ = workload.call()
+    with observed(clock), intercepted(_as_python_function):
+        profiler.enable(builtins=False)  # their time is their callers' own
+        try:
+            output, arrays, _ = workload.call()
+        finally:
+            profiler.disable()
     evaluate(arrays, output)
     workload.synchronize()
     entries: list[Any] = profiler.getstats()

@@ -1,6 +1,7 @@
 """Profiling a benchmark, after it has been timed."""
 
 import time
+from collections import Counter, defaultdict
 
 import mlx.core as mx
 
@@ -14,7 +15,7 @@ from pytest_mlx.measure.workload import Workload
 from pytest_mlx.profiling.functions import EvaluationClock, profile_functions, repeated
 from pytest_mlx.profiling.profile import Frame, Profile, Stack
 from pytest_mlx.profiling.stacks import Place
-from pytest_mlx.profiling.steps import StepTimes, time_steps
+from pytest_mlx.profiling.steps import added_seconds, fastest_steps, time_steps
 from pytest_mlx.profiling.unread import find_unread_state
 
 _LEAST_CALLS, _SECONDS = 3, 1.0  # for each of the measurements
@@ -28,19 +29,26 @@ def profile_workload(workload: Workload, operations: int, dispatch_seconds: floa
     scale = host / (profiled.python_seconds + profiled.building_seconds or 1) if profiled else 0
     building = profiled.building_seconds * scale if profiled else 0
     try:
-        calls = repeated(lambda: time_steps(workload), _LEAST_CALLS, _SECONDS)
+        calls, empties = zip(*repeated(lambda: time_steps(workload), _LEAST_CALLS, _SECONDS), strict=True)
         unread = find_unread_state(workload)
     except UnreadableError:
-        calls, unread = [StepTimes()], []
+        calls, empties, unread = ([],), (0.0,), []
 
-    steps = {origin: _fastest_steps(origin, calls) for origin in calls[0].seconds}
-    seconds = {origin: max(0.0, sum(times)) for origin, times in steps.items()}
+    steps, counts, seconds = (
+        fastest_steps(calls),
+        Counter[Origin[Place]](),
+        defaultdict[Origin[Place], float](float),
+    )
+    for step, added in zip(steps, added_seconds(steps), strict=True):
+        counts[step.origin] += step.operations
+        seconds[step.origin] += added
     # An empty evaluation's noise is in each step, so a shorter one cannot be timed.
-    empty_seconds = min(call.empty_seconds for call in calls)
-    timed = {origin: seconds[origin] for origin in steps if max(steps[origin]) > empty_seconds}
-    covered = min(1.0, calls[0].operations.total() / operations) if operations else 1.0
-    dispatch_bound = bool(seconds) and (
-        dispatch_seconds > (building + evaluating) / 2 or sum(timed.values()) < covered * evaluating / 2
+    long_steps = [step for step in steps if step.running_seconds > min(empties)]
+    timed = {step.origin: max(0.0, seconds[step.origin]) for step in long_steps}
+    covered = min(1.0, counts.total() / operations) if operations else 1.0
+    dispatch_bound = bool(steps) and (
+        dispatch_seconds > (building + evaluating) / 2
+        or sum(step.running_seconds for step in long_steps) < covered * evaluating / 2
     )
     frames: dict[Site, int] = {}
     stacks = tuple(
@@ -51,7 +59,7 @@ def profile_workload(workload: Workload, operations: int, dispatch_seconds: floa
             rounded(timed[origin]) if origin in timed and not dispatch_bound else None,
             "" if origin.role == "traced" else origin.role,
         )
-        for origin, count in calls[0].operations.items()
+        for origin, count in counts.items()
     )
     unread_state = tuple(frames.setdefault(site, len(frames)) for site in unread)
     return Profile(
@@ -65,16 +73,12 @@ def profile_workload(workload: Workload, operations: int, dispatch_seconds: floa
         frames=tuple(Frame(*site) for site in frames),
         stacks=stacks,
         covered=rounded(covered),
-        untimed_seconds=0.0 if dispatch_bound else rounded(sum(seconds.values()) - sum(timed.values())),
+        untimed_seconds=0.0
+        if dispatch_bound
+        else rounded(max(0.0, sum(seconds.values()) - sum(timed.values()))),
         dispatch_bound=dispatch_bound,
         unread_state=unread_state,
     )
-
-
-def _fastest_steps(origin: Origin[Place], calls: list[StepTimes]) -> list[float]:
-    """Return each step's least time in the calls that took the same steps as the first."""
-    alike = (call.seconds[origin] for call in calls if call.operations[origin] == calls[0].operations[origin])
-    return [min(times) for times in zip(*alike, strict=False)]
 
 
 def _split_call(workload: Workload) -> tuple[float, float]:

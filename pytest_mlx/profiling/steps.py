@@ -6,8 +6,8 @@ import statistics
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import mlx.core as mx
 
@@ -23,33 +23,57 @@ _EMPTY_EVALUATIONS = 31
 _SHORT_STEP_OPERATIONS = 20
 
 
-@dataclass
-class StepTimes:
-    """One call's steps, by where they come from. Each time is less that of an empty evaluation."""
+class Step(NamedTuple):
+    """Its times are less those of an empty evaluation, so a very short one may be negative."""
 
-    seconds: dict[Origin[Place], list[float]] = field(default_factory=dict)
-    operations: Counter[Origin[Place]] = field(default_factory=Counter)
-    empty_seconds: float = 0.0  # a whole empty evaluation: a shorter step cannot be timed
+    origin: Origin[Place]
+    operations: int
+    evaluation: int  # the index of the one that it is part of
+    queueing_seconds: float  # before the device starts on it
+    running_seconds: float
 
 
-def time_steps(workload: Workload) -> StepTimes:
-    """Make one call, and time its steps."""
+def time_steps(workload: Workload) -> tuple[list[Step], float]:
+    """Make one call. Return its steps, and the seconds of an empty evaluation."""
     tracer = LineTracer(Locator(time_steps.__code__))
-    stepper = _Stepper(tracer)
     workload.prepare("profiling")
+    stepper = _Stepper(tracer)
     with tracer.tracing(), observed(stepper):
         output, arrays, _ = workload.call()
         evaluate(arrays, output)
     workload.synchronize()
-    return stepper.times
+    return stepper.steps, sum(stepper.empty)
+
+
+def fastest_steps(calls: Sequence[list[Step]]) -> list[Step]:
+    """Return each step at its fastest, among the calls that took the same steps as the last."""
+    alike = [call for call in calls if [step[:3] for step in call] == [step[:3] for step in calls[-1]]]
+    return [
+        min(tries, key=lambda step: step.queueing_seconds + step.running_seconds)
+        for tries in zip(*alike, strict=True)
+    ]
+
+
+def added_seconds(steps: Sequence[Step]) -> Iterator[float]:
+    """Yield what each step adds to a real evaluation, in which MLX queues it while earlier ones run."""
+    for _, group in itertools.groupby(steps, lambda step: step.evaluation):
+        queued = ended = 0.0
+        for step in group:
+            queued += step.queueing_seconds
+            added = max(0.0, queued - ended) + step.running_seconds
+            ended += added
+            yield added
 
 
 class _Stepper:
     def __init__(self, tracer: LineTracer[Place]) -> None:
-        self._tracer, self._lock = tracer, threading.Lock()
+        self._tracer, self._lock, self._evaluations = tracer, threading.Lock(), itertools.count()
         self._on_gpu = mx.default_device().type == mx.gpu
-        self._empty: tuple[float, float] | None = None
-        self.times = StepTimes()
+        self.steps: list[Step] = []
+        one = mx.array([1.0])
+        tries = [_run([one + one]) for _ in range(_EMPTY_EVALUATIONS)]
+        # The lower quartiles, since they are taken from the fastest of a few tries.
+        self.empty = [statistics.quantiles(seconds)[0] for seconds in zip(*tries, strict=True)]
 
     @contextlib.contextmanager
     def __call__(self, arrays: list[mx.array], waits: bool) -> Iterator[None]:
@@ -64,25 +88,16 @@ class _Stepper:
         if not self._tracer.is_active:
             return
         evaluation, marks = self._tracer.read(arrays)
-        steps = _split(evaluation.listed, marks, arrays)
+        steps, index = _split(evaluation.listed, marks, arrays), next(self._evaluations)
         del marks
         while steps:
             origin, operations, results = steps.popleft()
-            seconds = self._time(results, operations)
-            self.times.seconds.setdefault(origin, []).append(seconds)
-            self.times.operations[origin] += operations
-
-    def _time(self, arrays: list[mx.array], operations: int) -> float:
-        if self._empty is None:
-            one = mx.array([1.0])
-            queueing, waiting = zip(*(_run([one + one]) for _ in range(_EMPTY_EVALUATIONS)), strict=True)
-            # The lower quartile, since it is taken from the least of a few times.
-            self._empty = statistics.quantiles(queueing)[0], statistics.quantiles(waiting)[0]
-            self.times.empty_seconds = sum(self._empty)
-        queueing_seconds, waiting_seconds = _run(arrays)
-        if self._on_gpu and operations < _SHORT_STEP_OPERATIONS:
-            return waiting_seconds - self._empty[1]  # in a real call, the GPU is busy while MLX queues
-        return queueing_seconds + waiting_seconds - sum(self._empty)
+            queueing, running = (
+                spent - empty for spent, empty in zip(_run(results), self.empty, strict=True)
+            )
+            if not self._on_gpu or operations >= _SHORT_STEP_OPERATIONS:
+                queueing, running = 0.0, queueing + running  # the device started at once
+            self.steps.append(Step(origin, operations, index, queueing, running))
 
 
 def _run(arrays: list[mx.array]) -> tuple[float, float]:

@@ -47,6 +47,7 @@ def test_each_way_of_asking_for_work_has_its_own_line(count):
         state["rows"][:2] = mx.sin(x[:2])
         y = layer(x)
         y += 1
+        y = mx.array(y, mx.float16)
         first, _ = mx.split(mx.cos(y), 2)
         if first.sum().item() < 1e9:
             return mx.sort(y)
@@ -59,6 +60,7 @@ def test_each_way_of_asking_for_work_has_its_own_line(count):
     assert at(work, "mx.sin").kinds == {"Sin": 1, "SliceUpdate": 1}
     assert at(work, "layer(x)").kinds == {"AddMM": 1}
     assert at(work, "y += 1").kinds == {"Add": 1}
+    assert at(work, "mx.array").kinds == {"AsType": 1}
     assert at(work, "mx.split").kinds == {"Cos": 1}
     assert [line.source for line in work.by_line.values() if line.waits] == ["if first.sum().item() < 1e9:"]
     assert at(work, "mx.sort").function.endswith(".step")
@@ -215,7 +217,9 @@ def test_a_trace_function_sees_the_same_lines_as_without_a_count():
 def test_mlx_is_as_it_was_after_a_count_that_raises():
     def state():
         kinds = map(type, (mx.add, mx.array.sum, mx.ones(1).sum, mx.grad(abs)))
-        return [(kind.__flags__ & 0xFFFF, vars(kind)["__call__"]) for kind in kinds]
+        return [(kind.__flags__ & 0xFFFF, vars(kind)["__call__"]) for kind in kinds], type(
+            mx.array
+        ).__flags__ & 0xFFFF
 
     before = state()
     with pytest.raises(ValueError, match="broadcast"):

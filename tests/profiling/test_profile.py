@@ -14,6 +14,7 @@ from pytest_mlx.measure.workload import Workload
 from pytest_mlx.profiling.functions import slowest_functions
 from pytest_mlx.profiling.profile import Frame, Profile, Stack
 from pytest_mlx.profiling.run import profile_workload
+from pytest_mlx.profiling.steps import Step, added_seconds
 from pytest_mlx.profiling.unread import find_unread_state
 from pytest_mlx.report.page import render_html
 from pytest_mlx.report.page.profile import flame_boxes
@@ -85,6 +86,11 @@ def test_a_call_bound_by_dispatch_has_no_times():
     profile = profile_workload(started(chain, mx.ones(1)), 21, dispatch_seconds=1.0)
     assert [(stack.operations, stack.seconds) for stack in profile.stacks] == [(20, None), (1, None)]
     assert "bound by dispatch" in describe_profile(profile)[-1]
+
+
+def test_a_step_waits_for_its_queueing_only_where_the_device_is_idle():
+    times = [(0, 1, 10), (0, 2, 1), (0, 12, 1), (1, 1, 1)]
+    assert list(added_seconds([Step(None, 1, *row) for row in times])) == [11, 1, 4, 2]
 
 
 def test_only_state_that_no_later_output_reads_is_named():
