@@ -1,0 +1,101 @@
+"""Are the times of --mlx-profile true, and what do counts by line cost?
+
+python -m benchmarks.peers.line_times
+
+On a GPU the model has the shape of Llama 3.2 1B; on a CPU it has 4 million parameters.
+"""
+
+import time
+import timeit
+from unittest import mock
+
+import mlx.core as mx
+from mlx_lm.generate import generate_step
+from mlx_lm.models.cache import make_prompt_cache
+
+from benchmarks.harness.models import LLAMA_1B, LLAMA_4M, build
+from pytest_mlx.analysis import profiles
+from pytest_mlx.bench.ceilings import Ceilings
+from pytest_mlx.counting import lines
+from pytest_mlx.counting.count import count_workload
+from pytest_mlx.hardware import detect_hardware
+from pytest_mlx.measure.device import Target, default_device_name
+from pytest_mlx.measure.workload import Workload
+from pytest_mlx.profiling.run import profile_workload
+
+ON_GPU = default_device_name() == "gpu"
+OPERATIONS = {
+    "sort": lambda x: mx.sort(x),
+    "product": lambda x: x[: len(x) // 4] @ x,
+    "exponential": lambda x: mx.exp(x),
+    "softmax": lambda x: mx.softmax(x, -1),
+    "running sum": lambda x: mx.cumsum(x, 0),
+    "transposed copy": lambda x: mx.contiguous(x.T),
+    "largest": lambda x: mx.argmax(x, -1),
+}
+
+
+def started(fn, *args):
+    workload = Workload(fn, args)
+    workload.first_call()
+    return workload
+
+
+def fastest(workload):
+    return min(workload.time_round(1) for _ in range(7))
+
+
+def profiled(workload, dispatch):
+    """Return the profile, and the seconds that it took."""
+    work, start = count_workload(workload), time.perf_counter()
+    profile = profile_workload(workload, work.operations, dispatch.of_call(work.operations, work.waits))
+    return profile, time.perf_counter() - start
+
+
+def against_each_alone(dispatch):
+    x = mx.random.normal((12_288, 12_288) if ON_GPU else (512, 512))
+    profile, _ = profiled(started(lambda: [operation(x) for operation in OPERATIONS.values()]), dispatch)
+    print(f"an empty evaluation: {dispatch.call_seconds * 1e6:.0f} us")
+    for name, operation in OPERATIONS.items():
+        (line,) = (row for row in profiles.by_line(profile, None) if row.frame.source.startswith(f'"{name}"'))
+        alone = fastest(started(operation, x))
+        print(f"{name}: {alone * 1e6:,.0f} us alone; its line has {line.total.seconds / alone:.2f} of that")
+
+
+def against_the_call(name, workload, dispatch):
+    profile, seconds = profiled(workload, dispatch)
+    call = fastest(workload)
+    outcome = f"the lines add up to {profiles.timed_seconds(profile) / call:.2f} of that"
+    outcome = "bound by dispatch" if profile.dispatch_bound else outcome
+    print(f"{name}: {call * 1e3:.1f} ms; {outcome}; the profile took {seconds:.1f} s")
+
+
+def cost_of_lines(name, workload):
+    def count():
+        return timeit.timeit(lambda: count_workload(workload), "gc.enable()", number=1)
+
+    with_lines, without = [], []
+    for _ in range(3):
+        with_lines.append(count())
+        with mock.patch.object(lines, "MAX_OPERATIONS", 0):
+            without.append(count())
+    ratio = min(with_lines) / min(without)
+    print(f"{name}: a count takes {min(without):.3f} s, and {ratio:.2f} times that with lines")
+
+
+def main():
+    dispatch = Ceilings(Target(detect_hardware(), default_device_name())).dispatch
+    against_each_alone(dispatch)
+    model = build(LLAMA_1B, mx.bfloat16) if ON_GPU else build(LLAMA_4M)
+    for length in (1, 512, 2048) if ON_GPU else (1, 32):
+        workload = started(
+            lambda tokens: model(tokens, cache=make_prompt_cache(model)), mx.arange(length)[None]
+        )
+        against_the_call(f"a pass of {length} tokens", workload, dispatch)
+    cost_of_lines("that pass", workload)
+    generation = started(lambda: [token for token, _ in generate_step(mx.arange(8), model, max_tokens=48)])
+    cost_of_lines("a generation of 48 tokens", generation)
+
+
+if __name__ == "__main__":
+    main()
