@@ -176,7 +176,8 @@ def sensitivity(run: Run) -> str | None:
 
 def base(run: Run) -> str | None:
     """Name the other side, if this is a paired run."""
-    text = next((verdict_text.describe_base(one.against) for one in run.results if one.against), None)
+    timed = untimed(run) is None
+    text = next((verdict_text.describe_base(one.against, timed) for one in run.results if one.against), None)
     if borrowed := [one for one in run.results if one.against and one.against.borrowed and not one.rate_of]:
         return f"{text} It lacks {some_of(borrowed)}, so the change's benchmark ran on the base's code."
     return text

@@ -53,7 +53,7 @@ def write_summary(
     for text in (
         findings.base(run),
         changed and f"changed since the baseline: {changed}",
-        work_text.describe_estimates(run),
+        work_text.describe_estimates(run, every_rate=verbose),
         findings.untimed(run),
         findings.rate_changes(run),
         findings.cached(run),
@@ -63,7 +63,7 @@ def write_summary(
         for line in _wrapped(one_line(text or "")):
             reporter.write_line(line)
     if run.vanished:
-        reporter.write_line("vanished (in the history, but no longer in the project):", yellow=True)
+        reporter.write_line("vanished (no longer in the project):", yellow=True)
         for result_id in run.vanished:
             reporter.write_line(f"  {one_line(result_id)}")
     for note in notes:

@@ -194,9 +194,10 @@ def describe_sensitivity(changes: Iterable[Change]) -> str | None:
     )
 
 
-def describe_base(against: Against) -> str:
+def describe_base(against: Against, timed: bool) -> str:
     commit = f"commit {against.commit[:12]}" if against.commit else "this tree"
-    return f"Measured in turns against {commit}{f' under {against.python}' if against.python else ''}."
+    how = "Measured in turns" if timed else "Counted"
+    return f"{how} against {commit}{f' under {against.python}' if against.python else ''}."
 
 
 def describe_inconclusive(changes: Sequence[Change]) -> str | None:

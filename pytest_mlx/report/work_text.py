@@ -8,12 +8,11 @@ from pytest_mlx.analysis.work import (
     NO_OPERATION,
     OperationChange,
     WorkChange,
-    estimates,
     is_steady,
     steady_figure,
 )
 from pytest_mlx.counting.work import FIGURES, VIEWS, Work
-from pytest_mlx.report.formatting import percent, signed_percent, significant, size
+from pytest_mlx.report.formatting import percent, rates, signed_percent, significant, size
 from pytest_mlx.results.records import Result, Run
 
 _NOUNS = {"operations": "operations", "flops": "FLOPs", "bytes": "bytes"}
@@ -103,8 +102,11 @@ def flops(count: float) -> str:
     return f"{count:,.0f} FLOP"
 
 
-def describe_estimates(run: Run) -> str | None:
-    marked = any(any(estimates(result)) for result in run.results)
+def describe_estimates(run: Run, every_rate: bool = False) -> str | None:
+    """Explain the mark, if a report has it. A table shows only the first of a benchmark's rates."""
+    marked = any(
+        rate.estimated for result in run.results for rate in rates(result)[: None if every_rate else 1]
+    )
     return "A rate marked ~ is estimated from the counted work." if marked else None
 
 
