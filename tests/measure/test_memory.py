@@ -6,6 +6,7 @@ import time
 
 import mlx.core as mx
 import pytest
+from mlx import nn
 
 from pytest_mlx.measure.memory import measure_memory, peak_of
 from pytest_mlx.measure.stopping import StoppingRule
@@ -100,3 +101,18 @@ def test_the_limits_and_every_threads_scheduling_are_restored_after_an_error():
         peak_of(started(int), fail)
     assert settings() == settings(born_inside.native_id) == before
     done.set()
+
+
+def test_input_memory_tells_a_model_from_its_quantized_form():
+    model, x = nn.Sequential(nn.Linear(256, 256, bias=False)), mx.ones(256)
+    assert measure_memory(started(model, x)).input_bytes == 4 * (256 * 256 + 256)
+    nn.quantize(model, bits=4)
+    assert measure_memory(started(lambda: model(x))).input_bytes < 256 * 256
+
+
+def test_a_slice_that_pins_its_buffer_shows_as_retained_memory():
+    x = mx.ones((1024, 256))
+    pinned = measure_memory(started(lambda: (x * 2)[-3:]))
+    copied = measure_memory(started(lambda: (x * 2)[-3:] + 0))
+    assert copied.retained_bytes < x.nbytes / 10 < x.nbytes <= pinned.retained_bytes
+    assert copied.cache_bytes >= x.nbytes
