@@ -112,7 +112,7 @@ def _rate_result(session: Benchmarking, benchmark: Benchmark, timing: Timing) ->
         _common_result(session, benchmark, timing),
         rate_of=benchmark.rate_of,
         items=1,
-        unit=options.items[1] if options.items else "tokens" if options.tokens else None,
+        unit="tokens" if options.tokens else None,
         items_per_second=rounded(1 / timing.seconds),
     )
 

@@ -7,7 +7,8 @@ waits for each batch of operations (a Metal command buffer, a CUDA graph) before
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import mlx.core as mx
 
@@ -16,8 +17,8 @@ _MAX_PROBES = 5 * _CPU_BATCH
 
 
 @contextlib.contextmanager
-def lockstep() -> Iterator[None]:
-    """Run MLX one batch at a time inside. That is slow, so time nothing there."""
+def lockstep(streams: Iterable[Any] = ()) -> Iterator[None]:
+    """Run MLX one batch at a time inside, on the default stream and on these. Time nothing there."""
     with contextlib.ExitStack() as stack:
         stack.callback(mx.set_memory_limit, mx.set_memory_limit(0))
         # A cached buffer may be larger than the one asked for, and counts in full.
@@ -30,6 +31,10 @@ def lockstep() -> Iterator[None]:
                 # A CPU stream's thread would start on a batch while the rest is still being queued.
                 stack.enter_context(one_thread_at_a_time())
             _start_a_cpu_batch()
+            for stream in streams:
+                if stream.device.type == mx.cpu:
+                    with mx.stream(stream):
+                        _start_a_cpu_batch()
         yield
 
 

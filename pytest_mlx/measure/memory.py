@@ -10,6 +10,7 @@ import mlx.core as mx
 
 from pytest_mlx.measure.graph import Listing, UnreadableError
 from pytest_mlx.measure.lockstep import lockstep
+from pytest_mlx.measure.reach import streams_among
 from pytest_mlx.measure.state import evaluate
 from pytest_mlx.measure.workload import Workload
 
@@ -17,7 +18,6 @@ T = TypeVar("T")
 # Some code needs more on one call in several. A time limit would let the load decide whether that shows.
 _CALLS = 8
 _CALLS_IF_GROWING = 4  # each may take a lot
-_CALLS_IF_LONG = 2
 _LEAK_CALLS = 5
 _ROUNDING_BYTES = 64 * 1024  # the allocator rounds each buffer up to a page
 
@@ -36,7 +36,7 @@ def peak_of(workload: Workload, call: Callable[[], T]) -> tuple[int, T]:
     """Run `call`. Return how far the memory in use rose during it, and what it returned."""
     workload.synchronize()
     gc.collect(1)  # so that the collector runs at the same points of every call
-    with lockstep():
+    with lockstep(workload.streams):
         before = mx.get_active_memory()
         mx.reset_peak_memory()
         outcome = call()
@@ -53,7 +53,9 @@ def clear_caches() -> None:
 def measure_memory(workload: Workload) -> MemoryUse:
     """Call clear_caches() first, at any time since the last workload. The last call is an ordinary one."""
     peaks, retained, in_use = list[int](), list[int](), list[int]()
-    most = _CALLS_IF_LONG if workload.long else _CALLS
+    most = 1 if workload.long else _CALLS
+    if workload.long:  # a library may have a stream of its own, as mlx-lm does
+        workload.streams = streams_among(gc.get_objects())
     while len(peaks) < most and not (len(peaks) >= _CALLS_IF_GROWING and _growth_per_call(in_use)):
         workload.prepare("memory")
         if not peaks:
@@ -62,12 +64,13 @@ def measure_memory(workload: Workload) -> MemoryUse:
         peaks.append(peak)
         retained.append(kept)
         in_use.append(mx.get_active_memory())
-    growth, leak = measure_growth(workload) if in_use[-1] > in_use[0] else (0, 0)
     workload.prepare("memory")
     mx.clear_cache()
     workload.run(1)
     workload.synchronize()
-    return MemoryUse(max(peaks), growth, leak, input_bytes, max(retained), mx.get_cache_memory())
+    cache_bytes = mx.get_cache_memory()
+    growth, leak = measure_growth(workload) if mx.get_active_memory() > in_use[0] else (0, 0)
+    return MemoryUse(max(peaks), growth, leak, input_bytes, max(retained), cache_bytes)
 
 
 def _size_of(arrays: list[mx.array]) -> int:

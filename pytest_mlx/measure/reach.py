@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 import logging
 import sys
 import types
@@ -13,6 +14,7 @@ import mlx.core as mx
 Test = Callable[[Any], bool]
 # Through these, everything in the process could be reached.
 _OPAQUE = (type, types.ModuleType, types.FrameType, logging.Logger)
+_STREAMS = {mx.Stream, getattr(mx, "ThreadLocalStream", mx.Stream)}  # MLX 0.31.0 lacks the second
 _OPAQUE_PACKAGES = ("_pytest", "pluggy", "pytest_mlx", "asyncio")
 
 
@@ -26,6 +28,24 @@ def find_arrays(root: object) -> list[mx.array]:
     if type(root) is mx.array:
         return [root]
     return arrays_among(_walk([root], {}, gc.is_tracked, lambda one: type(one) is not types.FunctionType))
+
+
+def streams_among(objects: list[Any]) -> list[Any]:
+    """Return the streams that these objects are or hold, as far as this thread may use them."""
+    streams, holders = [], [objects, *objects]
+    while holders:
+        parts = gc.get_referents(*holders)
+        streams += [one for one in parts if type(one) in _STREAMS]
+        holders = list(itertools.filterfalse(gc.is_tracked, parts))  # as a dict of streams and text is
+    return list(filter(_is_usable, {repr(stream): stream for stream in streams}.values()))
+
+
+def _is_usable(stream: Any) -> bool:
+    try:
+        mx.eval(mx.zeros(2, stream=stream))
+    except RuntimeError:
+        return False
+    return True
 
 
 class Reach:

@@ -12,9 +12,9 @@ from typing import Any
 import mlx.core as mx
 
 from pytest_mlx.measure.event_loop import complete, is_async
-from pytest_mlx.measure.generators import MAX_GENERATED_ITEMS, PLAIN, drain
+from pytest_mlx.measure.generators import MAX_GENERATED_ITEMS, drain
 from pytest_mlx.measure.graph import pending_operations
-from pytest_mlx.measure.reach import Reach, find_arrays
+from pytest_mlx.measure.reach import Reach, find_arrays, streams_among
 from pytest_mlx.measure.state import State, evaluate, new_arrays
 
 Clock = Callable[[], float]
@@ -51,7 +51,7 @@ class Workload:
         self._fn, self._args, self._kwargs = fn, tuple(args), dict(kwargs or {})
         self._setup, self._flush, self._clock = setup, flush, clock
         self._state = State()
-        self._streams: list[mx.Stream] = []
+        self.streams: list[Any] = []  # that the function may use, beside the default one
         self._lazy = False
         self._generates: bool | None = None  # the first call shows
         self._collected_at_bytes = 0
@@ -134,14 +134,13 @@ class Workload:
 
     def synchronize(self) -> None:
         mx.synchronize()
-        for stream in self._streams:
+        for stream in self.streams:
             mx.synchronize(stream)
 
     def _prepare(self, first: bool) -> None:
         made = self._run_setup(self._setup) if self._setup else []
         if first:
-            everything = Reach(self._passed(), wanted=lambda one: type(one) not in PLAIN)
-            self._streams = [one for one in everything.objects if type(one) is mx.Stream]
+            self.streams = streams_among(self.reach().objects)
             self._collected_at_bytes = mx.get_active_memory()
         if first or self._setup:
             evaluate(self.reach().arrays() + made)

@@ -27,7 +27,7 @@ def test_a_rate_comes_from_the_same_few_calls_and_has_its_own_verdict(project):
     assert (call["items_per_second"], call["unit"]) == (pytest.approx(4 / call["seconds"], 1e-4), "images")
     assert (rate["items_per_second"], rate["rate_of"], rate["rounds"]) == (50, call["id"], call["rounds"])
     outcome.stdout.fnmatch_lines(
-        ["*first call * s, counting * s, memory * s, timing * s*", "*50.0 images/s*"]
+        ["*first call * s, counting * s, memory * s, timing * s*", "* images/s*", "*50.0*/s*"]
     )
 
     counted = project.bench("--mlx-count-only")

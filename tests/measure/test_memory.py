@@ -116,3 +116,18 @@ def test_a_slice_that_pins_its_buffer_shows_as_retained_memory():
     copied = measure_memory(started(lambda: (x * 2)[-3:] + 0))
     assert copied.retained_bytes < x.nbytes / 10 < x.nbytes <= pinned.retained_bytes
     assert copied.cache_bytes >= x.nbytes
+
+
+@linux
+def test_a_long_calls_one_peak_does_not_depend_on_earlier_work_on_a_librarys_stream():
+    generate = pytest.importorskip("mlx_lm.generate")
+    from benchmarks.harness import models
+
+    model, prompt, peaks = models.build(models.LLAMA_TINY), mx.arange(64), set()
+    for earlier in range(5):
+        workload = started(lambda: list(generate.generate_step(prompt, model, max_tokens=2)))
+        workload.long = True
+        with mx.stream(generate.generation_stream):
+            mx.eval([prompt + n for n in range(earlier)])
+        peaks.add(measure_memory(workload).peak_bytes)
+    assert len(peaks) == 1
