@@ -71,14 +71,14 @@ def test_more_work_is_explained_when_the_test_fails_for_another_reason(project, 
 
         def test_it(mlx_benchmark):
             mlx_benchmark.configure(max_memory=1 if SLOW else None)
-            step = (lambda x: mx.sin(mx.sin(x))) if SLOW else (lambda x: time.sleep(0.1) or mx.sin(x))
+            step = (lambda x: mx.abs(mx.abs(x))) if SLOW else (lambda x: time.sleep(0.1) or mx.abs(x))
             mlx_benchmark(step, mx.ones(2**20))
     """)
     project.bench("--mlx-save")
     monkeypatch.setenv("SLOW", "1")
     slow = project.bench()
     assert "more work" not in slow.results["test_it"]["failure"]
-    assert "1 more Sin" in " ".join(slow.stdout.str().split())
+    assert "1 more Abs" in " ".join(slow.stdout.str().split())
 
 
 def test_estimates_are_marked_and_declared_figures_stay(project):

@@ -68,7 +68,9 @@ def test_a_kernel_and_its_vjp_get_their_shapes():
 
     found = match(Graph([forward, backward], backward.outputs, specs), exported)
 
-    assert [[exported.specs[name].shape for name in node.inputs + node.outputs] for node, _ in found] == [
+    assert [
+        [exported.specs[name].shape for name in node.inputs + node.outputs] for node, _ in found.values()
+    ] == [
         [one.shape for one in (q, k, v, gradient, q, k, v)],
         [one.shape for one in (q, k, v, gradient)],
     ]
