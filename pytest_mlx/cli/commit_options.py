@@ -14,7 +14,6 @@ from pytest_mlx.options import DEFAULT_AGAINST_SECONDS, DEFAULT_TOLERANCE, TURNS
 from pytest_mlx.paired.commits import Commits
 from pytest_mlx.paired.experiment import Limits
 from pytest_mlx.paired.process import scratch_folder
-from pytest_mlx.paired.progress import Progress
 from pytest_mlx.paired.repository import Repository
 from pytest_mlx.paired.sides import Invocation
 
@@ -78,7 +77,7 @@ class Project:
             helpers=self._paths("against_helpers"),
         )
         with scratch_folder() as scratch:
-            yield Commits(self.repository, invocation, scratch, Progress(say))
+            yield Commits(self.repository, invocation, scratch, say)
 
     def _paths(self, name: str) -> tuple[Path, ...]:
         return self._setting(name, lambda text: split_paths(text, self._settings_folder), ())

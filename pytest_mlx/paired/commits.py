@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import os
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,17 +24,16 @@ from pytest_mlx.results.records import Result, Run, selects
 
 class Commits:
     def __init__(
-        self, repository: Repository, invocation: Invocation, scratch: Path, progress: Progress
+        self, repository: Repository, invocation: Invocation, scratch: Path, say: Callable[[str], None]
     ) -> None:
         """Find the benchmarks that the arguments select in the working tree. Raises ValueError."""
-        self.repository, self._progress = repository, progress
+        self.repository, self._scratch, self._say = repository, scratch, say
         with Launcher(invocation, scratch)(Side("the working tree", repository.root)) as worker:
             self.tests = worker.collected.tests
         if not self.tests:
             raise ValueError("no selected test in the working tree uses mlx_benchmark")
         files = dict.fromkeys(invocation.rootdir / test.partition("::")[0] for test in self.tests)
         self.invocation = replace(invocation, files=tuple(files))
-        self._start = Launcher(self.invocation, scratch, while_waiting=progress.tick)
 
     @functools.cached_property
     def run(self) -> Run:
@@ -52,8 +51,9 @@ class Commits:
 
     def count(self, commit: str) -> tuple[dict[str, Result], dict[str, str]]:
         """Count in one fresh process. Return the results by id, and the errors by test."""
+        start = Launcher(replace(self.invocation, count_only=True), self._scratch)
         with self._side(commit) as side:
-            counted = alone.count(self._start.of(replace(self.invocation, count_only=True)), side, self.tests)
+            counted = alone.count(start, side, self.tests)
         errors = {
             test: explanations.last_error(output.replace(f"{side.tree}{os.sep}", ""))
             for test, output in counted.errors.items()
@@ -71,9 +71,10 @@ class Commits:
         tests = {name: next(test for test in self.tests if selects(test, name)) for name in benchmarks}
         if benchmarks:
             limits = replace(limits, is_judged=tests.__contains__)
-        start = self._start.of(replace(self.invocation, count_only=not limits.timed), limits.seconds)
+        invocation, progress = replace(self.invocation, count_only=not limits.timed), Progress(self._say)
+        start = Launcher(invocation, self._scratch, limits.seconds, progress.tick)
         with self._side(base) as old, self._side(commit) as new:
-            experiment = Experiment(old, new, start, limits, self._progress)
+            experiment = Experiment(old, new, start, limits, progress)
             experiment.run(list(dict.fromkeys(tests.values())) or self.tests)
         if not benchmarks:
             tests = {evidence.id: evidence.test for evidence in experiment.benchmarks.values()}
@@ -87,7 +88,7 @@ class Commits:
     @contextlib.contextmanager
     def _side(self, commit: str) -> Iterator[Side]:
         """Yield a commit's code with the working tree's benchmarks. Raises GitError."""
-        with tempfile.TemporaryDirectory(dir=self._start.scratch) as folder:
+        with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
             yield self.invocation.with_benchmarks(
                 self.repository, commit, Path(folder), f"commit {commit[:10]}"
             )
