@@ -76,11 +76,15 @@ class LayerCache:
         return self._positions.mask(window_size or self._positions.window, return_array)
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Any, Any]:
-        self._append((keys, values))
+        self.keys, self.values = self._put(self.keys, keys), self._put(self.values, values)
+        self._finish_update()
         return self.keys_and_values()
 
     def keys_and_values(self) -> tuple[Any, Any]:
-        return self._seen(self.keys), self._seen(self.values)
+        seen = self._positions.seen
+        if seen.stop - seen.start == self.keys.shape[2]:
+            return self.keys, self.values
+        return self.keys[:, :, seen], self.values[:, :, seen]
 
     def maybe_trim_front(self) -> None:
         """Chunked attention keeps its whole context here."""
@@ -92,16 +96,10 @@ class LayerCache:
             derived[key] = source, derive()  # held, so that its id stays its own
         return derived[key][1]
 
-    def _append(self, new: Arrays) -> None:
-        arrays = tuple(map(self._put, self.arrays, new))
+    def _finish_update(self) -> None:
         if self.on_update:
-            arrays = tuple(mx.depends(list(arrays), self.on_update(arrays)))
-        self.arrays = arrays
+            self.arrays = tuple(mx.depends(list(self.arrays), self.on_update(self.arrays)))
         self.offset = self._positions.after
-
-    def _seen(self, rows: mx.array) -> mx.array:
-        seen = self._positions.seen
-        return rows if seen.stop - seen.start == rows.shape[2] else rows[:, :, seen]
 
     def _put(self, rows: mx.array, new: mx.array) -> mx.array:
         column = self._positions.column

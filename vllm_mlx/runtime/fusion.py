@@ -65,9 +65,9 @@ class Joint:
             _redirect(member, functools.partial(self._output, index))
 
     def _output(self, index: int, x: mx.array) -> mx.array:
-        if x.size > JOINT_TOKENS * x.shape[-1]:
-            return self._apart[index](x)
         if x is not self._input or index not in self._outputs:
+            if x.size > JOINT_TOKENS * x.shape[-1]:
+                return self._apart[index](x)
             self._input, self._outputs = x, dict(enumerate(mx.split(self._product(x), self._cuts, axis=-1)))
         output = self._outputs.pop(index)
         if not self._outputs:

@@ -67,7 +67,9 @@ class QuantizedCache(LayerCache):
             self.bits = BITS  # the attribute by which mlx-lm chooses its quantized attention
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Any, Any]:
-        self._append((*mx.quantize(keys, self.group_size, BITS), *mx.quantize(values, self.group_size, BITS)))
+        new = (*mx.quantize(keys, self.group_size, BITS), *mx.quantize(values, self.group_size, BITS))
+        self.arrays = tuple(map(self._put, self.arrays, new))
+        self._finish_update()
         return self.keys_and_values()
 
     def keys_and_values(self) -> tuple[Any, Any]:
@@ -76,6 +78,9 @@ class QuantizedCache(LayerCache):
             return tuple(map(self._seen, keys)), tuple(map(self._seen, values))
         # Whole rows: MLX would copy each of the six slices first.
         return self._seen(self._dequantize(*keys)), self._seen(self._dequantize(*values))
+
+    def _seen(self, rows: mx.array) -> mx.array:
+        return rows[:, :, self._positions.seen]
 
     def _dequantize(self, codes: mx.array, scales: mx.array, biases: mx.array) -> mx.array:
         return mx.dequantize(codes, scales, biases, self.group_size, BITS)
