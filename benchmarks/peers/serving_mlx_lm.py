@@ -11,7 +11,6 @@ from itertools import islice
 import mlx.core as mx
 import pytest
 from mlx_lm.generate import BatchGenerator, generate_step
-from mlx_lm.models.base import quantized_scaled_dot_product_attention
 from mlx_lm.models.cache import make_prompt_cache, trim_prompt_cache
 
 from benchmarks.harness.bench import LARGE, STEADY_STEPS, bench_for
@@ -61,11 +60,10 @@ def requests_for(bench, work):
     return [bench.tokens(int(work))], [32]
 
 
-def quantized_attention_for_cuda(queries, keys, values, **options):
-    """mlx-lm's own, for one token. As it stands it raises: CUDA takes no sliced or broadcast codes."""
-    grouped = queries.reshape(*keys[0].shape[:2], -1, queries.shape[3])
-    keys, values = (tuple(map(mx.contiguous, parts)) for parts in (keys, values))
-    return quantized_scaled_dot_product_attention(grouped, keys, values, **options).reshape(queries.shape)
+def dequantizing_attention(queries, keys, values, scale, mask, **quantization):
+    """For CUDA, where mlx-lm's quantized attention raises: MLX takes no sliced or broadcast codes there."""
+    keys, values = (mx.dequantize(*parts, **quantization) for parts in (keys, values))
+    return mx.fast.scaled_dot_product_attention(queries, keys, values, scale=scale, mask=mask)
 
 
 @pytest.fixture
@@ -94,7 +92,7 @@ def test_decode_alone(race, monkeypatch, size, context, kv_bits):
         cached = [layer.to_quantized(bits=kv_bits) for layer in cached]
         if mx.cuda.is_available():
             name = "mlx_lm.models.base.quantized_scaled_dot_product_attention"
-            monkeypatch.setattr(name, quantized_attention_for_cuda)
+            monkeypatch.setattr(name, dequantizing_attention)
     mx.eval([layer.state for layer in cached])
 
     def theirs():
