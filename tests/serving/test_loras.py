@@ -158,8 +158,8 @@ def with_file(name, content):
 
 BAD = {
     "No adapter found": lambda folder: None,
-    "No such file .*adapter_config.json": lambda folder: folder.mkdir(),
-    "No such file .*adapter_model.safetensors": with_file("adapter_config.json", b'{"peft_type": "LORA"}'),
+    "has no adapter_config.json": lambda folder: folder.mkdir(),
+    "has no adapter_model.safetensors": with_file("adapter_config.json", b'{"peft_type": "LORA"}'),
     "Expecting": with_file("adapter_config.json", b"{"),
     "neither mlx-lm's": with_file("adapter_config.json", b"{}"),
     "deserializing": with_file("adapters.safetensors", b"cut short"),

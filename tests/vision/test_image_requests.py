@@ -1,12 +1,14 @@
 """Images through real vLLM: its processors, its scheduler and its server."""
 
 import base64
+import copy
 import io
 
 import openai
 import pytest
 import torch
 from vllm.exceptions import VLLMValidationError
+from vllm.lora.request import LoRARequest
 
 from tests.serving.engines import engine, greedy, tokens_of
 from tests.serving.servers import serve
@@ -61,7 +63,7 @@ class Served:
 def served(request, tiny):
     checkpoint = tiny(request.param)
     options = {"max_num_batched_tokens": 23, "max_num_seqs": 8, "block_size": 16, "max_model_len": 224}
-    with engine(str(checkpoint.folder), **IMAGES, **options) as llm:
+    with engine(str(checkpoint.folder), **IMAGES, **options, enable_lora=True) as llm:
         yield Served(checkpoint, llm)
 
 
@@ -115,6 +117,21 @@ def test_logprobs_equal_those_of_transformers(served, monkeypatch):
     found = torch.tensor([entry.logprob for position in positions for entry in position.values()])
     expected = served.checkpoint.transformers_logprobs(ONE, list(answer.token_ids))
     torch.testing.assert_close(found, expected, atol=5e-3, rtol=0)
+
+
+def test_an_adapter_on_the_language_model(served, tmp_path):
+    peft = pytest.importorskip("peft")
+    tuned, layers = copy.copy(served.checkpoint), r".*(language|text)_model.*\.(q_proj|up_proj)"
+    config = peft.LoraConfig(r=4, lora_alpha=16, target_modules=layers, init_lora_weights=False)
+    tuned.torch_model = peft.get_peft_model(copy.deepcopy(tuned.torch_model), config).eval()
+    tuned.torch_model.save_pretrained(tmp_path, save_embedding_layers=False)
+    loras = [LoRARequest("tuned", 1, str(tmp_path)), None]
+    results = served.llm.generate(
+        [tuned.for_vllm(ONE)] * 2, greedy(COUNT), lora_request=loras, use_tqdm=False
+    )
+    adapted, base = tokens_of(results)
+    assert adapted == tuned.transformers(ONE, COUNT)
+    assert adapted != base == served.checkpoint.mlx_vlm(ONE, COUNT)
 
 
 def test_scores_cannot_start_inside_an_image(served):

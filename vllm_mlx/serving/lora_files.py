@@ -23,13 +23,13 @@ Factors = tuple[str, torch.Tensor, torch.Tensor, float]
 
 def read_lora(folder: Path, targets: Mapping[str, Target], options: LoRAConfig) -> Lora:
     """The adapter for these layers, or an error that says why it cannot be served."""
-    text = (folder / "adapter_config.json").read_bytes()
+    text = _read(folder, "adapter_config.json")
     config = json.loads(text)
     is_peft = "peft_type" in config or "lora_alpha" in config
     if (kind := config.get("peft_type" if is_peft else "fine_tune_type", "lora")).lower() != "lora":
         raise ValueError(f"it is of the kind {kind}, and only LoRA is supported")
     # Read once, so that the digest is of the weights that are used even while a trainer replaces the file.
-    content = (folder / ("adapter_model.safetensors" if is_peft else "adapters.safetensors")).read_bytes()
+    content = _read(folder, "adapter_model.safetensors" if is_peft else "adapters.safetensors")
     tensors = safetensors.torch.load(content)
     updates = {}
     for path, down, up, scale in _peft(tensors, config, options) if is_peft else _mlx_lm(tensors, config):
@@ -43,6 +43,14 @@ def read_lora(folder: Path, targets: Mapping[str, Target], options: LoRAConfig) 
     digest = hashlib.sha256(text)
     digest.update(content)
     return Lora(updates, digest.hexdigest())
+
+
+def _read(folder: Path, name: str) -> bytes:
+    try:
+        return (folder / name).read_bytes()
+    except FileNotFoundError as error:
+        # The server hides absolute paths from its clients, and the file's name with them.
+        raise ValueError(f"it has no {name}") from error
 
 
 def _mlx_lm(tensors: Mapping[str, torch.Tensor], config: dict[str, Any]) -> Iterator[Factors]:
