@@ -18,11 +18,12 @@ class Progress:
         self._title = self._test = ""
         self._said = self._start = self._deadline = math.inf
         self._planned = self._begun = 0  # runs of a test
+        self._expected_end = -math.inf
 
     def pair(self, number: int, runs: int, timed: bool, deadline: float) -> None:
         """A pair starts, with so many runs of a test. None starts after the deadline unless it must."""
         if number == 1:
-            self._start, self._begun = self._clock(), 0
+            self._start, self._begun, self._expected_end = self._clock(), 0, -math.inf
         required = MIN_PAIRS if timed else 1
         self._planned = self._begun + runs * max(1, required - number + 1)
         self._title = f"pair {number}"
@@ -33,6 +34,9 @@ class Progress:
     def test(self, test: str) -> None:
         if not self._test:  # each pair gets a line
             self._said = -math.inf
+        if self._begun:
+            run_seconds = (self._clock() - self._start) / self._begun
+            self._expected_end = self._clock() + run_seconds * (self._planned - self._begun)
         self._test, self._begun = test, self._begun + 1
         self.tick()
 
@@ -45,6 +49,4 @@ class Progress:
     def _time_left(self, now: float) -> str:
         if now < self._deadline < math.inf:
             return f" (inconclusive; up to {self._deadline - now:.0f} s left)"
-        if (done := self._begun - 1) < 1:
-            return ""
-        return f" (about {(now - self._start) / done * max(1, self._planned - done):.0f} s left)"
+        return f" (about {math.ceil(self._expected_end - now)} s left)" if now < self._expected_end else ""
