@@ -8,6 +8,7 @@ mlx_benchmark does. The tolerance is 0, so that a plant too small to fail a test
 """
 
 import ast
+import functools
 import importlib
 import itertools
 import random
@@ -133,14 +134,19 @@ def started(run):
     return workload
 
 
+@functools.cache
+def baseline(build, family, folder):
+    name = "mlx_lm.sample_utils" if build is sampling else f"mlx_lm.models.{family}"
+    original = importlib.import_module(name)
+    source = Path(original.__file__).read_text()
+    sites = candidates(lambda module: build(module, family), original, source, folder)
+    workload = started(build(load(original, source, folder), family))
+    return original, source, sites, workload, count_workload(workload)
+
+
 def trial(kind, build, family, folder, rng):
     """Return the place of the guilty line among those named (None if it is not), and a description."""
-    original = importlib.import_module(
-        "mlx_lm.sample_utils" if build is sampling else f"mlx_lm.models.{family}"
-    )
-    source = Path(original.__file__).read_text()
-
-    sites = candidates(lambda module: build(module, family), original, source, folder)
+    original, source, sites, before, work = baseline(build, family, folder)
     if kind == "promotion":
         sites = [site for site in sites if site[1] != mx.float32]
     if kind in ("wait", "Python"):  # neither can happen in a compiled function
@@ -148,9 +154,9 @@ def trial(kind, build, family, folder, rng):
     if not sites:
         return None
     node, _, function, runs = rng.choice(sites)
-    before, template = started(build(load(original, source, folder), family)), rng.choice(PLANTS[kind])
+    template = rng.choice(PLANTS[kind])
     if kind == "Python":
-        slowdown = PYTHON_SHARE * min(before.time_round(1) for _ in range(5))
+        slowdown = PYTHON_SHARE * min(before.time_round(1) for _ in range(3))
         template = template.replace("STEPS", str(round(slowdown / runs / STEP_SECONDS)))
     text, number = planted(source, node, template, rng)
     after = started(build(load(original, text, folder), family))
@@ -159,7 +165,7 @@ def trial(kind, build, family, folder, rng):
         hits = [cause.function == function.replace(".<locals>", "") for cause in causes]
     else:
         weights = weights_for(mx.default_device().type.name, Run(HARDWARE))
-        causes = work_causes(WorkChange(count_workload(after), count_workload(before), weights, 0.0))
+        causes = work_causes(WorkChange(count_workload(after), work, weights, 0.0))
         hits = [(cause.path, cause.line) == (Path(original.__file__).name, number) for cause in causes]
     named = [f"{cause.path}:{cause.line} ({cause.amount})" for cause in causes]
     return hits.index(True) if any(

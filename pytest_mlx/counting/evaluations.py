@@ -58,7 +58,7 @@ def observed(observer: Observer) -> Iterator[None]:
             stack.callback(setattr, mx.array, name, vars(mx.array)[name])
             setattr(mx.array, name, _wrapped(vars(mx.array)[name]))
         if sys.version_info < (3, 12):
-            stack.enter_context(_before_each_buffer(mx.eval))
+            stack.enter_context(_before_each_buffer())
         _observers.append(observer)
         stack.callback(_observers.pop)
         yield
@@ -90,7 +90,7 @@ _TP_AS_BUFFER = 20  # its place among the pointers of a type object
 
 
 @contextlib.contextmanager
-def _before_each_buffer(evaluate: Callable[[mx.array], None]) -> Iterator[None]:
+def _before_each_buffer() -> Iterator[None]:
     """NumPy evaluates an array by asking for its buffer. Python 3.11 has no __buffer__, only a C slot."""
     procedures = ctypes.c_void_p.from_address(id(mx.array) + _TP_AS_BUFFER * ctypes.sizeof(ctypes.c_void_p))
     slot = ctypes.c_void_p.from_address(procedures.value or 0)
@@ -99,7 +99,7 @@ def _before_each_buffer(evaluate: Callable[[mx.array], None]) -> Iterator[None]:
 
     def get_buffer(array: mx.array, view: int, flags: int) -> int:
         try:
-            evaluate(array)
+            mx.eval(array)  # by name: a callback outlives the count, and must not hold the wrapper
             return int(_GetBuffer(original)(array, view, flags))
         except BaseException as error:  # none can pass through C
             errors.append(error)

@@ -37,9 +37,12 @@ class _Line:
     result_dtype: str = ""
 
 
-class _Lines(dict[str, _Line]):
-    def at(self, site: Site) -> _Line:
-        return self.get(site.key) or self.setdefault(site.key, _Line(site))
+class _Lines(dict[Site, _Line]):
+    def __init__(self) -> None:
+        self.by_key: dict[str, _Line] = {}  # a lambda and the line around it are two sites
+
+    def __missing__(self, site: Site) -> _Line:
+        return self.setdefault(site, self.by_key.setdefault(site.key, _Line(site)))
 
 
 @dataclass
@@ -59,14 +62,14 @@ def tally_lines(
     lines, buffers = _Lines(), list[_Buffer]()
     for index, evaluation in enumerate(evaluations):
         if evaluation.waited:
-            lines.at(evaluation.place).figures["waits"] += 1
+            lines[evaluation.place].figures["waits"] += 1
         nodes = [node for node in evaluation.listed.nodes if node.origin]
         placed = {node: _add(lines, node, costs.get(node, _FREE)) for node in nodes}
         buffers += _allocations(evaluation, index, costs, placed) if costs else ()
     _add_memory(buffers, len(evaluations))
     results = (result for evaluation in uncompiled or evaluations for result in _results(evaluation))
     for order, (site, dtype) in enumerate(results):
-        if (line := lines.get(site.key)) and FLOAT_BITS.get(dtype, 0) > FLOAT_BITS.get(line.result_dtype, 0):
+        if (line := lines.get(site)) and FLOAT_BITS.get(dtype, 0) > FLOAT_BITS.get(line.result_dtype, 0):
             line.result_dtype, line.figures["result_order"] = dtype, order
     return {
         key: LineWork(
@@ -78,7 +81,7 @@ def tally_lines(
             result_dtype=line.result_dtype,
             **line.figures,
         )
-        for key, line in lines.items()
+        for key, line in lines.by_key.items()
     }
 
 
@@ -90,14 +93,14 @@ def _add(lines: _Lines, node: Node, cost: Cost) -> _Line:
         return origin if origin and node.origin.role else node.origin
 
     place, role = inside(cost.origin)
-    line = lines.at(place)
+    line = lines[place]
     line.backward |= role == "backward"
     line.figures["operations"] += 1
     line.figures["bytes"] += cost.moved_bytes
-    if cost.moved_bytes or node.kind not in VIEWS:
+    if cost.moved_bytes or node.name not in VIEWS:
         line.kinds[node.kind] += 1
     for origin, flops, dtype in cost.computed:
-        part = lines.at(inside(origin).place)
+        part = lines[inside(origin).place]
         part.figures["flops"] += flops
         part.dtypes[dtype] += cost.moved_bytes
     return line
@@ -111,8 +114,8 @@ def _results(evaluation: Evaluation[Site]) -> Iterator[tuple[Site, str]]:
         for name in node.inputs:
             if (source := listed.producers.get(name)) and source.origin != node.origin:
                 handed_on.add(name)
-    for name in filter(handed_on.__contains__, evaluation.marked):
-        yield listed.producers[name].origin.place, str(listed.specs[name].dtype).rpartition(".")[2]
+    for name in filter(handed_on.__contains__, evaluation.dtypes):
+        yield listed.producers[name].origin.place, str(evaluation.dtypes[name]).rpartition(".")[2]
 
 
 def _allocations(
@@ -124,7 +127,7 @@ def _allocations(
         size = costs.get(node, _FREE).new_bytes
         for read in filter(None, map(owners.get, node.inputs)):
             # An elementwise operation writes over an input that nothing else needs.
-            reused = read.size == size and (node.kind in FUSABLE or node.kind == "Compiled")
+            reused = read.size == size and (node.name in FUSABLE or node.kind == "Compiled")
             read.freed = index, position + (-0.5 if reused else 0.5)
         buffer = owners.get(node.inputs[0]) if node.inputs else None
         if size:

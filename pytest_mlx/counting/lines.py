@@ -27,6 +27,7 @@ Place = TypeVar("Place")
 MAX_OPERATIONS, MAX_OPERATIONS_OF_A_LOOP = 100_000, 6_000
 _LOOP_EVALUATIONS = 8
 _COPY, _INIT, _SET_ITEM = mx.array.__copy__, mx.array.__init__, mx.array.__setitem__
+_DTYPE = vars(mx.array)["dtype"].fget
 _hide_from_collector = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_GC_UnTrack", ctypes.pythonapi))
 
 
@@ -55,7 +56,7 @@ class Evaluation(NamedTuple, Generic[Place]):
     place: Place  # the line that asked for it
     listed: Graph  # each node with its Origin, except those made after the limit was reached
     held: dict[str, Lifetime]  # its arrays that the function holds, by name
-    marked: list[str]  # its arrays that MLX returned, in the order in which the program made them
+    dtypes: dict[str, mx.Dtype]  # of its arrays that MLX returned, in the order in which they were made
     waited: bool = False
 
 
@@ -107,7 +108,7 @@ class LineTracer(Generic[Place]):
         Drop the marks before evaluating, or MLX could neither free nor reuse a buffer.
         """
         marks = self.marks[:]
-        whole = Listing([*arrays, *(mark.array for mark in marks)], given).graph()
+        whole = Listing(arrays, given, [mark.array for mark in marks]).graph()
         roots, names = whole.roots[: len(arrays)], whole.roots[len(arrays) :]
         needed = set(needed_by(whole, roots, set()))
         listed = Graph([node for node in whole.nodes if node in needed], roots, whole.specs, whole.given)
@@ -121,13 +122,14 @@ class LineTracer(Generic[Place]):
             for node in listed.nodes:
                 node.origin = node.origin or unmarked
         held = self._follow(evaluated)
+        dtypes = {name: call_method(_DTYPE, mark.array) for name, mark in evaluated}
         self.marks[: len(marks)] = _in_use(whole, [pair for pair in named if pair[0] not in listed.producers])
         self._evaluations += 1
         self._budget -= max(len(whole.nodes), len(marks)) + 1
         is_loop = self._evaluations >= _LOOP_EVALUATIONS and not self._whole_loop
         if self._budget <= (MAX_OPERATIONS - MAX_OPERATIONS_OF_A_LOOP if is_loop else 0):
             self.stop()
-        return Evaluation(place, listed, held, [name for name, _ in evaluated]), evaluated
+        return Evaluation(place, listed, held, dtypes), evaluated
 
     def _follow(self, named: list[tuple[str, Mark[Place]]]) -> dict[str, Lifetime]:
         latest = {id(array): (name, array) for name, mark in named if (array := mark.original()) is not None}

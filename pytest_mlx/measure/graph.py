@@ -85,7 +85,12 @@ class Graph:
 class Listing:
     """The operations that `arrays` need, back to `given`, from MLX's DOT file."""
 
-    def __init__(self, arrays: Sequence[mx.array], given: Sequence[mx.array] = ()) -> None:
+    def __init__(
+        self, arrays: Sequence[mx.array], given: Sequence[mx.array] = (), marked: Sequence[mx.array] = ()
+    ) -> None:
+        """`marked` are further roots, whose shapes are not read."""
+        self._specs = [Spec(tuple(one.shape), one.dtype) for one in arrays]
+        arrays = [*arrays, *marked]
         root, text = gathered([*arrays, *given]), io.StringIO()
         try:
             on_deep_stack(lambda: mx.export_to_dot(text, root))
@@ -98,7 +103,6 @@ class Listing:
             raise UnreadableError(f"mx.export_to_dot has changed ({error!r:.80})") from None
         self._labels, self._edges = parts[1:-2:2], parts[2:-2:2]
         self.roots, self._given = names[: len(arrays)], frozenset(names[len(arrays) :])
-        self._specs = [Spec(tuple(one.shape), one.dtype) for one in arrays]
 
     def kinds(self) -> Counter[str]:
         """Return how many operations there are of each kind. This is far quicker than graph()."""
@@ -120,7 +124,7 @@ class Listing:
             if not needed.isdisjoint(outputs := _OUTPUT.findall(edges)):
                 nodes.append(Node(label, _INPUT.findall(edges), outputs))
                 needed.update(name for name in nodes[-1].inputs if name not in self._given)
-        return Graph(nodes[::-1], self.roots, dict(zip(self.roots, self._specs, strict=True)), self._given)
+        return Graph(nodes[::-1], self.roots, dict(zip(self.roots, self._specs, strict=False)), self._given)
 
 
 def pending_operations(arrays: list[mx.array]) -> int:
