@@ -23,14 +23,15 @@ def test_from_a_git_address_to_a_comment_on_a_slower_pull_request(project, needs
     for words in (("add", "--all"), ("commit", "--message=The working tree")):
         project.git(f"--git-dir={repository / '.git'}", f"--work-tree={ROOT}", *words, cwd=ROOT)
 
-    def page(name):
-        return (ROOT / name).read_text().replace(ADDRESS, repository.as_uri())
+    redirection = {"COUNT": "1", "KEY_0": f"url.{repository.as_uri()}.insteadOf", "VALUE_0": ADDRESS}
+    for name, value in redirection.items():
+        monkeypatch.setenv(f"GIT_CONFIG_{name}", value)
 
     monkeypatch.setenv("PATH", fresh_python(tmp_path / "python"))
     (folder := tmp_path / "readme").mkdir()
-    first_screen = page("README.md").partition("\n## ")[0]
+    first_screen = (ROOT / "README.md").read_text().partition("\n## ")[0]
     assert "tokens/s" in follow(first_screen, folder, dict(os.environ))
-    follow(page("docs/getting-started.md"), tmp_path, dict(os.environ))
+    follow((ROOT / "docs/getting-started.md").read_text(), tmp_path, dict(os.environ))
 
     monkeypatch.setenv("PATH", fresh_python(tmp_path / "runner"))  # as from setup-python
     project.git("rm", "-r", ".")
