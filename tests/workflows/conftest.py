@@ -27,6 +27,7 @@ dependencies = ["mlx[cpu]; sys_platform == 'linux'"]
 addopts = "--benchmark-max-time=0.05"
 mlx_suite = "off"
 mlx_tolerance = "400"
+mlx_against_time = "1"
 """
 MODEL = """
 import mlx.core as mx
@@ -44,7 +45,7 @@ import model
 
 @pytest.mark.requires_memory(1)
 def test_model(mlx_benchmark):
-    mlx_benchmark(model.step, mx.ones((256, 256)))
+    mlx_benchmark(model.step, mx.ones((128, 128)))
 
 def test_shape():
     assert model.step(mx.ones((2, 2))).shape == (2, 2)
