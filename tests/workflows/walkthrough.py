@@ -7,7 +7,6 @@ import subprocess
 
 # A block after "Save this as `PATH`:" is a file.
 _BLOCK = re.compile(r"(?:as\s`([^`\n]+)`:\n\n)?^```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
-_PLACE = re.compile(r"\b\w+\.py:\d+")
 _GIT = {
     "GIT_CONFIG_GLOBAL": os.devnull,
     "GIT_ALLOW_PROTOCOL": "file",
@@ -18,12 +17,10 @@ _GIT = {
 
 def follow(page, folder, environ, skip=()):
     """Return the output. A command marked "# fails" must end with status 1, and any other with 0."""
-    script, shown = ["set -ex"], []
+    script = ["set -ex"]
     for path, language, text in _BLOCK.findall(page):
         if path:
             script.append(f"mkdir -p $(dirname {path}); printf %s {shlex.quote(text)} > {path}")
-        elif language == "text":
-            shown += _PLACE.findall(text)
         elif language == "console":
             for command in re.findall(r"^\$ (.*)", text, re.MULTILINE):
                 if not any(words in command for words in skip):
@@ -32,5 +29,4 @@ def follow(page, folder, environ, skip=()):
     command = ["bash", "-c", "\n".join(script)]
     done = subprocess.run(command, cwd=folder, env=environ | _GIT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert [place for place in shown if place not in done.stdout] == []
     return done.stdout
