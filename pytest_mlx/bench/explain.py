@@ -1,15 +1,14 @@
-"""What explains a result: the profiles that are made after timing, and the files of its guilty lines."""
+"""The calls that are made after timing to explain it: a profile of Python, and --mlx-profile."""
 
 from dataclasses import replace
 
 from pytest_mlx.analysis.verdicts import Verdict
 from pytest_mlx.bench.benchmark import Benchmark
 from pytest_mlx.bench.session import Benchmarking
-from pytest_mlx.counting.sites import source_file
 from pytest_mlx.profiling.functions import slowest_functions
 from pytest_mlx.profiling.profile import Profile
 from pytest_mlx.profiling.run import profile_workload
-from pytest_mlx.results.records import Cause, Result
+from pytest_mlx.results.records import Result
 
 
 def with_profiles(result: Result, verdict: Verdict, session: Benchmarking, benchmark: Benchmark) -> Result:
@@ -35,14 +34,3 @@ def profile_lines(session: Benchmarking, benchmark: Benchmark) -> Profile:
     return profile_workload(
         benchmark.workload, work.operations, dispatch.of_call(work.operations, work.waits)
     )
-
-
-def with_files(result: Result, repository: str) -> Result:
-    """Return the result with the place of each cause's file in the repository, where it has one."""
-
-    def located(cause: Cause) -> Cause:
-        file = source_file(cause.path)
-        inside = file and file.is_relative_to(repository) and file.relative_to(repository)
-        return replace(cause, file=inside.as_posix() if inside else None)
-
-    return replace(result, causes=tuple(map(located, result.causes)))

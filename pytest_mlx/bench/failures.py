@@ -15,6 +15,8 @@ from pytest_mlx.analysis.verdicts import Verdict
 from pytest_mlx.bench.benchmark import Benchmark
 from pytest_mlx.bench.benchmark_options import BenchmarkOptions
 from pytest_mlx.bench.ceilings import Peak
+from pytest_mlx.bench.recorder import Recorder
+from pytest_mlx.counting.sites import source_file
 from pytest_mlx.report.formatting import binding_limit, percent, significant, size
 from pytest_mlx.report.line_text import describe_causes
 from pytest_mlx.report.verdict_text import (
@@ -25,16 +27,24 @@ from pytest_mlx.report.verdict_text import (
     with_verdict,
 )
 from pytest_mlx.report.work_text import describe_more_work, describe_reason
-from pytest_mlx.results.records import IMPOSSIBLE_SHARE, Result, Run
+from pytest_mlx.results.records import IMPOSSIBLE_SHARE, Cause, Result, Run
 
 
 def judged(
-    result: Result, verdict: Verdict | None, benchmark: Benchmark, fail_on: Collection[str], run: Run
+    result: Result,
+    verdict: Verdict | None,
+    benchmark: Benchmark,
+    fail_on: Collection[str],
+    recorder: Recorder,
 ) -> Result:
     """Return the result with its verdict, and with the message that fails its test if anything does."""
+    run = recorder.run
     gates = verdict_gates(verdict, fail_on, run) if verdict else Gates()
     if verdict:
         result = with_verdict(result, verdict, run)
+        result = replace(
+            result, causes=tuple(_with_file(cause, recorder.repository) for cause in result.causes)
+        )
     if not result.rate_of:  # the limits are on the call, which has a result of its own
         floor = benchmark.built_in.floor if benchmark.built_in else None
         gates = _with_peak(gates, benchmark.peak, floor)._replace(
@@ -47,6 +57,12 @@ def judged(
         *_kernel_messages(reasons, result, gates, benchmark.peak, run.conditions),
     ]
     return replace(result, failure="\n".join(messages) or None)
+
+
+def _with_file(cause: Cause, repository: str) -> Cause:
+    if (file := source_file(cause.path)) and file.is_relative_to(repository):
+        return replace(cause, file=file.relative_to(repository).as_posix())
+    return cause
 
 
 def verdict_gates(verdict: Verdict, fail_on: Collection[str], run: Run) -> Gates:

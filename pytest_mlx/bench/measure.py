@@ -8,7 +8,7 @@ from pytest_mlx.analysis.roofline import Rates, Roofline, find_rates, find_roofl
 from pytest_mlx.analysis.verdicts import Verdict
 from pytest_mlx.bench.benchmark import Benchmark
 from pytest_mlx.bench.ceilings import Ceilings
-from pytest_mlx.bench.explain import with_files, with_profiles
+from pytest_mlx.bench.explain import with_profiles
 from pytest_mlx.bench.failures import judged
 from pytest_mlx.bench.session import Benchmarking
 from pytest_mlx.compat import pytest_benchmark
@@ -68,8 +68,7 @@ def _judge(
     if not session.is_side:
         if benchmark.case and timing.samples and not benchmark.rate_of:
             result = with_profiles(result, verdict or Verdict(), session, benchmark)
-        result = judged(result, verdict, benchmark, session.options.fail_on, session.recorder.run)
-        result = with_files(result, session.recorder.repository) if result.causes else result
+        result = judged(result, verdict, benchmark, session.options.fail_on, session.recorder)
     if timing.unevaluated:
         result = replace(result, reason="; ".join(filter(None, [result.reason, UNEVALUATED])))
     session.recorder.hold(benchmark.item, benchmark.fixture, result)

@@ -46,7 +46,7 @@ def test_a_failure_against_the_history_names_the_line_or_the_function(run, monke
 
     outcome, _ = run("--mlx-count-only", planted="y = mx.sort(y)")
     outcome.stdout.fnmatch_lines(
-        ["*more work: +*", "*% more work at *package/steps.py:9, in step", "*y = mx.sort(y)*new: 1 Sort"],
+        ["*more work: +*", "*% more work at src/package/steps.py:9, in step", "*y = mx.sort(y)*new: 1 Sort"],
         consecutive=True,
     )
     outcome.stdout.fnmatch_lines(["::error file=src/package/steps.py,line=9,*"])
