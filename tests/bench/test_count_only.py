@@ -14,7 +14,7 @@ BENCHMARKS = """
     x = mx.ones((512, 512))
 
     def step(x):
-        for _ in range(10 + WORSE):
+        for _ in range(3 + WORSE):
             x = mx.sin(x)
         return x
 
@@ -29,7 +29,7 @@ BENCHMARKS = """
         mlx_benchmark(lambda: -weights["used"])
 
     def test_pinned(mlx_benchmark):
-        mlx_benchmark(lambda: mx.exp(x)[:3] if WORSE else mx.exp(x)[:3] + 0)
+        mlx_benchmark(lambda: mx.exp(x)[:4][:3] if WORSE else -mx.exp(x)[:3])
 
     def test_no_flops(mlx_benchmark):
         square = mx.eye(64)
@@ -101,7 +101,7 @@ def test_work_and_memory_are_gated_without_a_clock_and_under_xdist(project, monk
     rows = {row["id"].partition("::")[2]: row for row in csv.DictReader(io.StringIO(capsys.readouterr().out))}
     assert (rows["test_no_flops"]["seconds"], rows["test_no_flops"]["work_flops"]) == ("", "")
     assert rows["test_no_flops"]["work_unknown"].startswith("FLOPs are unknown, because")
-    assert int(rows["test_work"]["work_flops"]) == 11 * 512 * 512
+    assert int(rows["test_work"]["work_flops"]) == 4 * 512 * 512
 
     assert main(["accept", "--from=result.json", "--reason=meant"]) == 0
     strict = project.record(*COUNT, "--mlx-fail-on=inconclusive,new")
