@@ -156,9 +156,10 @@ class MLXPlatform(Platform):
     @classmethod
     def pre_register_and_update(cls, parser: object = None) -> None:
         _check_installation()
-        from vllm_mlx.serving import model_config, quantization
+        from vllm_mlx.serving import model_config, quantization, wiring
 
         quantization.register()
+        wiring.register()
         model_config.register_parser()
 
     @classmethod

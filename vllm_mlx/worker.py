@@ -26,7 +26,7 @@ from vllm_mlx.runtime.runner import Runner
 from vllm_mlx.runtime.sampler import SamplerSettings
 from vllm_mlx.runtime.sharding import shard
 from vllm_mlx.serving import kv_cache, speculation
-from vllm_mlx.serving.budget import plan_budget, wires_memory
+from vllm_mlx.serving.budget import plan_budget
 from vllm_mlx.serving.checkpoint import (
     load_checkpoint,
     warn_of_an_ignored_window,
@@ -38,6 +38,7 @@ from vllm_mlx.serving.quantization import KV_CACHE_8BIT
 from vllm_mlx.serving.ranks import connect
 from vllm_mlx.serving.requests import to_sequence
 from vllm_mlx.serving.scheduler import FailedStep, is_out_of_memory, pool_number
+from vllm_mlx.serving.wiring import wires_memory
 
 logger = init_logger(f"vllm.{__name__}")
 

@@ -59,6 +59,7 @@ def save_scripted(folder, *scripts):
 def server(tmp_path_factory):
     folder = save_scripted(tmp_path_factory.mktemp("scripted"), CALLING, ANSWERING)
     flags = ["--enable-auto-tool-choice", "--tool-call-parser=hermes", "--reasoning-parser=qwen3"]
+    flags += ["--kv-cache-dtype=mlx-8bit"]  # a spawned engine must know the name too
     with serve(str(folder), folder / "log", *flags, "--kv-cache-memory-bytes=8388608") as server:
         server.wait_until_ready()
         yield server

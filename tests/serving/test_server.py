@@ -43,6 +43,7 @@ def usual(tokens, count):
 
 def test_health(server):
     assert "MLX holds" in server.log.read_text()
+    assert "custom scheduler" not in server.log.read_text()
     server.get("/health_generate")
 
 

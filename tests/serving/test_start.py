@@ -68,7 +68,7 @@ def test_memory_is_wired_unless_that_is_switched_off(start, monkeypatch):
     calls = []
     monkeypatch.setattr("vllm_mlx.worker.maybe_set_recommended_wired_limit", lambda: calls.append("wired"))
     monkeypatch.setenv("VLLM_MLX_WIRE_MEMORY", "0")
-    start("llama")
+    start("llama", fail_on_environ_validation=True)
     assert not calls
     monkeypatch.delenv("VLLM_MLX_WIRE_MEMORY")
     start("llama")

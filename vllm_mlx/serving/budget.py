@@ -1,6 +1,5 @@
 """vLLM's memory options as a budget for the runtime."""
 
-import os
 from dataclasses import astuple, replace
 from typing import cast
 
@@ -18,15 +17,6 @@ from vllm_mlx.serving.loras import lora_bytes
 # The memory is the user's desktop too. Unless asked for a share, the pool stops at so many sequences of so
 # many tokens, or at one of the greatest length if that is more.
 DEFAULT_SEQUENCES, DEFAULT_TOKENS = 32, 4096
-WIRE_MEMORY = "VLLM_MLX_WIRE_MEMORY"
-
-
-def wires_memory() -> bool:
-    """Whether macOS is to keep the worker's arrays in memory, never compressed or swapped out."""
-    value = os.environ.get(WIRE_MEMORY, "").strip() or "1"
-    if value not in ("0", "1"):
-        raise ValueError(f"{WIRE_MEMORY} must be 0 or 1, not {value!r}.")
-    return value == "1"
 
 
 def plan_budget(

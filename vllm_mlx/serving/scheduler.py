@@ -74,9 +74,12 @@ def install(config: VllmConfig) -> None:
     if options.scheduler_cls is None:
         chosen = MLXAsyncScheduler if options.async_scheduling else MLXScheduler
         options.scheduler_cls = f"{__name__}.{chosen.__name__}"
-    logging.getLogger("vllm.config.scheduler").addFilter(_is_not_about_ours)
 
 
 def _is_not_about_ours(record: logging.LogRecord) -> bool:
     """vLLM warns that a custom scheduler may be slow or may not fit its version. Ours is tested with it."""
     return __name__ not in record.getMessage()
+
+
+# On import, since a spawned engine makes its scheduler before it calls `install`.
+logging.getLogger("vllm.config.scheduler").addFilter(_is_not_about_ours)
