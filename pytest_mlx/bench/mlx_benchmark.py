@@ -7,6 +7,7 @@ import re
 import sys
 import warnings
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NoReturn, ParamSpec, TypeVar, Unpack, cast, overload
 
 import pytest
@@ -270,7 +271,8 @@ class MLXBenchmark:
         self._result = measure(self._session, benchmark)
         if self._session.is_side:  # the user's own process warns, and the checks may take calls
             return
-        for message in misuse.warnings_for(workload, first, self._result, self._session.recorder.run):
+        own = replace(self._result, work=work)  # a paired run's count may vary only between its processes
+        for message in misuse.warnings_for(workload, first, own, self._session.recorder.run):
             self._warn(message)
         # Not a test's warning: the flags may be meant for the project's other benchmarks.
         for name in pytest_benchmark.ignored_options(self._benchmark):

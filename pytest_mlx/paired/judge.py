@@ -99,7 +99,8 @@ class PairedJudge:
         if item.nodeid not in self._tests or self._options.save or self._accepted(benchmark):
             return None
         evidence = self._comparison.evidence(benchmark, item.nodeid)
-        return None if evidence.gap else evidence.offer.work
+        work = None if evidence.gap else evidence.offer.work
+        return work if work and work.repeatable else None
 
     def _evidence(self, benchmark: Benchmark, must_run: bool) -> Evidence:
         """Fail the test if a side could not measure it with a benchmark of its own."""

@@ -107,7 +107,7 @@ def pytest_configure(config):
         config.option.randomly_seed = random.getrandbits(12) + 4096
 """
     tests = f"""{HEADER}
-import library
+import library, sys
 
 @pytest.mark.parametrize("case", {{("a", 4096), ("b", 4097), ("c", 4098), ("d", 4099)}})
 def test_set(mlx_benchmark, case):
@@ -128,9 +128,10 @@ def test_retained(mlx_benchmark):
     mlx_benchmark(library.last_rows, mx.ones((512, 256)))
 
 def test_luck(mlx_benchmark):
-    # As with unseeded data: the change's first process draws many rows, and its second as few as the base's.
+    # As with unseeded data, each process draws its own number of rows. The change's first draws more than
+    # the base's, and the user's process most.
     with open({str(tmp_path / "draws")!r}, "a") as log:
-        rows = 32 if log.tell() == 0 else 16
+        rows = 32 if "--mlx-count-only" in sys.argv else 24 if log.tell() == 0 else 16
         log.write(".")
     mlx_benchmark(lambda table: (table[:rows] * 2).sum(), mx.ones((32, 16384)))
 """

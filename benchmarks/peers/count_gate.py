@@ -1,0 +1,48 @@
+"""How long --mlx-count-only --mlx-against takes for ten small benchmarks, with and without a change."""
+
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+from runs import bench
+
+LIBRARY = """
+import mlx.core as mx
+
+def block(x, weights):
+    return mx.softmax(mx.fast.rms_norm(x, None, 1e-5) @ weights, axis=-1) @ weights
+"""
+TESTS = """
+import mlx.core as mx
+import pytest
+from library import block
+
+@pytest.mark.parametrize("rows", range(16, 176, 16))
+def test_block(mlx_benchmark, rows):
+    mlx_benchmark(block, mx.ones((rows, 128)), mx.ones((128, 128)))
+"""
+
+
+def report(case: str, folder: Path) -> None:
+    start = time.monotonic()
+    results = bench(folder, "--mlx-count-only", "--mlx-against=HEAD")
+    verdicts = sorted({result["work_verdict"] for result in results})
+    print(f"{case}: {time.monotonic() - start:.1f} s for {len(results)} benchmarks, {', '.join(verdicts)}")
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "library.py").write_text(LIBRARY)
+        (folder / "test_block.py").write_text(TESTS)
+        git = ["git", "-c", "user.name=study", "-c", "user.email=study@example.invalid"]
+        for words in (["init"], ["add", "."], ["commit", "--message=The base"]):
+            subprocess.run([*git, *words], cwd=folder, check=True, capture_output=True)
+        report("unchanged", folder)
+        (folder / "library.py").write_text(LIBRARY.replace("-1) @ weights", "-1) @ weights @ weights"))
+        report("one more product", folder)
+
+
+if __name__ == "__main__":
+    main()
