@@ -106,12 +106,11 @@ def _common_result(session: Benchmarking, benchmark: Benchmark, timing: Timing) 
 
 
 def _rate_result(session: Benchmarking, benchmark: Benchmark, timing: Timing) -> Result:
-    options = benchmark.options
     return replace(
         _common_result(session, benchmark, timing),
         rate_of=benchmark.rate_of,
         items=1,
-        unit="tokens" if options.tokens else None,
+        unit=benchmark.options.rate_unit,
         items_per_second=rounded(1 / timing.seconds),
     )
 

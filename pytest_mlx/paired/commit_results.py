@@ -48,11 +48,17 @@ def compared_results(evidence: Evidence, base: str, run: Run) -> Iterator[Result
     for rate in evidence.rates.values():
         if not rate.gap:
             result = Result(rate.id, None, result.device, workload=result.workload, rate_of=evidence.id)
+            result = replace(result, items=1, unit=evidence.offer.rate_unit)
             yield with_verdict(*_with_time(result, Verdict(against=verdict.against), rate, run), run)
+
+
+def with_seconds(result: Result, seconds: float | None) -> Result:
+    per_second = 1 / seconds if seconds and result.rate_of else None
+    return replace(result, seconds=seconds, items_per_second=per_second)
 
 
 def _with_time(result: Result, verdict: Verdict, evidence: Evidence, run: Run) -> tuple[Result, Verdict]:
     seconds = statistics.median(sample for pair in evidence.pairs for sample in pair.change.samples)
-    return replace(result, seconds=seconds), evidence.with_time(
+    return with_seconds(result, seconds), evidence.with_time(
         replace(verdict, timed=True), seconds, run.versions
     )

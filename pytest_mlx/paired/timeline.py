@@ -12,6 +12,7 @@ from pytest_mlx.analysis.memory import MemoryChange, MemoryFigures
 from pytest_mlx.analysis.trends import SMALLEST_WORK_STEP
 from pytest_mlx.analysis.verdicts import Interval
 from pytest_mlx.analysis.work import WorkChange, is_steady, weights_for
+from pytest_mlx.paired.commit_results import with_seconds
 from pytest_mlx.paired.commits import Commits
 from pytest_mlx.paired.experiment import Limits
 from pytest_mlx.report.verdict_text import describe_interval
@@ -55,7 +56,7 @@ class Timeline:
             if not result.against:
                 notes[result.id] = f"could not tell whether it changed: {result.reason}"
             elif result.id in results:
-                results[result.id] = replace(result, seconds=results[result.id].seconds)
+                results[result.id] = with_seconds(result, results[result.id].seconds)
 
         for result in results.values():
             if result.change and result.verdict == "inconclusive":
@@ -90,8 +91,8 @@ class Timeline:
             if first and first.result.seconds:
                 seconds = first.result.seconds * (1 + timed.change.estimate)
                 against_first[timed.id] = Interval(timed.change.estimate, timed.change.low, timed.change.high)
-            rate = Result(timed.id, None, timed.device, workload=timed.workload, rate_of=timed.rate_of)
-            results[timed.id] = replace(results.get(timed.id, rate), seconds=seconds)
+            rate = replace(timed, verdict=None, reason=None, change=None, against=None)  # no count has it
+            results[timed.id] = with_seconds(results.get(timed.id, rate), seconds)
         return against_first
 
     def _may_differ(self, result: Result) -> bool:

@@ -84,6 +84,7 @@ class TurnTaker:
                 room=self.room(),
                 long=benchmark.workload.long,
                 only_borrowed_code=only_borrowed_code,
+                rate_unit=benchmark.options.rate_unit,
             )
             samples = self._take_turns(benchmark, offer)
         if self._session.timing and not samples:  # the test may read its result

@@ -112,7 +112,7 @@ def test_rates_are_judged_reported_and_not_missed_by_a_run_that_only_counts(proj
     project.write("""
         SPEED = float(os.environ.get("SPEED", 1000))
 
-        @pytest.mark.mlx_benchmark(items=(4, "images"), rates={"decode": lambda output: output[1]})
+        @pytest.mark.mlx_benchmark(tokens=4, rates={"decode": lambda output: output[1]})
         def test_it(mlx_benchmark):
             mlx_benchmark(lambda x: (-x, SPEED), mx.ones(8))
     """)
@@ -128,8 +128,8 @@ def test_rates_are_judged_reported_and_not_missed_by_a_run_that_only_counts(proj
     assert (rate["verdict"], rate["outcome"], rate["work_verdict"]) == ("slower", "failed", None)
     reports = [(project.path / name).read_text() for name in ("r.md", "r.html")]
     for text in (*reports, slow.stdout.str(), compared(capsys, status=1)):
-        assert "100.0 images/s" in text
-        assert "1,000 images/s" in text
+        assert "100.0 tokens/s" in text
+        assert "1,000 tokens/s" in text
 
     def exported(*flags):
         assert main(["export", "result.json", *flags]) == 0
@@ -137,7 +137,7 @@ def test_rates_are_judged_reported_and_not_missed_by_a_run_that_only_counts(proj
 
     assert exported("--format=bencher")[rate["id"]] == {"items-per-second": {"value": 100}}
     by_rate = exported("--format=github-action-benchmark", "--metric=rate")
-    assert [entry["unit"] for entry in by_rate] == ["images/s"] * 2
+    assert [entry["unit"] for entry in by_rate] == ["tokens/s"] * 2
     assert len(exported("--format=github-action-benchmark")) == 1
 
 

@@ -21,10 +21,12 @@ def test_layer(mlx_benchmark):
 def test_unselected(mlx_benchmark):
     raise AssertionError
 """
+WITH_A_RATE = STEP.replace("def test", '@pytest.mark.mlx_benchmark(rates={"decode": lambda _: 50})\ndef test')
 
 
-def steps_in_files(git):
-    (trend,) = build_trends(load_for_trends([git.folder / ".mlx-timeline"], pytest.fail))
+def steps_in_files(git, name="test_layer"):
+    trends = build_trends(load_for_trends([git.folder / ".mlx-timeline"], pytest.fail))
+    (trend,) = (trend for trend in trends if trend.id.endswith(name))
     return trend, [(step.since, step.until) for step in reversed(trend.steps)]
 
 
@@ -102,12 +104,13 @@ def layer(x):
 def test_with_time_it_finds_a_slowdown_that_no_count_shows(git, capsys):
     fast = git.commit({"pytest.ini": SETTINGS, "model.py": FAST})
     slow = git.commit({"model.py": SLOW}, "Slow it")
-    git.write({"test_it.py": STEP})
+    git.write({"test_it.py": WITH_A_RATE})
     assert main(["timeline", "HEAD~1..", "--time"]) == 0
     assert capsys.readouterr().out.startswith(
         f"{slow[:7]} Slow it\n  test_it.py::test_step\n    time: slower"
     )
-    trend, steps = steps_in_files(git)
+    assert steps_in_files(git, "test_step::decode")[0].points[-1].result.items_per_second == pytest.approx(50)
+    trend, steps = steps_in_files(git, "test_step")
     assert steps == [(fast, slow)]
     assert trend.steps[0].paired_time > 2
     assert [point.result.seconds is not None for point in trend.points] == [True, True]
