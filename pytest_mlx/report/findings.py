@@ -37,7 +37,7 @@ def work_changes(run: Run) -> list[tuple[Result, str]]:
 def untimed_verdict(result: Result) -> str:
     """Return the one verdict that sums up the work and memory of a benchmark that was only counted."""
     if found := regressions(result):
-        return "more work" if Reason.MORE_WORK in found else "more memory"
+        return "more work" if Reason.MORE_WORK in found else "larger memory"
     if result.work_verdict is None:
         return "inconclusive" if result.memory_verdict else ""
     return "less work" if result.work_verdict == "less" else result.work_verdict
@@ -233,7 +233,7 @@ def _category(result: Result) -> str:
 
 
 def _verdict(result: Result) -> str:
-    memory = {"larger": "more memory", "smaller": "less memory"}.get(result.memory_verdict or "")
+    memory = {"larger": "larger memory", "smaller": "smaller memory"}.get(result.memory_verdict or "")
     outcome = None if result.outcome == "passed" else result.outcome
     work = {"more": "more work", "less": "less work"}.get(result.work_verdict or "")
     main = untimed_verdict(result) if result.seconds is None else result.verdict
@@ -247,7 +247,7 @@ def _title(result: Result) -> str:
     elif Reason.MORE_WORK in found:
         title = f"More work ({formatting.signed_percent(result.work_change or 0)})"
     else:
-        title = "More memory" if Reason.MORE_MEMORY in found else "Failed"
+        title = "Larger memory" if Reason.MORE_MEMORY in found else "Failed"
     return title + (", expected to fail" if result.outcome == "xfailed" else "")
 
 

@@ -29,7 +29,7 @@ def test_changes_come_first_with_their_cause_and_the_rest_is_folded(run, other_m
     assert page.findtext("h2") == "MLX benchmarks: 1 regression, 1 faster, 3 same on 2 runners"
     assert [row[1:] for row in rows(page)[:2]] == [
         [
-            "slower, more work, more memory, failed",
+            "slower, more work, larger memory, failed",
             "2.00 ms",
             "3.00 ms",
             "+50.0% (+40.0% to +60.0%)",

@@ -68,7 +68,7 @@ def test_a_regression_is_annotated_on_its_line_under_github_actions_only(write, 
 def test_an_expected_failure_is_a_warning_and_a_built_in_has_no_file(run):
     result = replace(run.results[0], outcome="xfailed", memory_verdict="larger")
     (command,) = annotations(replace(run, results=(result,)))
-    assert command.startswith("::warning title=More memory%2C expected to fail::")
+    assert command.startswith("::warning title=Larger memory%2C expected to fail::")
 
 
 def test_names_stay_text_in_annotations(awkward_run):
