@@ -20,6 +20,8 @@ from vllm_mlx.runtime.layout import round_up
 
 DECODE_TOKENS = 128
 HYBRIDS = ("lfm2", "qwen3.5")
+LARGE_DECODES = [("1b", 256, None), ("1b", 4096, None), ("1b", 4096, 8)]
+LARGE_DECODES += [(size, 256, None) for size in HYBRIDS]
 
 
 def large(test):
@@ -76,10 +78,9 @@ def race(mlx_benchmark, note):
     return run
 
 
-@large
 @pytest.mark.parametrize(
     ("size", "context", "kv_bits"),
-    [("1b", 256, None), ("1b", 4096, None), ("1b", 4096, 8), *((size, 256, None) for size in HYBRIDS)],
+    [*(pytest.param(*case, marks=LARGE) for case in LARGE_DECODES), ("tiny", 4096, 8)],
 )
 def test_decode_alone(race, monkeypatch, size, context, kv_bits):
     """Both sides have the context cached, and run one pass more than the tokens that they count."""
@@ -89,7 +90,7 @@ def test_decode_alone(race, monkeypatch, size, context, kv_bits):
     cached = make_prompt_cache(module)
     module(mx.array([prompt[:-1]]), cache=cached)
     if kv_bits:
-        cached = [layer.to_quantized(bits=kv_bits) for layer in cached]
+        cached = [layer.to_quantized(bench.model.layers[0].group_size, kv_bits) for layer in cached]
         if mx.cuda.is_available():
             name = "mlx_lm.models.base.quantized_scaled_dot_product_attention"
             monkeypatch.setattr(name, dequantizing_attention)

@@ -16,6 +16,7 @@ from benchmarks.harness.engine import add_tokenizer
 from benchmarks.harness.models import save
 from tests.runtime import families
 from tests.runtime.families import prompt
+from tests.runtime.test_drafting import Informed
 from tests.serving.engines import engine, greedy, run, tokens_of
 from tests.serving.test_speculation import FEW, LIMITS, NGRAM, draft_counts, metric
 from vllm_mlx.runtime.thinking import Markers, ThinkingBudget
@@ -101,14 +102,15 @@ def test_reasoning_ends_at_the_budget_and_nothing_else_changes(llm):
         assert output == thought + free(tokens + thought, len(output) - len(thought))
 
 
-def test_a_greedy_request_that_repeats_its_prompt(llm, module):
-    """Its draft runs past the budget."""
-    tokens = prompt(4)
-    for _ in range(2):
-        tokens += [*families.greedy(module, tokens, 12), START]
-    (output,) = tokens_of(run(llm, [tokens], greedy(12, thinking_token_budget=6)))
-    usual = families.likeliest(module, tokens, output)
-    assert output == usual[:6] + ENDING + usual[9:]
+def test_a_right_draft_does_not_run_past_the_budget(llm, module, monkeypatch):
+    tokens = [*prompt(4), START]
+    drafter = Informed([tokens], [families.greedy(module, tokens, 12)])
+    drafter.tokens = NGRAM["num_speculative_tokens"]
+    llm.collective_rpc(lambda worker: monkeypatch.setattr(worker._runner, "drafter", drafter))
+    for budget in (4, 5):
+        (output,) = tokens_of(run(llm, [tokens], greedy(12, thinking_token_budget=budget)))
+        usual = families.likeliest(module, tokens, output)
+        assert output == usual[:budget] + ENDING + usual[budget + len(ENDING) :]
 
 
 @pytest.mark.filterwarnings("ignore:max_rollback_tokens:DeprecationWarning")  # vLLM's call of xgrammar
