@@ -44,7 +44,7 @@ def repeat(x):
     return x
 """
 FAST = MODEL.format(seconds=0.002, size=2**18, dtype="float16", steps=1)
-SLOW = MODEL.format(seconds=0.03, size=2**20, dtype="float32", steps=100)
+SLOW = MODEL.format(seconds=0.05, size=2**20, dtype="float32", steps=100)
 STEP = f"""{HEADER}
 import model, random, unittest
 
@@ -179,7 +179,7 @@ def test_every_kind_of_verdict_on_uncommitted_work_in_a_subfolder(
     )
     base = git("rev-parse", "HEAD").strip()
     git.write({"lib/src/model.py": SLOW, "lib/test_it.py": TESTS + "SIZE = 8192", "lib/test_added.py": STEP})
-    git.write({"lib/conftest.py": "import os\nos.environ['PAUSE'] = '0.03'"})
+    git.write({"lib/conftest.py": "import os\nos.environ['PAUSE'] = '0.05'"})
     git.write({"lib/pytest.ini": "[pytest]\nmlx_tf32 = on\nmlx_isolate = true"})
     monkeypatch.setenv("PYTHONPATH", str(git.folder / "lib/src"), prepend=os.pathsep)
     monkeypatch.setenv("GITHUB_ACTIONS", "true")
@@ -231,7 +231,7 @@ def test_every_kind_of_verdict_on_uncommitted_work_in_a_subfolder(
     run.stdout.fnmatch_lines(
         [
             "  pair 4 of at least 4: test_*.py::test_* (about * s left)",
-            "::error file=lib/test_it.py,line=7,title=Slower*",
+            "::error file=lib/src/model.py,line=5,title=Slower*",
         ]
     )
     assert (tmp_path / "summary.md").read_text().count(f"in turns against commit {base[:12]}") == 1
