@@ -18,6 +18,7 @@ from pytest_mlx.profiling.stacks import Place
 from pytest_mlx.profiling.steps import added_seconds, fastest_steps, time_steps
 from pytest_mlx.profiling.unread import find_unread_state
 
+_BEYOND_DISPATCH = 10
 _LEAST_CALLS, _SECONDS = 3, 1.0  # for each of the measurements
 
 
@@ -46,9 +47,11 @@ def profile_workload(workload: Workload, operations: int, dispatch_seconds: floa
     long_steps = [step for step in steps if step.running_seconds > min(empties)]
     timed = {step.origin: max(0.0, seconds[step.origin]) for step in long_steps}
     covered = min(1.0, counts.total() / operations) if operations else 1.0
+    # On a busy machine the steps may explain little of a call, though they far exceed its dispatch.
+    least_running = covered * min(evaluating / 2, _BEYOND_DISPATCH * dispatch_seconds)
     dispatch_bound = bool(steps) and (
         dispatch_seconds > (building + evaluating) / 2
-        or sum(step.running_seconds for step in long_steps) < covered * evaluating / 2
+        or sum(step.running_seconds for step in long_steps) < least_running
     )
     frames: dict[Site, int] = {}
     stacks = tuple(
