@@ -27,7 +27,8 @@ class Positions:
 
     @cached_property
     def columns(self) -> mx.array:
-        first = mx.array(self.column).reshape(-1, 1, 1, 1)
+        # mx.array() of an array would be a copy, and a kernel.
+        first = (mx.array(self.column) if isinstance(self.column, int) else self.column).reshape(-1, 1, 1, 1)
         return first if self.tokens == 1 else first + mx.arange(self.tokens)[:, None]
 
     @cached_property
@@ -44,8 +45,9 @@ class Positions:
                 return mask
             # No array: MLX's fastest attention kernels take none.
             return "causal" if self.tokens > 1 else None
-        age = self.columns - mx.arange(self.seen.start, self.seen.stop)
-        return age >= 0 if window is None else (age >= 0) & (age < window)
+        seen = mx.arange(self.seen.start, self.seen.stop)
+        causal = self.columns >= seen
+        return causal if window is None else causal & (self.columns - window < seen)
 
 
 class LayerCache:
