@@ -6,15 +6,33 @@ import contextlib
 import functools
 import inspect
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any
+
+Loop = asyncio.AbstractEventLoop
 
 
 def is_async(value: object) -> bool:
     return inspect.isawaitable(value) or isinstance(value, AsyncIterator)
 
 
-def complete(value: Any, max_items: int, clock: Callable[[], float] = time.perf_counter) -> tuple[Any, float]:
+def paused_loop_among(objects: Iterable[Any]) -> Loop | None:
+    """Return the loop of a task, queue or lock among these, if its tasks wait for someone to run it."""
+    for one in objects:
+        if str(type(one).__module__).lstrip("_").startswith("asyncio"):
+            loop = getattr(one, "_loop", one)
+            if (
+                isinstance(loop, Loop)
+                and not (loop.is_running() or loop.is_closed())
+                and asyncio.all_tasks(loop)
+            ):
+                return loop
+    return None
+
+
+def complete(
+    value: Any, max_items: int, clock: Callable[[], float] = time.perf_counter, paused: Loop | None = None
+) -> tuple[Any, float]:
     """Await `value`, or list an async iterator. Also returns the seconds, without the event loop's start."""
 
     async def timed() -> tuple[Any, float]:
@@ -23,7 +41,7 @@ def complete(value: Any, max_items: int, clock: Callable[[], float] = time.perf_
         return result, clock() - start
 
     with _usable_loop() as loop:
-        return loop.run_until_complete(timed())
+        return (paused or loop).run_until_complete(timed())
 
 
 async def _listed(iterator: AsyncIterator[object], max_items: int) -> list[object]:
@@ -36,7 +54,7 @@ async def _listed(iterator: AsyncIterator[object], max_items: int) -> list[objec
 
 
 @functools.cache
-def _loop() -> asyncio.AbstractEventLoop:
+def _loop() -> Loop:
     """One for all calls: a lock or a queue stays bound to the loop that first waited on it."""
     loop = asyncio.new_event_loop()
     atexit.register(loop.close)
@@ -44,7 +62,7 @@ def _loop() -> asyncio.AbstractEventLoop:
 
 
 @contextlib.contextmanager
-def _usable_loop() -> Iterator[asyncio.AbstractEventLoop]:
+def _usable_loop() -> Iterator[Loop]:
     """Yield an async test's own loop, since the function may wait for its tasks; or else ours.
 
     asyncio has no public way to enter a running loop again, so this sets aside its marks of running.

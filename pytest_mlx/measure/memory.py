@@ -10,7 +10,7 @@ import mlx.core as mx
 
 from pytest_mlx.measure.graph import Listing, UnreadableError
 from pytest_mlx.measure.lockstep import lockstep
-from pytest_mlx.measure.reach import streams_among
+from pytest_mlx.measure.reach import given_arrays, streams_among
 from pytest_mlx.measure.state import evaluate
 from pytest_mlx.measure.workload import Workload
 
@@ -59,7 +59,7 @@ def measure_memory(workload: Workload) -> MemoryUse:
     while len(peaks) < most and not (len(peaks) >= _CALLS_IF_GROWING and _growth_per_call(in_use)):
         workload.prepare("memory")
         if not peaks:
-            input_bytes = _size_of(workload.reach().arrays())
+            input_bytes = _size_of(given_arrays(workload.passed()))
         peak, kept = peak_of(workload, lambda: _retained_by_call(workload))
         peaks.append(peak)
         retained.append(kept)

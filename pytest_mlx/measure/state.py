@@ -15,6 +15,9 @@ import mlx.core as mx
 from pytest_mlx.measure.graph import Listing, UnreadableError, pending_arrays
 from pytest_mlx.measure.reach import arrays_among, find_arrays
 
+# Arrays that MLX has refused to evaluate. They stay pending, and are no work of a later call.
+_refused = weakref.WeakValueDictionary[int, mx.array]()
+
 
 @contextlib.contextmanager
 def new_arrays() -> Iterator[list[mx.array]]:
@@ -38,15 +41,20 @@ def distinct(*groups: list[mx.array]) -> list[mx.array]:
     return list({id(one): one for group in groups for one in group}.values())
 
 
-def evaluate(arrays: list[mx.array], output: object = None) -> None:
-    """Evaluate them. One that leaked from mx.compile, or is another thread's, fails only in `output`."""
+def evaluate(arrays: list[mx.array], output: object = None, wait: bool = True) -> list[mx.array]:
+    """Return those that MLX took. One that leaked from mx.compile or a thread fails only in `output`."""
+    start = mx.eval if wait else mx.async_eval
     try:
-        mx.eval(*arrays)
+        start(*arrays)
     except (RuntimeError, ValueError):
-        mx.eval(find_arrays(output))
+        start(find_arrays(output))
         for array in arrays:
-            with contextlib.suppress(RuntimeError, ValueError):
-                mx.eval(array)
+            try:
+                start(array)
+            except (RuntimeError, ValueError):
+                _refused[id(array)] = array
+        return [one for one in arrays if id(one) not in _refused]
+    return arrays
 
 
 class State:
@@ -66,7 +74,8 @@ class State:
 
     def learn(self, returned: list[mx.array], inputs: list[mx.array], made: list[mx.array]) -> list[mx.array]:
         """Return the arrays that a call has left pending, in an order that is the same for every call."""
-        pending = pending_arrays(distinct(returned, inputs, made, self.watched()))
+        older = [one for one in inputs if id(one) not in _refused]
+        pending = pending_arrays(distinct(returned, older, made, self.watched()))
         new, results = set(map(id, made)), set(map(id, returned))
         if updated := [one for one in pending if id(one) not in new]:
             self.is_updated_in_place = True

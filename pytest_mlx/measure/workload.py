@@ -11,7 +11,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from pytest_mlx.measure.event_loop import complete, is_async
+from pytest_mlx.measure.event_loop import Loop, complete, is_async, paused_loop_among
 from pytest_mlx.measure.generators import MAX_GENERATED_ITEMS, drain
 from pytest_mlx.measure.graph import pending_operations
 from pytest_mlx.measure.reach import Reach, find_arrays, streams_among
@@ -52,6 +52,7 @@ class Workload:
         self._setup, self._flush, self._clock = setup, flush, clock
         self._state = State()
         self.streams: list[Any] = []  # that the function may use, beside the default one
+        self._loop: Loop | None = None  # an async fixture's, whose tasks the function may wait for
         self._lazy = False
         self._generates: bool | None = None  # the first call shows
         self._collected_at_bytes = 0
@@ -68,19 +69,15 @@ class Workload:
         return not (self._setup or self._flush)
 
     @property
-    def has_setup(self) -> bool:
-        return self._setup is not None
-
-    @property
     def arguments(self) -> dict[str, object]:
         return {str(position): one for position, one in enumerate(self._args)} | self._kwargs
 
     def reach(self) -> Reach:
-        return Reach(self._passed())
+        return Reach(self.passed())
 
     def state_bytes(self) -> int:
         """Return the size of the arrays in the arguments, without those of closures and globals."""
-        return sum(one.nbytes for one in find_arrays(self._passed()))
+        return sum(one.nbytes for one in find_arrays(self.passed()))
 
     def first_call(self) -> FirstCall:
         self.prepare_first()
@@ -139,11 +136,12 @@ class Workload:
 
     def _prepare(self, first: bool) -> None:
         made = self._run_setup(self._setup) if self._setup else []
-        if first:
-            self.streams = streams_among(self.reach().objects)
-            self._collected_at_bytes = mx.get_active_memory()
         if first or self._setup:
-            evaluate(self.reach().arrays() + made)
+            reach = self.reach()
+            if first:
+                self.streams, self._loop = streams_among(reach.objects), paused_loop_among(reach.objects)
+                self._collected_at_bytes = mx.get_active_memory()
+            evaluate(reach.arrays() + made)
             self.synchronize()
         if self._flush:
             self._flush()
@@ -162,7 +160,7 @@ class Workload:
             self._state.watch(made)
         return made
 
-    def _passed(self) -> list[object]:
+    def passed(self) -> list[object]:
         return [*self._args, *self._kwargs.values(), self._fn]
 
     def _invoke(self) -> tuple[Any, float]:
@@ -170,7 +168,7 @@ class Workload:
         output = self._fn(*self._args, **self._kwargs)
         seconds = self._clock() - start
         if type(output) is not mx.array and is_async(output):
-            output, awaited = complete(output, MAX_GENERATED_ITEMS, self._clock)
+            output, awaited = complete(output, MAX_GENERATED_ITEMS, self._clock, self._loop)
             seconds += awaited
         if self._generates is not False:
             start = self._clock()
@@ -241,7 +239,8 @@ class Workload:
         for _ in range(calls):
             if len(queue) >= self.in_flight:
                 mx.eval(queue.popleft())
-            queue.append(self.call()[1])
-            mx.async_eval(queue[-1])
+            output, arrays, _ = self.call()
+            queue.append(evaluate(arrays, output, wait=False))
+            del output, arrays
         mx.eval(list(queue))
         return self._clock() - start

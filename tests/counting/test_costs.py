@@ -139,6 +139,7 @@ def test_each_rule_names_an_operation_of_mlx():
     if not headers:
         pytest.skip("this build of MLX has no headers")
     newer = {"CrossEntropy", "CrossEntropyVJP", "FloorDivide", "SearchSorted", "SignBit", "ToFP8", "FromFP8"}
+    newer.add("GroupedMM")
     assert set(RULES) - set(re.findall(r"\w+", headers)) <= newer
 
 

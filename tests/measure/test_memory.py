@@ -1,3 +1,4 @@
+import functools
 import itertools
 import os
 import sys
@@ -87,7 +88,8 @@ def test_the_peak_of_code_that_leaks_does_not_depend_on_how_long_it_was_timed(mo
 @linux
 def test_the_limits_and_every_threads_scheduling_are_restored_after_an_error():
     def settings(thread=0):
-        return os.sched_getaffinity(thread), os.sched_getscheduler(thread), mx.get_memory_limit()
+        mx.set_memory_limit(limit := mx.set_memory_limit(2**62))  # MLX 0.31.0 has no getter
+        return os.sched_getaffinity(thread), os.sched_getscheduler(thread), limit
 
     done = threading.Event()
     born_inside = threading.Thread(target=done.wait, daemon=True)
@@ -110,12 +112,27 @@ def test_input_memory_tells_a_model_from_its_quantized_form():
     assert measure_memory(started(lambda: model(x))).input_bytes < 256 * 256
 
 
+LAYER = nn.Linear(8, 8, bias=False)
+
+
+@functools.cache
+def mask(length):
+    return mx.zeros((length, length))
+
+
+def test_input_memory_has_a_global_model_and_not_what_other_tests_have_cached():
+    mx.eval(mask(256))
+    assert measure_memory(started(lambda x: LAYER(x) + mask(8), mx.ones(8))).input_bytes == 4 * (64 + 8)
+
+
 def test_a_slice_that_pins_its_buffer_shows_as_retained_memory():
     x = mx.ones((1024, 256))
     pinned = measure_memory(started(lambda: (x * 2)[-3:]))
     copied = measure_memory(started(lambda: (x * 2)[-3:] + 0))
     assert copied.retained_bytes < x.nbytes / 10 < x.nbytes <= pinned.retained_bytes
-    assert copied.cache_bytes >= x.nbytes
+    mx.eval(x * 2)
+    if mx.get_cache_memory():  # the CPU build of MLX 0.31.0 has no cache
+        assert copied.cache_bytes >= x.nbytes
 
 
 @linux

@@ -189,3 +189,39 @@ def test_an_async_function_may_wait_for_a_task_of_the_running_loop():
         return inside[0, 0].item(), afterwards[0, 0].item()
 
     assert asyncio.run(body()) == (8, 8)
+
+
+@pytest.mark.parametrize("transform", [mx.compile, mx.vmap])
+def test_an_array_that_leaks_from_a_transform_breaks_no_call(transform):
+    kept, weights = {}, mx.ones((8, 8))
+
+    def layer(x):
+        kept["hidden"] = x @ weights
+        return kept["hidden"]
+
+    workload = Workload(lambda fn, x, _: fn(x), (transform(layer), mx.ones((8, 8)), kept), pipelined=True)
+    workload.first_call()
+    if transform is mx.compile:  # only its first call runs the Python
+        assert count_workload(workload).flops == MATMUL
+    assert workload.time_round(4) > 0
+
+
+def test_an_async_function_may_wait_for_a_task_of_a_loop_that_is_not_running():
+    requests = asyncio.Queue()
+
+    async def engine():
+        while True:
+            x, answer = await requests.get()
+            answer.set_result(x + 1)
+
+    async def submit(x):
+        await requests.put((x, answer := asyncio.get_running_loop().create_future()))
+        return await asyncio.wait_for(answer, 30)
+
+    with asyncio.Runner() as runner:  # as for an async fixture of a plain test
+        task = runner.get_loop().create_task(engine())
+        runner.run(asyncio.sleep(0))
+        workload = Workload(submit, (mx.ones(1),))
+        assert workload.first_call().output.tolist() == [2]
+        assert workload.time_round(2) > 0
+        assert not task.done()
