@@ -13,6 +13,7 @@ from pytest_mlx.bench.ceilings import Peak
 from pytest_mlx.counting.work import Work
 from pytest_mlx.measure.comparison import Comparison
 from pytest_mlx.measure.device import Target
+from pytest_mlx.measure.memory import MemoryUse
 from pytest_mlx.measure.stopping import StoppingRule
 from pytest_mlx.measure.timing import Timing
 from pytest_mlx.measure.workload import FirstCall, Workload
@@ -43,6 +44,7 @@ class Benchmark:
     peak: Peak | None
     built_in: BuiltIn | None = None
     comparison: Comparison | None = None
+    memory: MemoryUse | None = None  # if it was measured before the comparison's calls
     case: Case | None = None  # a user's benchmark has one
     rate_of: str | None = None  # set if this is a rate from the calls of the benchmark with that id
 

@@ -59,7 +59,8 @@ class HistoryJudge:
             lambda timing: not TIME_REASONS.isdisjoint(reasons(timing)),
             _RETRY_BUDGETS * pytest_benchmark.limits(benchmark.fixture).max_time,
         )
-        for _ in range(_MEASUREMENTS - 1):
+        # State that was growing has moved on, and later calls are no longer like the baseline's.
+        for _ in range(0 if timing.memory.growth_bytes else _MEASUREMENTS - 1):
             # max_memory limits the highest peak, which a lower one must not replace.
             if Reason.MORE_MEMORY not in (found := reasons(timing)) or Reason.OVER_MAX_MEMORY in found:
                 break

@@ -48,7 +48,8 @@ class _Timings:
 
     def _at(self, position: int) -> Timing:
         if position == len(self._made):
-            workload, memory = self._benchmark.workload, self._made[-1].memory if self._made else None
+            workload = self._benchmark.workload
+            memory = self._made[-1].memory if self._made else self._benchmark.memory
             if memory is None and self._benchmark.built_in:
                 memory = kernel_memory(workload)
             self._made.append(time_workload(workload, self._rule, memory))

@@ -31,7 +31,7 @@ from pytest_mlx.measure import comparison
 from pytest_mlx.measure.bandwidth import cache_flusher
 from pytest_mlx.measure.comparison import Comparison
 from pytest_mlx.measure.device import CannotMeasureError, Target, measuring_on
-from pytest_mlx.measure.memory import clear_caches, peak_of
+from pytest_mlx.measure.memory import MemoryUse, clear_caches, measure_memory, peak_of
 from pytest_mlx.measure.stopping import StoppingRule
 from pytest_mlx.measure.workload import FirstCall, RateError, Workload
 from pytest_mlx.report.formatting import one_line
@@ -125,7 +125,7 @@ class MLXBenchmark:
         """How many times as fast `candidate` is. Both get the arguments; `result` is the candidate's."""
         __tracebackhide__ = True
         with self._running([baseline, candidate], args, kwargs) as (target, [old, new]):
-            old_first, found = old.first_call(), None
+            old_first, found, memory = old.first_call(), None, None
             if not self._session.measuring:
                 self._run_once(new)
                 return cast(Comparison, _UntimedComparison())
@@ -134,9 +134,11 @@ class MLXBenchmark:
                 work = self._count(new, target)  # now, while its state is the same in every run
                 if self._session.timing:
                     old.long = new.long
-                    found, old_peak = comparison.compare(old, new, self._rule())
+                    clear_caches()
+                    memory = measure_memory(new)  # likewise
+                    found, old_peak = comparison.compare(old, new, self._rule(), memory)
                     self._warn(misuse.unseen_work(old, old_first, old_peak, "the baseline"))
-                self._measure(new, first, work, identity, target, found)
+                self._measure(new, first, work, identity, target, found, memory)
             return found or cast(Comparison, _UntimedComparison())
 
     def _part(self, case: Case) -> "MLXBenchmark":
@@ -252,6 +254,7 @@ class MLXBenchmark:
         identity: dict[str, str],
         target: Target,
         compared: Comparison | None = None,
+        memory: MemoryUse | None = None,
     ) -> None:
         benchmark = Benchmark(
             id=self._case.id,
@@ -266,6 +269,7 @@ class MLXBenchmark:
             rule=self._rule(),
             peak=self._session.peak(target),
             comparison=compared,
+            memory=memory,
             case=self._case,
         )
         self._result = measure(self._session, benchmark)

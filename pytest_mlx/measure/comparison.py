@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pytest_mlx.measure.memory import clear_caches
+from pytest_mlx.measure.memory import MemoryUse, clear_caches
 from pytest_mlx.measure.stopping import StoppingRule
 from pytest_mlx.measure.timing import warm_up
 from pytest_mlx.measure.workload import Workload
@@ -38,11 +38,16 @@ def estimate_speedup(log_ratios: Sequence[float]) -> Comparison:
     return Comparison(math.exp(centre), math.exp(centre - half_width), math.exp(centre + half_width))
 
 
-def compare(baseline: Workload, candidate: Workload, rule: StoppingRule) -> tuple[Comparison, int]:
-    """Also returns the baseline's peak memory, which shows whether it does any work."""
+def compare(
+    baseline: Workload, candidate: Workload, rule: StoppingRule, memory: MemoryUse | None = None
+) -> tuple[Comparison, int]:
+    """Also returns the baseline's peak memory, which shows whether it does any work.
+
+    `memory` is the candidate's, if that has been measured.
+    """
     sides = (baseline, candidate)
     clear_caches()
-    plans = [warm_up(side, rule) for side in sides]
+    plans = [warm_up(baseline, rule), warm_up(candidate, rule, memory)]
     # Unequal batches would favour one of two equal workloads.
     alike = max(plan.calls for plan in plans) <= 2 * min(plan.calls for plan in plans)
     calls = [min(plan.calls for plan in plans) if alike else plan.calls for plan in plans]

@@ -108,8 +108,7 @@ def _measure(workload: Workload, rule: StoppingRule | None, memory: MemoryUse | 
     memory = plan.memory
     if memory.leak_bytes:  # a bounded cache looks like a leak until it is full
         # The other figures stand: by now they would depend on how many calls there was time for.
-        growth, leak = measure_growth(workload)
-        memory = replace(memory, growth_bytes=growth, leak_bytes=leak)
+        memory = replace(memory, leak_bytes=measure_growth(workload)[1])
     return Timing(tuple(samples), plan.calls, plan.warmup_seconds, memory, rates)
 
 

@@ -156,3 +156,29 @@ def test_memory_is_measured_again_before_it_fails_but_max_memory_holds_every_pea
     free, limited = project.record(*COUNT).results.values()
     assert (free["memory_verdict"], free["outcome"]) == ("same", "passed")
     assert "over max_memory" in limited["failure"]
+
+
+def test_memory_is_judged_on_the_same_calls_however_many_are_timed(project, monkeypatch):
+    project.write("""
+        pytestmark = pytest.mark.filterwarnings("ignore:mlx_benchmark")
+        KEPT = []
+
+        def test_filling(mlx_benchmark):
+            def fill():
+                made = mx.arange(2**16)
+                if "WORSE" in os.environ and len(KEPT) < 20:
+                    KEPT.append(made)
+                return made.sum()
+
+            mlx_benchmark(fill)
+
+        def test_compared(mlx_benchmark):
+            def grow(cache):
+                cache.append(mx.arange(2**12))
+
+            mlx_benchmark.compare(grow, grow, [])
+    """)
+    project.record(*COUNT, "--mlx-save")
+    monkeypatch.setenv("WORSE", "1")
+    results = project.record("--mlx-bench", "--mlx-suite=off", "--benchmark-max-time=0.02").results
+    assert [result["memory_verdict"] for result in results.values()] == ["larger", "same"]
