@@ -14,6 +14,7 @@ from pytest_mlx.counting.stand_ins import exportable
 from pytest_mlx.counting.tally import tally
 from pytest_mlx.counting.trace import MAX_OPERATIONS, Trace, trace
 from pytest_mlx.counting.work import Work
+from pytest_mlx.measure.event_loop import paused_loop_among
 from pytest_mlx.measure.generators import drain
 from pytest_mlx.measure.graph import UnreadableError, pending_arrays
 from pytest_mlx.measure.reach import Reach, find_arrays
@@ -42,7 +43,7 @@ def count_work(fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) ->
 
     def call() -> list[mx.array]:
         with new_arrays() as made:
-            output = drain(fn(*args, **kwargs))
+            output = drain(fn(*args, **kwargs), loop)
         reach = Reach(passed)
         unseen.update(_hidden_evaluations(reach))
         return distinct(find_arrays(output), pending_arrays(reach.arrays() + made))
@@ -52,6 +53,7 @@ def count_work(fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) ->
 
     with _one_at_a_time:
         before = Snapshot(passed)
+        loop = paused_loop_among(before.objects)
         obstacle, checksums = before.used_up(), before.checksums()  # the call may close a file
         real = traced()
         if not real.needs_second_call:

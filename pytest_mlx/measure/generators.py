@@ -11,14 +11,14 @@ from typing import Any
 
 import mlx.core as mx
 
-from pytest_mlx.measure.event_loop import complete, is_async
+from pytest_mlx.measure.event_loop import Loop, complete, is_async
 
 MAX_GENERATED_ITEMS = 1_000_000
 PLAIN = frozenset({int, float, complex, bool, str, bytes, type(None)})
 _MAX_DRAINED_DEPTH = 32
 
 
-def drain(value: Any) -> Any:
+def drain(value: Any, loop: Loop | None = None) -> Any:
     """`value` with each iterator in it run into a list and each coroutine awaited; itself if it has none."""
     done: dict[int, tuple[object, object]] = {}  # by id: the original, held, and what it became
 
@@ -27,7 +27,7 @@ def drain(value: Any) -> Any:
             return one
         if id(one) not in done:
             done[id(one)] = one, one  # for a link back to it
-            done[id(one)] = one, _drained(one, lambda part: drained(part, depth + 1), outermost=not depth)
+            done[id(one)] = one, _drained(one, lambda part: drained(part, depth + 1), not depth, loop)
         return done[id(one)][1]
 
     try:
@@ -36,10 +36,10 @@ def drain(value: Any) -> Any:
         done.clear()  # the closure is a cycle, and would hold the arrays until the collector ran
 
 
-def _drained(value: Any, drain_part: Callable[[Any], Any], outermost: bool) -> Any:
+def _drained(value: Any, drain_part: Callable[[Any], Any], outermost: bool, loop: Loop | None) -> Any:
     # A future inside a result belongs to whoever made it.
     if is_async(value) and (outermost or inspect.iscoroutine(value) or inspect.isasyncgen(value)):
-        return drain_part(complete(value, MAX_GENERATED_ITEMS)[0])
+        return drain_part(complete(value, MAX_GENERATED_ITEMS, paused=loop)[0])
     if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
         items = list(itertools.islice(value, MAX_GENERATED_ITEMS + 1))
         if len(items) > MAX_GENERATED_ITEMS:

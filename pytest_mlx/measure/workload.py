@@ -138,8 +138,9 @@ class Workload:
         made = self._run_setup(self._setup) if self._setup else []
         if first or self._setup:
             reach = self.reach()
+            self._loop = paused_loop_among(reach.objects)
             if first:
-                self.streams, self._loop = streams_among(reach.objects), paused_loop_among(reach.objects)
+                self.streams = streams_among(reach.objects)
                 self._collected_at_bytes = mx.get_active_memory()
             evaluate(reach.arrays() + made)
             self.synchronize()
@@ -151,7 +152,7 @@ class Workload:
         with new_arrays() as made:
             given = setup()
             if is_async(given):
-                given = drain(given)
+                given = drain(given, paused_loop_among(Reach([given]).objects))
         if isinstance(given, tuple):
             # pytest-benchmark's setup functions return (args, kwargs).
             paired = len(given) == 2 and isinstance(given[0], tuple | list) and type(given[1]) is dict
@@ -172,7 +173,7 @@ class Workload:
             seconds += awaited
         if self._generates is not False:
             start = self._clock()
-            returned, output = output, drain(output)
+            returned, output = output, drain(output, self._loop)
             seconds += self._clock() - start
             self._generates = self._generates or output is not returned
         return output, seconds

@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import functools
 import itertools
 import queue
 import sys
@@ -221,7 +222,8 @@ def test_an_async_function_may_wait_for_a_task_of_a_loop_that_is_not_running():
     with asyncio.Runner() as runner:  # as for an async fixture of a plain test
         task = runner.get_loop().create_task(engine())
         runner.run(asyncio.sleep(0))
-        workload = Workload(submit, (mx.ones(1),))
+        assert count_work(submit, mx.ones(1)).flops == 1
+        workload = Workload(submit, (mx.ones(1),), setup=functools.partial(submit, mx.ones(1)))
         assert workload.first_call().output.tolist() == [2]
         assert workload.time_round(2) > 0
         assert not task.done()
