@@ -22,15 +22,18 @@ _FIGURES = (
     "gflops",
     "tokens_per_second",
     "items_per_second",
+    "unit",
     "efficiency",
     "bound",
     "peak_memory_bytes",
     "input_memory_bytes",
     "retained_memory_bytes",
+    "cache_memory_bytes",
     "first_call_seconds",
     "speedup",
     "verdict",
     "work_verdict",
+    "memory_verdict",
 )
 
 
