@@ -39,7 +39,7 @@ def test_a_crowded_page_can_be_read(open_page, crowded_runs, settings):
     assert page.locator(f"{SHOWN} .figure option").all_inner_texts() == ["time", "GFLOP/s", "GB/s"]
     assert page.get_attribute(".changes .interval", "class") == "interval off-right"
     page.click("header a")
-    assert 0 <= page.locator("#fleet").bounding_box()["y"] < 100
+    assert -1 < page.locator("#fleet").bounding_box()["y"] < 100  # scrolling rounds to whole pixels
 
 
 def test_a_swipe_on_any_chart_scrolls_the_page(open_page, crowded_runs):
