@@ -215,6 +215,15 @@ def test_adapters_that_peft_saved(tmp_path):
             assert_from(result, models[name])
 
 
+def test_a_family_whose_weights_mlx_lm_rescales_takes_only_its_adapters(start, tmp_path):
+    llm, module = start("falcon-h1", enable_lora=True), sensitive(CONFIGS["falcon-h1"])
+    save_lora(tmp_path, add_lora_layers(module))
+    assert_from(generate(llm, [LoRARequest("mlx-lm", 1, str(tmp_path))])[0], module)
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    with pytest.raises(VLLMValidationError, match="rescales the weights of falcon_h1"):
+        generate(llm, [LoRARequest("peft", 2, str(tmp_path))])
+
+
 @pytest.mark.parametrize(
     "options",
     [{"tensor_parallel_size": 2}, {"distributed_executor_backend": "mp"}, {"lora_dtype": "float16"}],

@@ -19,15 +19,22 @@ from vllm_mlx.runtime.lora import Lora, Target, Update, layer_name
 
 # A layer's path, its matrices of shapes (rank, inputs) and (outputs, rank), and the scale of their product.
 Factors = tuple[str, torch.Tensor, torch.Tensor, float]
+# mlx-lm folds constant factors into these families' weights, and a converted checkpoint shows no trace of it.
+_RESCALED_FAMILIES = ("falcon_h1",)
 
 
-def read_lora(folder: Path, targets: Mapping[str, Target], options: LoRAConfig) -> Lora:
-    """The adapter for these layers, or an error that says why it cannot be served."""
+def read_lora(folder: Path, family: str, targets: Mapping[str, Target], options: LoRAConfig) -> Lora:
+    """The adapter for these layers of a model, or an error that says why it cannot be served."""
     text = _read(folder, "adapter_config.json")
     config = json.loads(text)
     is_peft = "peft_type" in config or "lora_alpha" in config
     if (kind := config.get("peft_type" if is_peft else "fine_tune_type", "lora")).lower() != "lora":
         raise ValueError(f"it is of the kind {kind}, and only LoRA is supported")
+    if is_peft and family in _RESCALED_FAMILIES:
+        raise ValueError(
+            f"it is from PEFT, and mlx-lm rescales the weights of {family} models. "
+            "Merge it into the model with PEFT's merge_and_unload"
+        )
     # Read once, so that the digest is of the weights that are used even while a trainer replaces the file.
     content = _read(folder, "adapter_model.safetensors" if is_peft else "adapters.safetensors")
     tensors = safetensors.torch.load(content)

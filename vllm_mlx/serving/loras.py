@@ -10,6 +10,7 @@ from vllm.config.lora import LoRAConfig
 from vllm.exceptions import LoRAAdapterNotFoundError, VLLMValidationError
 from vllm.lora.request import LoRARequest
 
+from vllm_mlx.runtime.loading import family
 from vllm_mlx.runtime.lora import Lora, find_targets
 from vllm_mlx.serving.lora_files import read_lora
 
@@ -30,6 +31,7 @@ class LoraStore:
     """
 
     def __init__(self, module: Any, options: LoRAConfig) -> None:
+        self._family = family(module)
         self._targets = find_targets(module)
         self._options = options
         self._alive: WeakValueDictionary[Key, Lora] = WeakValueDictionary()
@@ -64,7 +66,7 @@ class LoraStore:
         try:
             folder = Path(get_adapter_absolute_path(path))
             if folder.is_dir():
-                return read_lora(folder, self._targets, self._options)
+                return read_lora(folder, self._family, self._targets, self._options)
         except Exception as error:  # whatever is wrong with a user's files, it fails only this adapter
             raise VLLMValidationError(f"The adapter {name} in {path} cannot be loaded: {error}") from error
         # The server answers these words with a 404.
