@@ -148,9 +148,12 @@ def test_a_setting_that_mlx_lm_ignores_is_named(start, monkeypatch, family, over
         ("glm", {"partial_rotary_factor": 1.0}, []),
         ("olmo3", WINDOWS | {"rope_parameters": TWO_BASES}, ["ignores a rope_theta of 50,"]),
         ("gemma3_text", WINDOWS | {"rope_parameters": TWO_BASES}, []),
+        ("falcon_h1", SAVED["falcon_h1"] | {"key_multiplier": 0.39}, ["leaves key_multiplier off"]),
+        ("falcon_h1", SAVED["falcon_h1"] | {"attention_in_multiplier": 0.5}, ["off its values"]),
+        ("falcon_h1", SAVED["falcon_h1"] | {"mlp_multipliers": [0.9, 0.6], "ssm_in_multiplier": 1.25}, []),
     ],
 )
-def test_a_rope_differs_from_transformers_only_with_a_warning(
+def test_a_setting_differs_from_transformers_only_with_a_warning(
     tmp_path, monkeypatch, model_type, fields, expected
 ):
     records = []

@@ -53,11 +53,13 @@ def _loader(model: ModelConfig) -> Callable[..., Any]:
 
 
 def _warn_of_known_differences(options: ModelConfig) -> None:
-    """Those that `benchmarks.peers.transformers_checkpoints` finds, and no general check below does."""
+    """Differences from transformers that no general check below finds."""
     model_type, text = options.hf_config.model_type, options.hf_text_config
     difference = None
     if model_type == "ernie4_5_moe":
         difference = "chooses experts without their routing bias"
+    elif model_type == "falcon_h1" and (text.key_multiplier, text.attention_in_multiplier) != (1, 1):
+        difference = "leaves key_multiplier off its keys, and attention_in_multiplier off its values"
     elif model_type == "minimax_m3_vl":
         share = (getattr(text, "rope_parameters", None) or {}).get("partial_rotary_factor", 1)
         if text.rotary_dim != (channels := int(share * text.head_dim)):
