@@ -69,5 +69,9 @@ def _report(result: Result) -> bool | None:
     if not result.change:
         print(one_line(f"  {result.id}: could not tell: {result.reason or 'a side lacks this rate'}"))
         return None
-    print(f"  {one_line(result.id)}: {result.verdict}, {describe_interval(result.change)}", flush=True)
+    note = f"; {result.reason}" if result.reason else ""
+    print(
+        f"  {one_line(f'{result.id}: {result.verdict}, {describe_interval(result.change)}{note}')}",
+        flush=True,
+    )
     return None if result.verdict == "inconclusive" else result.verdict == "slower"

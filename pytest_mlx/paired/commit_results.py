@@ -29,7 +29,7 @@ def counted_result(offer: Offer) -> Result:
         input_memory_bytes=offer.memory.input_bytes,
         retained_memory_bytes=offer.memory.retained_bytes,
         cache_memory_bytes=offer.memory.cache_bytes,
-        reason=OWN_CODE_ONLY if offer.only_borrowed_code else None,
+        reason=OWN_CODE_ONLY if offer.only_borrowed_code else explanations.replaced_modules(offer),
     )
 
 
@@ -42,6 +42,7 @@ def compared_results(evidence: Evidence, base: str, run: Run) -> Iterator[Result
     work = WorkChange(*evidence.work(), weights, SMALLEST_WORK_STEP, baseline_commit=base)
     result = replace(counted_result(evidence.offer), work=work.work)
     verdict = Verdict(memory=evidence.memory(), work=work, timed=False, against=Against(base, run.versions))
+    verdict = replace(verdict, reason=explanations.shared_code(evidence))
     if evidence.offer.plan:
         result, verdict = _with_time(result, verdict, evidence, run)
     yield with_verdict(result, verdict, run)

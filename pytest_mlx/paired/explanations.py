@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pytest_mlx.paired.evidence import Absent, Evidence, OtherWorkload, Unfinished
+from pytest_mlx.paired.messages import Offer
 from pytest_mlx.paired.process import SHARED_RESOURCE
 from pytest_mlx.report.formatting import duration, signed_percent
 from pytest_mlx.report.verdict_text import accept_command
@@ -45,9 +46,8 @@ def _notes_on_total(evidence: Evidence) -> Iterator[str]:
 
 def _notes_on_sides(evidence: Evidence, by_call: bool) -> Iterator[str]:
     pairs = evidence.pairs
-    change, base = evidence.work()
-    if pairs[0].base.offer.only_borrowed_code and change == base:
-        yield "both sides ran the same code: what is measured lies in the benchmark's own files"
+    if note := shared_code(evidence):
+        yield note
     if not evidence.offer.plan:
         return
     if by_call and not all(pair.by_call for pair in pairs):
@@ -57,6 +57,23 @@ def _notes_on_sides(evidence: Evidence, by_call: bool) -> Iterator[str]:
     expected = before * max(1, 1 + evidence.interval.estimate)
     if now > max(_SLOWER_FIRST_CALL_RATIO * expected, expected + _SLOWER_FIRST_CALL_SECONDS):
         yield f"the first call, which is not judged, takes {duration(now)}, was {duration(before)}"
+
+
+def shared_code(evidence: Evidence) -> str | None:
+    """Return what a comparison cannot see, because the base has borrowed it with the benchmark."""
+    (change, base), offer = evidence.work(), evidence.pairs[0].base.offer
+    if offer.only_borrowed_code and change == base:
+        return "both sides ran the same code: what is measured lies in the benchmark's own files"
+    return replaced_modules(offer)
+
+
+def replaced_modules(offer: Offer) -> str | None:
+    if not offer.replaced_modules:
+        return None
+    return (
+        f"edits to {', '.join(offer.replaced_modules)} are not measured: "
+        "the working tree's version goes with the benchmark, as a helper"
+    )
 
 
 def last_error(output: str) -> str:

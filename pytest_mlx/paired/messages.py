@@ -124,6 +124,7 @@ class Offer:
     room: Room
     long: bool = False  # by its count
     only_borrowed_code: bool = False  # no code of the side's own commit has run in it
+    replaced_modules: tuple[str, ...] = ()  # the working tree's, loaded in place of the commit's
     rate_unit: str | None = None
 
 

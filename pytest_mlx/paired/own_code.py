@@ -1,6 +1,7 @@
-"""Finding out whether a benchmark that a commit has borrowed calls any code of that commit."""
+"""Finding out whether a benchmark that a commit has borrowed runs the code of that commit."""
 
 import functools
+import inspect
 import sys
 import threading
 from collections.abc import Iterable
@@ -13,10 +14,10 @@ _MEASURING = str(Path(__file__).parents[1] / "measure")
 
 
 class OwnCodeWatch:
-    """A profile function that ends itself at the first such call, so that it usually costs nothing."""
+    """A profile function that ends itself at the first call of that code, so it usually costs nothing."""
 
-    def __init__(self, tree: Path, borrowed: Iterable[Path]) -> None:
-        self._tree, self._borrowed = tree, set(borrowed)
+    def __init__(self, tree: Path, borrowed: Iterable[Path], replaced: Iterable[str]) -> None:
+        self._tree, self._borrowed, self._replaced = tree, set(borrowed), replaced
         self._is_own = functools.cache(self._is_own_file)
         self._watching = False
 
@@ -34,6 +35,12 @@ class OwnCodeWatch:
         if sys.getprofile() == self._see:
             sys.setprofile(None)
         return in_vain
+
+    def replaced_modules(self) -> tuple[str, ...]:
+        """Return the loaded files that stand in for the commit's own version, and may be its library."""
+        modules = list(sys.modules.values()) if self._replaced else []
+        loaded = [inspect.getattr_static(module, "__file__", None) for module in modules]
+        return tuple(name for name in self._replaced if str(self._tree / name) in loaded)
 
     def _see(self, frame: FrameType, event: str, _: object) -> None:
         if not self._watching or (

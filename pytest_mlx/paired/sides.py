@@ -1,5 +1,6 @@
 """The two sides of a comparison: each one's files, interpreter and pytest command."""
 
+import filecmp
 import functools
 import os
 import subprocess
@@ -26,6 +27,7 @@ class Side:
     tree: Path
     python: str | None = None  # an environment of its own
     borrowed: frozenset[Path] = frozenset()  # the benchmarks' paths, if it has the working tree's
+    replaced: tuple[str, ...] = ()  # the helper modules among them of which its commit has another version
 
 
 @dataclass(frozen=True)
@@ -64,9 +66,17 @@ class Invocation:
         """Check out a commit in a folder, with the working tree's benchmarks in place of its own."""
         repository.check_out(commit, tree := folder / self.working_tree.name)
         files, paths = self._from_root(self.files or ()), self.benchmark_paths()
+        replaced = tuple(
+            changed
+            for changed in repository.changed(commit)
+            if (file := Path(changed)).suffix == ".py" and layout.is_within(file, paths)
+            if file not in files and file.name != "conftest.py"
+            if (tree / file).is_file() and (self.working_tree / file).is_file()
+            if not filecmp.cmp(tree / file, self.working_tree / file, shallow=False)
+        )
         # A test file counts even if git ignores it.
         layout.replace_paths(tree, paths, self.working_tree, [*repository.working_files(), *files])
-        return Side(name, tree, borrowed=frozenset(paths))
+        return Side(name, tree, borrowed=frozenset(paths), replaced=replaced)
 
     def job(self, side: Side, scratch: Path) -> dict[str, object]:
         """Return what launch.py and the worker need to know."""
@@ -90,6 +100,7 @@ class Invocation:
             "profile": self.profile,
             "randomly_seed": self.randomly_seed,
             "borrowed": list(map(str, side.borrowed)),
+            "replaced": side.replaced,
             "imports": self.imports(side),
         }
 

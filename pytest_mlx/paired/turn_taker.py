@@ -84,6 +84,7 @@ class TurnTaker:
                 room=self.room(),
                 long=benchmark.workload.long,
                 only_borrowed_code=only_borrowed_code,
+                replaced_modules=self._watch.replaced_modules(),
                 rate_unit=benchmark.options.rate_unit,
             )
             samples = self._take_turns(benchmark, offer)

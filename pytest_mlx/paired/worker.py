@@ -62,7 +62,7 @@ class Worker:
         self._job, self._connection, self._import_problem = job, connection, import_problem
         self._scratch = Path(job["scratch"])
         self._tree, self._working_tree = job["imports"]["tree"], job["imports"]["working_tree"]
-        self._watch = OwnCodeWatch(Path(self._tree), map(Path, job["borrowed"]))
+        self._watch = OwnCodeWatch(Path(self._tree), map(Path, job["borrowed"]), job["replaced"])
         self._reports: list[pytest.TestReport] = []
         self._collection_errors: dict[str, str] = {}
         self._timeout: tuple[pytest.Item, object] | None = None  # pytest-timeout's, while its timer runs

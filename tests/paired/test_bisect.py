@@ -21,6 +21,13 @@ def test_it_steps_over_a_commit_that_does_not_run_and_names_the_first_slow_one(g
     assert leftovers() == []
 
 
+def test_it_says_when_the_timed_code_is_the_same_at_every_commit(git, capsys):
+    good = git.commit({"pytest.ini": SETTINGS, "tests/model.py": FAST})
+    git.commit({"tests/model.py": SLOW, "tests/test_it.py": STEP})
+    assert main(["bisect", good, "HEAD", "--time=1"]) == 1
+    assert "both sides ran the same code" in capsys.readouterr().out
+
+
 def test_it_gives_a_range_when_it_cannot_tell(git, capsys):
     good = git.commit({"pytest.ini": SETTINGS, "model.py": FAST, "test_it.py": STEP})
     broken = git.commit({"model.py": "not Python at all"}, "Break it")

@@ -85,6 +85,17 @@ def test_inline(mlx_benchmark):
         assert text in report
 
 
+def test_an_edited_module_that_goes_with_the_benchmarks_is_named(project, git):
+    model = "import library\ndef step(x):\n    return library.step(x){}"
+    files = {"perf/model.py": model.format(""), "perf/unused.py": "", "perf/touched.py": ""}
+    git.commit({"pytest.ini": "[pytest]\npythonpath = .", "library.py": CHEAP, **files})
+    git.write(files | {"perf/model.py": model.format(" * 2"), "perf/unused.py": "SIZE = 1"})
+    git.write({"perf/test_it.py": STEP.replace("import library", "import touched, model as library")})
+    run = project.record(*COUNT)
+    assert run.results["test_step"]["reason"].startswith("edits to perf/model.py are not measured")
+    assert "edits to perf/model.py" in run.stdout.str()
+
+
 def test_the_last_benchmark_is_named_when_it_is_dropped(project, git):
     git.commit({"library.py": CHEAP, "test_it.py": STEP})
     git.write({"test_it.py": "def test_plain():\n    assert True"})
