@@ -1,5 +1,6 @@
 """The change against its base: on the base's own benchmarks, and then on those that only the change has."""
 
+import filecmp
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +21,7 @@ class Comparison:
         self.change = Side("the change", base.working_tree)
         self.base = base.side(start.scratch / "base")
         self.dropped: list[str] = []  # the tests and benchmarks that only the base has
+        self.edited: set[str] = set()  # the tests whose file the base has in another version
         self._experiments: list[Experiment] = []
 
     def run(self, files: dict[str, Path | None]) -> None:
@@ -29,6 +31,12 @@ class Comparison:
             test for test, file in files.items() if not file or invocation.place(file, self.base).exists()
         ]
         lacking, limits = [test for test in files if test not in tests], self._limits
+        self.edited = {
+            test
+            for test in tests
+            if (file := files[test])
+            and not filecmp.cmp(file, invocation.place(file, self.base), shallow=False)
+        }
         if tests:
             own = self._run(self.base, tests, limits, f"the change and {self.base.name}")
             lacking += own.lacking(tests)

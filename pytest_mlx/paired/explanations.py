@@ -18,6 +18,10 @@ SAME_CODE = (
     "no tracked file differs from the base, so both sides ran the same code: "
     "to judge the last commit, use --mlx-against=HEAD~1"
 )
+EDITED = (
+    "its test file was edited, and each side ran its own version: if the inputs differ, "
+    "pass them as arguments or declare them with workload="
+)
 NOT_COLLECTED = "cannot be compared: a test must ask for mlx_benchmark by argument or marker"
 _SLOWER_FIRST_CALL_RATIO, _SLOWER_FIRST_CALL_SECONDS = 2, 0.1
 _ERROR_LENGTH = 300

@@ -70,6 +70,8 @@ class PairedJudge:
         else:
             timing = (_pooled(evidence, benchmark) if compared else None) or time()
         reason = None if accepted else explanations.reason(evidence, bool(benchmark.rate_of), self._by_call)
+        if compared and not benchmark.rate_of and self._test_may_be_the_cause(evidence):
+            reason = "; ".join(filter(None, [reason, explanations.EDITED]))
         versions, borrowed = (
             self._comparison.versions(is_base=True),
             compared and bool(evidence.base.borrowed),
@@ -112,6 +114,11 @@ class PairedJudge:
                 pytest.fail(explanations.unfinished(gap, benchmark.id, self._by_call), pytrace=False)
             self._session.recorder.warn(explanations.cannot_borrow(gap, self._by_call))
         return evidence
+
+    def _test_may_be_the_cause(self, evidence: Evidence) -> bool:
+        """The workload does not show what a closure holds, so a resized input passes for a change in work."""
+        is_edited = evidence.test in self._comparison.edited and not evidence.base.borrowed
+        return is_edited and self._work(evidence).verdict in ("more", "less")
 
     def _check_install(self) -> None:
         if stale := self._imports.stale():

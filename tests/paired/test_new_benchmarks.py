@@ -96,6 +96,15 @@ def test_an_edited_module_that_goes_with_the_benchmarks_is_named(project, git):
     assert "edits to perf/model.py" in run.stdout.str()
 
 
+def test_more_work_in_an_edited_test_file_says_that_the_test_may_be_the_cause(project, git):
+    closure = "def test_closure(mlx_benchmark):\n    x = mx.ones({})\n    mlx_benchmark(lambda: x + 1)"
+    git.commit({"library.py": CHEAP, "test_it.py": STEP + closure.format(4096)})
+    git.write({"test_it.py": STEP + closure.format(409600)})
+    run = project.record(*COUNT)
+    assert run.results["test_step"].get("reason") is None
+    assert "its test file was edited" in run.results["test_closure"]["failure"]
+
+
 def test_the_last_benchmark_is_named_when_it_is_dropped(project, git):
     git.commit({"library.py": CHEAP, "test_it.py": STEP})
     git.write({"test_it.py": "def test_plain():\n    assert True"})
