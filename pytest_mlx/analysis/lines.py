@@ -28,14 +28,18 @@ class Growth(NamedTuple):
 
 def coverage(work: Work) -> float:
     """Return the share of the call's operations that have a line."""
-    return sum(line.operations for line in work.by_line.values()) / work.operations if work.operations else 1
+    return _operations(work) / work.operations if work.operations else 1
 
 
 def match_lines(before: Work, after: Work) -> list[LineChange]:
     """Pair each line with its old self, wherever that stood. Empty if either count has no lines."""
     if not (coverage(before) and coverage(after)):
         return []
-    old, new = _whole_call(before), _whole_call(after)
+    # Two versions' lines may cover different parts of a call, so each is scaled up to its whole. If the
+    # parts are alike, a difference in the rest of the call is none of these lines' doing.
+    alike = _operations(before) == _operations(after)
+    old = _scaled(before, 1 / coverage(before))
+    new = _scaled(after, 1 / coverage(before if alike else after))
     changes = []
     identities: list[Callable[[str, LineWork], Hashable]] = [
         lambda key, line: (_function(key, line), line.source, _figures(line)),
@@ -93,9 +97,11 @@ def slower_functions(
     return grown[:MOST_NAMED]
 
 
-def _whole_call(work: Work) -> dict[str, LineWork]:
-    """Scale up lines that cover only the first part of a call, since two versions' parts may differ."""
-    scale = 1 / coverage(work)
+def _operations(work: Work) -> int:
+    return sum(line.operations for line in work.by_line.values())
+
+
+def _scaled(work: Work, scale: float) -> dict[str, LineWork]:
     return {
         key: line._replace(
             **{

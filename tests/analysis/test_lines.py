@@ -71,8 +71,13 @@ def test_a_backward_pass_comes_after_the_line_that_it_mirrors():
 
 
 def test_parts_of_long_calls_are_scaled_to_the_whole():
-    (cause,) = causes(work(line("layer(x)"), calls=10), work(line("layer(x)"), calls=12))
-    assert cause.amount == "about 20% more work"
+    before = work(line("layer(x)"), calls=10)
+    (cause,) = causes(before, work(line("layer(x)"), line("y = exp(x)", 200), calls=10))
+    assert (cause.source, cause.amount) == ("y = exp(x)", "about 20% more work")
+
+
+def test_work_added_after_the_part_that_lines_cover_blames_none_of_them():
+    assert causes(work(line("layer(x)"), calls=10), work(line("layer(x)"), calls=12)) == ()
 
 
 def test_a_count_from_before_lines_were_stored_names_none():
