@@ -3,6 +3,7 @@
 import contextlib
 import cProfile
 import sys
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import mlx.core as mx
 
+from pytest_mlx.counting import evaluations
 from pytest_mlx.counting.calls import Call, intercepted
 from pytest_mlx.counting.evaluations import observed
 from pytest_mlx.counting.sites import definition, is_ours, is_passed_over
@@ -35,17 +37,26 @@ class HostTime(NamedTuple):
 
 
 class EvaluationClock:
-    """An observer that adds up the time inside evaluations."""
+    """An observer that adds up the time during which any thread is inside an evaluation."""
 
     def __init__(self) -> None:
         self.seconds, self.evaluations = 0.0, 0
+        self._lock, self._inside, self._start = threading.Lock(), 0, 0.0
 
     @contextlib.contextmanager
     def __call__(self, arrays: list[mx.array], waits: bool) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self.seconds += time.perf_counter() - start
-        self.evaluations += 1
+        with self._lock:
+            if not self._inside:
+                self._start = time.perf_counter()
+            self._inside += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._inside -= 1
+                if not self._inside:
+                    self.seconds += time.perf_counter() - self._start
+                    self.evaluations += 1
 
 
 def repeated(measure: Callable[[], T], least: int, seconds: float = _SECONDS) -> list[T]:
@@ -96,8 +107,14 @@ def _profile_call(workload: Workload) -> tuple[dict[CodeType, float], float, flo
     evaluate(arrays, output)
     workload.synchronize()
     entries: list[Any] = profiler.getstats()
-    in_mlx = sum(entry.inlinetime for entry in entries if entry.code.co_name == "_call_into_mlx")
-    return _own_seconds(entries), max(0.0, in_mlx - clock.seconds), clock.seconds
+    building = sum(
+        callee.inlinetime
+        for entry in entries
+        if entry.code.co_filename != evaluations.__file__  # whose calls evaluate
+        for callee in entry.calls or ()
+        if callee.code.co_name == "_call_into_mlx"
+    )
+    return _own_seconds(entries), building, clock.seconds
 
 
 def _as_python_function(call: Call) -> Call:
@@ -118,9 +135,12 @@ def _own_seconds(entries: list[Any]) -> dict[CodeType, float]:
     own = defaultdict[CodeType, float](float)
 
     def charge(code: CodeType, seconds: float, through: frozenset[CodeType]) -> None:
-        if not is_passed_over(code.co_filename):
+        if is_ours(code.co_filename):
+            return
+        # The benchmark's own function has no caller to charge, even if it is one of mlx.nn's.
+        if not is_passed_over(code.co_filename) or Workload._invoke.__code__ in callers[code]:
             own[code] += seconds
-        elif seconds > 1e-7 and not is_ours(code.co_filename):
+        elif seconds > 1e-7:
             shares = {caller: spent for caller, spent in callers[code].items() if caller not in through}
             for caller, spent in shares.items():
                 charge(caller, seconds * spent / (sum(shares.values()) or 1), through | {caller})

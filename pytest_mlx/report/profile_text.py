@@ -23,11 +23,10 @@ class Table(NamedTuple):
 
 def describe_profile(profile: Profile) -> list[str]:
     """Say how the call's time divides, and how far the lines can be trusted."""
-    parts = {
-        "Python": profile.python_seconds,
-        "building graphs": profile.building_seconds,
-        "evaluating on the device": profile.evaluating_seconds,
-    }
+    host = {"Python": profile.python_seconds, "building graphs": profile.building_seconds}
+    if not all(host.values()):  # cProfile could not tell them apart
+        host = {" and ".join(host): sum(host.values())}
+    parts = host | {"evaluating on the device": profile.evaluating_seconds}
     shares = (f"{name} {duration(seconds)} ({_share(seconds, profile)})" for name, seconds in parts.items())
     sentences = [f"One call takes {duration(profile.seconds)}: {', '.join(shares)}."]
     if profile.covered < 1:

@@ -1,6 +1,8 @@
 import cProfile
 import html
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import mlx.core as mx
@@ -11,7 +13,7 @@ from pytest_mlx.analysis import profiles
 from pytest_mlx.counting.count import count_workload
 from pytest_mlx.hardware import detect_hardware
 from pytest_mlx.measure.workload import Workload
-from pytest_mlx.profiling.functions import slowest_functions
+from pytest_mlx.profiling.functions import EvaluationClock, slowest_functions
 from pytest_mlx.profiling.profile import Frame, Profile, Stack
 from pytest_mlx.profiling.run import profile_workload
 from pytest_mlx.profiling.steps import Step, added_seconds
@@ -86,6 +88,27 @@ def test_a_call_bound_by_dispatch_has_no_times():
     profile = profile_workload(started(chain, mx.ones(1)), 21, dispatch_seconds=1.0)
     assert [(stack.operations, stack.seconds) for stack in profile.stacks] == [(20, None), (1, None)]
     assert "bound by dispatch" in describe_profile(profile)[-1]
+
+
+def test_evaluations_that_overlap_on_threads_count_once():
+    clock, together = EvaluationClock(), threading.Barrier(4)
+
+    def evaluate(_):
+        with clock([], True):
+            together.wait()
+            time.sleep(0.05)
+
+    start = time.perf_counter()
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(evaluate, range(4)))
+    assert 0.05 <= clock.seconds <= time.perf_counter() - start
+
+
+def test_a_layer_of_mlx_has_time_in_python_and_in_building_its_graph():
+    profile = profile_workload(started(nn.Sequential(nn.Linear(2, 2), nn.ReLU()), mx.ones(2)), 5, 1.0)
+    assert profile.python_seconds > 0
+    assert profile.building_seconds > 0
+    assert [function.path for function in profile.functions] == ["mlx/nn/layers/containers.py"]
 
 
 def test_a_step_waits_for_its_queueing_only_where_the_device_is_idle():
