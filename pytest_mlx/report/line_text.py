@@ -84,7 +84,7 @@ def python_causes(
             now.path,
             now.line,
             now.function,
-            amount=f"{duration(now.seconds - was)} more Python",
+            amount=f"up to {duration(now.seconds - was)} more Python",  # cProfile slows it
             detail=f"own time under cProfile: {duration(now.seconds)}, "
             + (f"was {duration(was)}" if was else "was too short to list"),
         )

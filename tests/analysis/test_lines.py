@@ -91,4 +91,5 @@ def test_only_functions_that_explain_the_slowdown_are_named():
         FunctionTime("b.py", 1, "moved", 0.004),
         FunctionTime("a.py", 20, "table", 0.005),
     ]
-    assert [cause.function for cause in line_text.python_causes(before, after, 0.005)] == ["table"]
+    (cause,) = line_text.python_causes(before, after, 0.005)
+    assert (cause.function, cause.amount) == ("table", "up to 5.00 ms more Python")
