@@ -191,10 +191,10 @@ def greedy(model, tokens, count):
     """Remembered, as many tests ask for the same. The model is kept too, so that its id stays its own."""
     key = id(model), tuple(tokens), count
     if key not in _GENERATED:
-        _GENERATED[key] = (
-            model,
-            [token for token, _ in generate_step(mx.array(tokens), model, max_tokens=count)],
-        )
+        # In 16 bits, mlx-lm's log-probabilities can round two different logits to a tie.
+        widen = [lambda tokens, logits: logits.astype(mx.float32)]
+        steps = generate_step(mx.array(tokens), model, max_tokens=count, logits_processors=widen)
+        _GENERATED[key] = model, [token for token, _ in steps]
     return list(_GENERATED[key][1])
 
 
