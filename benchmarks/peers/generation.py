@@ -1,6 +1,6 @@
 """The cost of benchmarking stream_generate, beside pytest-benchmark, and the verdict on 10% more layers.
 
-python benchmarks/peers/generation.py [--large] [--tokens N] [--tokenizer NAME]
+python benchmarks/peers/generation.py [--model small|large|trained] [--tokens N] [--tokenizer NAME]
 """
 
 import argparse
@@ -13,22 +13,25 @@ from runs import bench, run_pytest
 TEST = """
 import json, os, time
 import mlx.core as mx, pytest
-from mlx_lm import stream_generate
+from mlx_lm import load, stream_generate
 from mlx_lm.utils import load_tokenizer
 from benchmarks.harness import models
 
-LAYERS, LARGE, TOKENS, TOKENIZER = json.loads(os.environ["GENERATION"])
+LAYERS, MODEL, TOKENS, TOKENIZER = json.loads(os.environ["GENERATION"])
 
 @pytest.fixture
 def measure(request):
     tokenizer = load_tokenizer(TOKENIZER)
     tokenizer.eos_token_ids.clear()  # a random model may stop anywhere
-    sizes, dtype = ((2048, 6144, 32, 8), mx.bfloat16) if LARGE else ((128, 384, 4, 2), mx.float32)
-    model, calls = models.build(models.llama(LAYERS, *sizes, len(tokenizer.vocab)), dtype), []
+    sizes, dtype = ((2048, 6144, 32, 8), mx.bfloat16) if MODEL == "large" else ((128, 384, 4, 2), mx.float32)
+    config, calls = models.llama(LAYERS, *sizes, len(tokenizer.vocab)), []
+    model = load(TOKENIZER)[0] if MODEL == "trained" else models.build(config, dtype)
+    model.set_dtype(dtype)
+    prompt = "Once upon a time " * (1 if MODEL == "trained" else 16)
 
     def generate(model, tokenizer):
         calls.append(None)
-        return list(stream_generate(model, tokenizer, "Once upon a time " * 16, max_tokens=TOKENS))
+        return list(stream_generate(model, tokenizer, prompt, max_tokens=TOKENS))
 
     def measure(benchmark):
         start = time.perf_counter()
@@ -50,25 +53,30 @@ def test_theirs(benchmark, measure):
 """
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--large", action="store_true", help="a model of 1B parameters, for a GPU")
+parser.add_argument(
+    "--model",
+    choices=["small", "large", "trained"],
+    default="small",
+    help="a random Llama of 8M or 1B parameters, or the tokenizer's own model",
+)
 parser.add_argument("--tokens", type=int, default=32)
 parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 args = parser.parse_args()
 
 
 def settings(layers):
-    return json.dumps([layers, args.large, args.tokens, args.tokenizer])
+    return json.dumps([layers, args.model, args.tokens, args.tokenizer])
 
 
 with tempfile.TemporaryDirectory() as name:
-    folder, layers = Path(name), 20 if args.large else 10
+    folder, layers = Path(name), 20 if args.model == "large" else 10
     (folder / "test_it.py").write_text(TEST)
     flags = ["--mlx-bench", "--mlx-suite=off", "--mlx-save", "--benchmark-json=theirs.json", "-vv"]
     print(run_pytest(folder, *flags, GENERATION=settings(layers)).stdout)
     for one in json.loads((folder / "theirs.json").read_text())["benchmarks"]:
         (calls, total), median = json.loads((folder / one["name"]).read_text()), one["stats"]["median"]
         print(f"{one['name']}: {median:.3f} s a call; {calls} calls and {total / median:.1f} times that")
-    for changed in (layers, layers * 11 // 10):
+    for changed in () if args.model == "trained" else (layers, layers * 11 // 10):
         [result] = bench(folder, "--mlx-count-only", "-k", "ours", GENERATION=settings(changed))
         shown = ("work_verdict", "work_change", "work_compared", "memory_verdict", "work_reason")
         print(f"{changed} layers:", *(f"{key}={result[key]}" for key in shown))
