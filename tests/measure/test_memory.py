@@ -125,7 +125,9 @@ def test_input_memory_has_a_global_model_and_not_what_other_tests_have_cached():
     assert measure_memory(started(lambda x: LAYER(x) + mask(8), mx.ones(8))).input_bytes == 4 * (64 + 8)
 
 
-def test_a_slice_that_pins_its_buffer_shows_as_retained_memory():
+def test_a_slice_that_pins_its_buffer_shows_as_retained_memory(request):
+    limit = mx.set_cache_limit(2**26)  # a server's test may have lowered it
+    request.addfinalizer(lambda: mx.set_cache_limit(limit))
     x = mx.ones((1024, 256))
     pinned = measure_memory(started(lambda: (x * 2)[-3:]))
     copied = measure_memory(started(lambda: (x * 2)[-3:] + 0))

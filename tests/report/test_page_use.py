@@ -87,7 +87,7 @@ def test_a_zoom_can_be_reset_and_the_keyboard_reads_each_point(open_page, crowde
     assert chart.evaluate("chart => chart.layout.xaxis.range") == [0.5, 3.5]
     for day in (1, 2, 3):
         page.keyboard.press("ArrowRight")
-        assert f"2026-03-0{day}" in chart.locator(".hovertext").text_content()
+        chart.locator(".hovertext", has_text=f"2026-03-0{day}").wait_for()  # Plotly throttles its labels
         assert f"2026-03-0{day}" in page.text_content(f"{TREND} + .readout")
 
 

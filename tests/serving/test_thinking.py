@@ -111,6 +111,7 @@ def test_a_right_draft_does_not_run_past_the_budget(llm, module, monkeypatch):
         (output,) = tokens_of(run(llm, [tokens], greedy(12, thinking_token_budget=budget)))
         usual = families.likeliest(module, tokens, output)
         assert output == usual[:budget] + ENDING + usual[budget + len(ENDING) :]
+    llm.collective_rpc(lambda worker: worker._runner.next_drafts())  # ends this drafter's last step
 
 
 @pytest.mark.filterwarnings("ignore:max_rollback_tokens:DeprecationWarning")  # vLLM's call of xgrammar
