@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
-from pytest_mlx.counting.work import Work
-from pytest_mlx.profiling.profile import Frame, Profile, Stack
+from pytest_mlx.counting.work import Site, Work
+from pytest_mlx.profiling.profile import Profile, Stack
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -23,7 +23,7 @@ class LineRate(NamedTuple):
 
 
 class LineTime(NamedTuple):
-    frame: Frame
+    frame: Site
     role: str
     total: Total
     rate: LineRate | None
@@ -33,7 +33,7 @@ class LineTime(NamedTuple):
 class Flame:
     """A line and all that it calls. Amounts are seconds, or operations where nothing is timed."""
 
-    frame: Frame | None  # None for the root
+    frame: Site | None  # None for the root
     amount: float = 0.0
     base_amount: float = 0.0  # on the other side of a paired run
     children: dict[Hashable, "Flame"] = field(default_factory=dict)
@@ -85,7 +85,7 @@ def _totals(profile: Profile, key: Callable[[Stack], Key]) -> dict[Key, Total]:
     return dict(sorted(totals.items(), key=lambda item: item[1], reverse=True))
 
 
-def _rate(profile: Profile, work: Work | None, frame: Frame, total: Total) -> LineRate | None:
+def _rate(profile: Profile, work: Work | None, frame: Site, total: Total) -> LineRate | None:
     """Return a rate only if the operations that were timed are those that were counted."""
     counted = work.by_line.get(frame.key) if work else None
     if not (counted and total.seconds and counted.operations == total.operations):

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from pytest_mlx.counting.costs import FUSABLE
 from pytest_mlx.counting.lines import Evaluation, Origin
-from pytest_mlx.counting.sites import Site
-from pytest_mlx.counting.work import FLOAT_BITS, VIEWS, LineWork
+from pytest_mlx.counting.work import FLOAT_BITS, VIEWS, LineWork, Site
 from pytest_mlx.measure.graph import Node
 
 Moment = tuple[float, float]  # an evaluation's index, and an operation's in that

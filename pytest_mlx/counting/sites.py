@@ -6,27 +6,16 @@ import sys
 import sysconfig
 from pathlib import Path
 from types import CodeType, FrameType, ModuleType
-from typing import NamedTuple
 
 import mlx.core as mx
 
+from pytest_mlx.counting.work import Site
 from pytest_mlx.measure.reach import namespace_of
 
 _SOURCE_CHARACTERS = 100
 _MLX, _PLUGIN = Path(mx.__file__).resolve().parent, Path(__file__).resolve().parents[1]
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 _INSTALLED = frozenset({"site-packages", "dist-packages"})
-
-
-class Site(NamedTuple):
-    path: str  # relative to the folder that it is imported from
-    line: int
-    function: str
-    source: str
-
-    @property
-    def key(self) -> str:
-        return f"{self.path}:{self.line}"
 
 
 NOWHERE = Site("<unknown>", 0, "", "")

@@ -13,8 +13,9 @@ from pytest_mlx.counting.costs import UPDATES
 from pytest_mlx.counting.evaluations import observed
 from pytest_mlx.counting.lines import Evaluation, LineTracer
 from pytest_mlx.counting.shapes import RefusedError, export
-from pytest_mlx.counting.sites import Site, find_site
+from pytest_mlx.counting.sites import find_site
 from pytest_mlx.counting.stand_ins import NEEDED_FOR
+from pytest_mlx.counting.work import Site
 from pytest_mlx.measure.graph import COLLECTIVES, Graph, Listing, UnreadableError, pending_arrays
 from pytest_mlx.measure.state import evaluate
 

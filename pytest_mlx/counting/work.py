@@ -21,6 +21,19 @@ class OperationWork(NamedTuple):
     dtypes: tuple[str, ...] = ()  # the floating types, the one with the most bytes first
 
 
+class Site(NamedTuple):
+    """A source line."""
+
+    path: str  # relative to the folder that it is imported from
+    line: int
+    function: str
+    source: str
+
+    @property
+    def key(self) -> str:
+        return f"{self.path}:{self.line}"
+
+
 class LineWork(NamedTuple):
     """The work that one source line asks for, over all the times that it runs."""
 

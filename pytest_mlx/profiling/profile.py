@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from pytest_mlx.counting.work import Site
+
 
 class FunctionTime(NamedTuple):
     """A Python function's own time in one call: without its calls into MLX, or to other listed functions."""
@@ -11,17 +13,6 @@ class FunctionTime(NamedTuple):
     line: int
     function: str
     seconds: float
-
-
-class Frame(NamedTuple):
-    path: str
-    line: int
-    function: str
-    source: str
-
-    @property
-    def key(self) -> str:
-        return f"{self.path}:{self.line}"
 
 
 @dataclass(frozen=True)
@@ -43,7 +34,7 @@ class Profile:
     building_seconds: float  # inside MLX's functions, which add operations to the graph
     evaluating_seconds: float
     functions: tuple[FunctionTime, ...] = ()  # the largest parts of python_seconds
-    frames: tuple[Frame, ...] = ()
+    frames: tuple[Site, ...] = ()
     stacks: tuple[Stack, ...] = ()
     covered: float = 1.0  # the share of the call's operations that the stacks have
     untimed_seconds: float = 0.0  # of all the stacks that are too short to time

@@ -7,13 +7,13 @@ import mlx.core as mx
 
 from pytest_mlx.counting.evaluations import observed
 from pytest_mlx.counting.lines import Origin
-from pytest_mlx.counting.sites import Site
+from pytest_mlx.counting.work import Site
 from pytest_mlx.measure.graph import UnreadableError
 from pytest_mlx.measure.state import evaluate
 from pytest_mlx.measure.timing import rounded
 from pytest_mlx.measure.workload import Workload
 from pytest_mlx.profiling.functions import EvaluationClock, profile_functions, repeated
-from pytest_mlx.profiling.profile import Frame, Profile, Stack
+from pytest_mlx.profiling.profile import Profile, Stack
 from pytest_mlx.profiling.stacks import Place
 from pytest_mlx.profiling.steps import added_seconds, fastest_steps, time_steps
 from pytest_mlx.profiling.unread import find_unread_state
@@ -73,7 +73,7 @@ def profile_workload(workload: Workload, operations: int, dispatch_seconds: floa
             function._replace(seconds=rounded(function.seconds * scale))
             for function in (profiled.functions if profiled else ())
         ),
-        frames=tuple(Frame(*site) for site in frames),
+        frames=tuple(frames),
         stacks=stacks,
         covered=rounded(covered),
         untimed_seconds=0.0

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from mlx.nn.layers.base import Module
 
-from pytest_mlx.counting.sites import Site, find_site, is_passed_over, site_at
+from pytest_mlx.counting.sites import find_site, is_passed_over, site_at
+from pytest_mlx.counting.work import Site
 
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 

@@ -7,7 +7,8 @@ import mlx.core as mx
 
 from pytest_mlx.counting.evaluations import observed
 from pytest_mlx.counting.lines import LineTracer
-from pytest_mlx.counting.sites import Site, find_site
+from pytest_mlx.counting.sites import find_site
+from pytest_mlx.counting.work import Site
 from pytest_mlx.measure.reach import find_arrays
 from pytest_mlx.measure.state import evaluate
 from pytest_mlx.measure.workload import Workload

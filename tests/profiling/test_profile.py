@@ -11,10 +11,11 @@ from mlx import nn
 
 from pytest_mlx.analysis import profiles
 from pytest_mlx.counting.count import count_workload
+from pytest_mlx.counting.work import Site
 from pytest_mlx.hardware import detect_hardware
 from pytest_mlx.measure.workload import Workload
 from pytest_mlx.profiling.functions import EvaluationClock, slowest_functions
-from pytest_mlx.profiling.profile import Frame, Profile, Stack
+from pytest_mlx.profiling.profile import Profile, Stack
 from pytest_mlx.profiling.run import profile_workload
 from pytest_mlx.profiling.steps import Step, added_seconds
 from pytest_mlx.profiling.unread import find_unread_state
@@ -138,7 +139,7 @@ def test_another_profiler_is_left_running():
 
 def side(first_line, **seconds):
     texts = ["model(x)", *(f"{name} <b>" for name in seconds)]
-    frames = tuple(Frame("m.py", number, "f", text) for number, text in enumerate(texts, first_line))
+    frames = tuple(Site("m.py", number, "f", text) for number, text in enumerate(texts, first_line))
     stacks = tuple(Stack((0, index), "", 1, time) for index, time in enumerate(seconds.values(), 1))
     return Profile(0.0, 0.0, sum(seconds.values()), frames=frames, stacks=stacks)
 
