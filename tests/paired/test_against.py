@@ -2,11 +2,8 @@
 
 import json
 import os
-import shutil
-import signal
 import subprocess
 import sys
-import time
 import xml.etree.ElementTree as ET
 
 import pytest
@@ -14,43 +11,8 @@ import pytest
 from pytest_mlx.paired.base import Base
 from pytest_mlx.paired.repository import Repository
 from pytest_mlx.paired.sides import Invocation, Side
-from tests.projects import HEADER, QUICK
+from tests.paired.sources import AGAINST, FAST, SLOW, STEP
 
-# No noise comes near the tolerance, and the slowdown is far beyond it.
-AGAINST = ("--mlx-against=main", "--mlx-tolerance=200")
-MODEL = """
-import time
-import mlx.core as mx
-
-def pause(seconds):
-    end = time.perf_counter() + seconds
-    while time.perf_counter() < end:
-        pass
-
-def step(x):
-    pause({seconds})
-    return x + 1
-
-def allocate():
-    return mx.ones({size}) + 1
-
-def promote(x):
-    x = x.astype(mx.{dtype})
-    return x[:8] @ x
-
-def repeat(x):
-    for _ in range({steps}):
-        x = x + 1
-    return x
-"""
-FAST = MODEL.format(seconds=0.002, size=2**18, dtype="float16", steps=1)
-SLOW = MODEL.format(seconds=0.05, size=2**20, dtype="float32", steps=100)
-STEP = f"""{HEADER}
-import model, random, unittest
-
-def test_step(mlx_benchmark):
-    mlx_benchmark(model.step, mx.ones(4096))
-"""
 TESTS = (
     STEP
     + """
@@ -313,108 +275,3 @@ def test_two_environments_take_turns_in_balanced_order_and_fresh_processes(proje
     for first, second in zip(processes[0:-1:2], processes[1::2], strict=True):
         turns = [(side, process) for side, process, *_ in calls if (side, process) in (first, second)]
         assert turns[-4:] == [first, second, second, first]
-
-
-@pytest.mark.parametrize(
-    ("where", "code", "expected"),
-    [
-        (
-            "import",
-            "import gone",
-            ["*the base (*) stopped*collecting*--mlx-against-python*", "*named 'gone'*"],
-        ),
-        (
-            "call",
-            "print('last words'); os.abort()",
-            ["*the base (*) crashed*test_it.py::test_it*", "*last words*"],
-        ),
-        ("call", "time.sleep(600)", ["*the base (*) gave no answer*test_it.py::test_it*", "*in call"]),
-    ],
-    ids=["not collected", "crash", "hang"],
-)
-def test_a_base_that_does_not_run_is_an_error(project, git, leftovers, where, code, expected):
-    # The child would outlive its worker, and has the temporary folder in its command line.
-    source = f"""{HEADER}
-import subprocess, sys
-subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)", os.getcwd()])
-{code if where == "import" else ""}
-def call():
-    {code}
-def test_it(mlx_benchmark):
-    mlx_benchmark(call)
-"""
-    git.commit({"test_it.py": source})
-    project.write("def test_it(mlx_benchmark):\n    mlx_benchmark(mx.sin, mx.ones(4096))")
-    if "sleep" in code:
-        git.write({"conftest.py": IMPATIENT})
-    run = project.run(*QUICK, *AGAINST)
-    assert run.ret == pytest.ExitCode.USAGE_ERROR
-    run.stderr.fnmatch_lines(expected)
-    assert leftovers() == []
-
-
-# Cuts the wait for the base once it has started, however slowly.
-IMPATIENT = """
-from pytest_mlx.paired.process import WorkerProcess
-
-def ask(self, command, ask=WorkerProcess.ask):
-    if "base" in self.side.name:
-        self._patience_seconds = 2
-    return ask(self, command)
-
-WorkerProcess.ask = ask
-"""
-
-
-def test_a_side_that_is_working_may_be_silent_for_long(project, git):
-    tests = STEP.replace("    mlx_benchmark(", "    model.pause(model.LOADING)\n    mlx_benchmark(")
-    git.commit({"model.py": f"{FAST}LOADING = 5", "test_it.py": tests, "conftest.py": IMPATIENT})
-    git.write({"model.py": f"{FAST}LOADING = 0"})
-    assert project.bench(*AGAINST, "--mlx-count-only").ret == pytest.ExitCode.OK
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
-def test_an_interrupted_run_leaves_nothing(project, git, leftovers, tmp_path, number):
-    tests = f"""{HEADER}
-@pytest.fixture(scope="session")
-def server():
-    yield
-    open({str(tmp_path / "stopped")!r}, "w").close()
-
-def test_it(mlx_benchmark, server):
-    open({str(tmp_path / "started")!r}, "w").close(), time.sleep(600)
-"""
-    git.commit({"test_it.py": tests})
-    command = [sys.executable, "-m", "pytest", *QUICK, *AGAINST]
-    # A shell's background job inherits an ignored SIGINT.
-    with subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as run:
-        while run.poll() is None and not (tmp_path / "started").exists():
-            time.sleep(0.1)
-        run.send_signal(number)
-        assert run.wait(60) == pytest.ExitCode.INTERRUPTED
-    assert (tmp_path / "stopped").exists()
-    assert leftovers() == []
-
-
-@pytest.mark.parametrize(
-    ("flags", "expected"),
-    [
-        ((*QUICK, "--mlx-against=mian"), "--mlx-against: git knows no commit, branch or tag 'mian'"),
-        ((*QUICK, "--mlx-against-python=no/python"), "--mlx-against-python: */no/python does not exist"),
-        (
-            (*QUICK, f"--mlx-against-python={shutil.which('false')}"),
-            "--mlx-against-python: */false needs MLX and the same pytest-mlx*",
-        ),
-        (("--mlx-against=main",), "--mlx-against needs --mlx-bench*"),
-        (("--mlx-bench", "--mlx-against=main", "--mlx-suite=only"), "--mlx-against has nothing to compare*"),
-    ],
-)
-def test_bad_input_is_one_line_before_anything_runs(project, git, flags, expected):
-    git.commit(
-        {"model.py": "open('ran', 'w')", "test_it.py": "def test_it(mlx_benchmark):\n    import model"}
-    )
-    run = project.run(*flags)
-    assert run.ret == pytest.ExitCode.USAGE_ERROR
-    assert len(run.stderr.str().strip().splitlines()) == 1
-    run.stderr.fnmatch_lines([f"ERROR: {expected}"])
-    assert not (git.folder / "ran").exists()

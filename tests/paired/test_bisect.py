@@ -1,5 +1,5 @@
 from pytest_mlx.cli import main
-from tests.paired.test_against import FAST, SLOW, STEP
+from tests.paired.sources import FAST, SLOW, STEP
 
 SETTINGS = "[pytest]\nmlx_tolerance = 200\naddopts = --benchmark-max-time=0.02\n"
 

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from tests.paired.test_against import AGAINST, FAST, SLOW, STEP
+from tests.paired.sources import AGAINST, FAST, SLOW, STEP
 
 TESTS = """
 import itertools

@@ -6,7 +6,7 @@ from pytest_mlx.analysis.trends import build_trends
 from pytest_mlx.cli import main
 from pytest_mlx.paired.commits import Commits
 from pytest_mlx.results.sources import load_for_trends
-from tests.paired.test_against import FAST, SLOW, STEP
+from tests.paired.sources import FAST, SLOW, STEP
 from tests.paired.test_bisect import SETTINGS
 from tests.projects import HEADER
 
