@@ -22,6 +22,8 @@ NEEDING_MLX_LM = (
     "test_windows.py",
     "test_speculation.py",
     "test_loras.py",
+    "test_thinking.py",
+    "test_quantized_cache.py",
     "serving_mlx_lm.py",
 )
 

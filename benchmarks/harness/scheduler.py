@@ -22,6 +22,7 @@ class Request:
     output: list[int] = field(default_factory=list)
     images: tuple = ()
     lora: object = None
+    thinking: object = None
 
 
 class Blocks:
@@ -211,7 +212,7 @@ class Scheduler:
         sequence = Sequence(
             str(id(request)), tokens, len(request.prompt), list(map(list, tables)), computed, request.options
         )
-        sequence.images, sequence.lora = request.images, request.lora
+        sequence.images, sequence.lora, sequence.thinking = request.images, request.lora, request.thinking
         self._running[sequence] = Running(request, contents, tables)
         self.runner.add(sequence)
         return sequence

@@ -15,6 +15,7 @@ from tests.runtime.test_drafting import Informed
 from vllm_mlx.runtime.layout import Layout
 from vllm_mlx.runtime.loading import UnsupportedModelError
 from vllm_mlx.runtime.model import prepare
+from vllm_mlx.runtime.quantized_cache import QuantizedShape
 
 # Head sizes that groups of 32 or 64 divide.
 WIDER = {
@@ -44,10 +45,16 @@ def rounding_cache(module, layers):
         cache.update_and_fetch = update_and_fetch
         return cache
 
-    return [round_for(cache, layer.group_size) for cache, layer in zip(make_prompt_cache(module), layers)]  # noqa: B905
+    caches = zip(make_prompt_cache(module), layers, strict=False)
+    return [
+        round_for(cache, layer.group_size) if isinstance(layer, QuantizedShape) else cache
+        for cache, layer in caches
+    ]
 
 
 def quantized_cache(module, layers):
+    if mx.cuda.is_available():
+        return rounding_cache(module, layers)  # mlx-lm's quantized attention raises there
     caches = zip(make_prompt_cache(module), layers, strict=True)
     return [
         QuantizedKVCache(layer.group_size) if type(cache) is KVCache else cache for cache, layer in caches
