@@ -8,6 +8,7 @@ import pytest
 from benchmarks.harness.loras import add_lora_layers, as_lora
 from benchmarks.harness.models import sensitive
 from benchmarks.harness.scheduler import Request, Scheduler
+from pytest_mlx import count_work
 from tests.runtime import families
 from tests.runtime.families import CONFIGS, prompt
 from vllm_mlx.runtime.lora import find_targets, layer_name, with_loras
@@ -24,7 +25,7 @@ KEYS = {
 @cache
 def tuned(family, seed):
     module = sensitive(CONFIGS[family])
-    return module, add_lora_layers(module, seed, keys=KEYS[family])
+    return module, add_lora_layers(module, seed, keys=KEYS[family], rank=4 * seed)
 
 
 @pytest.mark.parametrize(
@@ -42,6 +43,21 @@ def test_a_mixed_batch(family, limits):
     outputs = scheduler.generate([Request(tokens, COUNT, lora=lora) for lora in rows])
     assert outputs == [families.greedy(references[lora], tokens, COUNT) for lora in rows]
     assert len(set(map(tuple, outputs))) == 3
+
+
+def test_adapters_on_different_layers_cost_a_batch_no_more_operations_than_one():
+    base, tokens = sensitive(CONFIGS["llama"]), mx.array([prompt(5)] * 4)
+    modules = [sensitive(CONFIGS["llama"]) for _ in range(3)]
+    settings = [{}, {"keys": ["mlp.up_proj"], "rank": 2}, {"keys": ["self_attn.v_proj", "mlp.up_proj"]}]
+    loras = [
+        as_lora(base, add_lora_layers(module, seed, **settings[seed]), mx.float32)
+        for seed, module in enumerate(modules)
+    ]
+    mixed, single = with_loras(base, [*loras, None]), with_loras(base, [loras[0], None, None, None])
+    expected = mx.concatenate([module(tokens[:1]) for module in (*modules, base)])
+    assert mx.allclose(mixed(tokens), expected, atol=1e-4)
+    mx.eval(single(tokens))
+    assert count_work(mixed, tokens).operations == count_work(single, tokens).operations
 
 
 def test_a_layer_that_gets_its_rows_flattened():

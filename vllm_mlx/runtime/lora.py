@@ -5,7 +5,7 @@ Layers are changed only for the length of a pass that has an adapter, so other p
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from collections.abc import Sequence as Seq
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -46,12 +46,12 @@ class Update:
     down: mx.array
     up: mx.array
 
-    def add(self, x: mx.array, y: mx.array, rows: mx.array | None) -> mx.array:
-        """`rows` marks the rows that get it, unless all do."""
+    def add(self, x: mx.array, y: mx.array, mask: mx.array | None) -> mx.array:
+        """`mask` marks which of `down`'s outputs each row gets, unless every row gets all."""
         down, up = self._for_one_row if x.ndim == 3 and len(x) == 1 else self._transposed
         low = x @ down
-        if rows is not None:
-            low = mx.where(rows, low.reshape(len(rows), -1, len(up)) if x.ndim == 2 else low, 0)
+        if mask is not None:
+            low = mx.where(mask, low.reshape(len(mask), -1, len(up)) if x.ndim == 2 else low, 0)
         return mx.addmm(y, low.flatten(0, -2) if x.ndim == 2 else low, up)
 
     @functools.cached_property
@@ -105,15 +105,22 @@ def _probe(module: Any, layers: Mapping[str, Any], tokens: int) -> dict[str, Tar
 
 def with_loras(forward: Callable[..., mx.array], loras: Seq[Lora | None]) -> Callable[..., mx.array]:
     """`forward` for rows with these adapters. A row with None gets the base model."""
-    terms: defaultdict[Target, list[tuple[Update, mx.array | None]]] = defaultdict(list)
+    updates: defaultdict[Target, dict[Lora, Update]] = defaultdict(dict)
     for lora in filter(None, dict.fromkeys(loras)):
-        uses = [other is lora for other in loras]
-        rows = None if all(uses) else mx.array(uses)[:, None, None]
         for target, update in lora.updates.items():
-            terms[target].append((update, rows))
-    if not terms:
+            updates[target][lora] = update
+    if not updates:
         return forward
-    hooks = [(target.layer, functools.partial(_add_all, updates)) for target, updates in terms.items()]
+
+    @functools.cache
+    def mask_for(ranks: tuple[tuple[Lora, int], ...]) -> mx.array | None:
+        uses = [[row is lora for lora, rank in ranks for _ in range(rank)] for row in loras]
+        return None if all(map(all, uses)) else mx.array(uses)[:, None]
+
+    hooks = []
+    for target, by_lora in updates.items():
+        mask = mask_for(tuple((lora, len(update.down)) for lora, update in by_lora.items()))
+        hooks.append((target.layer, functools.partial(_join(list(by_lora.values())).add, mask=mask)))
 
     def run(*args: Any) -> mx.array:
         with _hooked(hooks):
@@ -122,10 +129,14 @@ def with_loras(forward: Callable[..., mx.array], loras: Seq[Lora | None]) -> Cal
     return run
 
 
-def _add_all(terms: Iterable[tuple[Update, mx.array | None]], x: mx.array, y: mx.array) -> mx.array:
-    for update, rows in terms:
-        y = update.add(x, y, rows)
-    return y
+def _join(updates: list[Update]) -> Update:
+    """Their sum as one update of a higher rank, so that a layer adds two products for any number of them."""
+    if len(updates) == 1:
+        return updates[0]
+    return Update(
+        mx.concatenate([update.down for update in updates]),
+        mx.concatenate([update.up for update in updates], axis=1),
+    )
 
 
 @contextmanager

@@ -94,11 +94,12 @@ class LoraStore:
 
 
 def lora_bytes(config: VllmConfig, module: Any) -> int:
-    """The most that the kept adapters can take: each at the highest rank, on every layer."""
+    """The most that the kept adapters and a batch's joined copy take: at the highest rank, on every layer."""
     if not (options := config.lora_config):
         return 0
     sizes = sum(target.inputs + target.outputs for target in find_targets(module).values())
-    return int(options.max_cpu_loras * options.max_lora_rank * sizes * options.lora_dtype.itemsize)
+    copies = options.max_cpu_loras + (options.max_loras if options.max_loras > 1 else 0)
+    return int(copies * options.max_lora_rank * sizes * options.lora_dtype.itemsize)
 
 
 def unsupported_options(config: VllmConfig) -> dict[str, object]:
