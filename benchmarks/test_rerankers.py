@@ -10,7 +10,7 @@ import pytest
 from benchmarks.harness.bench import LARGE
 from benchmarks.harness.models import random_tokens
 from vllm_mlx.runtime.backbones import backbone_classes
-from vllm_mlx.runtime.embedding import Embedder
+from vllm_mlx.runtime.embedding import Embedder, encoder_limits
 from vllm_mlx.runtime.model import prepare
 from vllm_mlx.runtime.sequence import Sequence
 
@@ -52,8 +52,20 @@ def padded_scores(module, pairs):
     return module(mx.array(tokens), mx.array(is_real), mx.array(types)).logits
 
 
+def steps(pairs, step_tokens):
+    """As vLLM schedules an encoder: whole prompts in their order, while the step has room."""
+    counts = {}
+    for index, pair in enumerate(pairs):
+        if sum(counts.values()) + len(pair) > step_tokens:
+            yield counts
+            counts = {}
+        counts[str(index)] = len(pair)
+    yield counts
+
+
+@pytest.mark.parametrize("step_tokens", [2048, 8192])
 @pytest.mark.parametrize("size", ["tiny", *(pytest.param(name, marks=LARGE) for name in ("minilm", "large"))])
-def test_rerank(mlx_benchmark, note, size):
+def test_rerank(mlx_benchmark, note, size, step_tokens):
     """Pairs have 32 to 256 tokens. Both sides are in float32."""
     config, lengths, count = SIZES[size], random.Random(0), 8 if size == "tiny" else PAIRS
     pairs = [random_tokens(config, lengths.randint(32, 256), seed) for seed in range(count)]
@@ -61,7 +73,7 @@ def test_rerank(mlx_benchmark, note, size):
     arguments = arguments_class.from_dict(config)
     stock = build(import_module("mlx_vlm.models.bert").SequenceClassificationModel, arguments)
     model = prepare(build(served_class, arguments))
-    embedder = Embedder(model, None, 0, "CLS")
+    embedder = Embedder(model, None, encoder_limits(), "CLS")
 
     def theirs():
         batches = [pairs[start : start + THEIR_BATCH] for start in range(0, count, THEIR_BATCH)]
@@ -72,8 +84,11 @@ def test_rerank(mlx_benchmark, note, size):
             embedder.add(
                 Sequence(str(index), pair, len(pair), [], second_segment=range(QUERY_TOKENS, len(pair)))
             )
-        states = embedder.embed({str(index): len(pair) for index, pair in enumerate(pairs)})
-        return model.module.classify(mx.stack(list(states.values())))
+        scores = []
+        for counts in steps(pairs, step_tokens):
+            scores.append(model.module.classify(mx.stack(list(embedder.embed(counts).values()))))
+            mx.eval(scores[-1])  # the worker answers each step before the next
+        return mx.concatenate(scores)
 
     # On CUDA, float32 products round to TF32.
     assert mx.allclose(theirs(), ours(), atol=1e-2)

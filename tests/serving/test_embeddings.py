@@ -22,6 +22,7 @@ from vllm_mlx.runtime.layout import Layout
 from vllm_mlx.runtime.loading import load_weights
 from vllm_mlx.runtime.model import prepare
 from vllm_mlx.runtime.pool import BlockPool
+from vllm_mlx.runtime.prefill import prefill_limits
 from vllm_mlx.runtime.sequence import Sequence
 from vllm_mlx.serving.model_config import translate
 
@@ -122,7 +123,7 @@ def test_every_family_and_pooling(tmp_path, monkeypatch, model_type, auto):
     model = prepare(load_weights(tmp_path, mx.float32, config=config, classes=backbone_classes))
     for pooling in POOL:
         pool = BlockPool(Layout(model.layers), 64) if model.layers else None
-        embedder = Embedder(model, pool, 2**24, pooling)
+        embedder = Embedder(model, pool, prefill_limits(model, 2**24), pooling)
         for row, tokens in enumerate(PROMPTS):
             tables = [list(range(1 + 5 * row, 6 + 5 * row))] if pool else []
             embedder.add(Sequence(str(row), tokens, len(tokens), tables))

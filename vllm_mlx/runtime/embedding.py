@@ -1,17 +1,19 @@
 """Running the steps of an embedding model: each prompt ends in one vector."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 
 import mlx.core as mx
 import numpy as np
 
-from vllm_mlx.runtime.batching import Piece, prefill_passes
+from vllm_mlx.runtime.batching import Piece, PrefillLimits, prefill_passes
 from vllm_mlx.runtime.model import ServedModel
 from vllm_mlx.runtime.passes import stream
 from vllm_mlx.runtime.pool import BlockPool
-from vllm_mlx.runtime.prefill import padded_tokens, prefill_limits
+from vllm_mlx.runtime.prefill import padded_tokens
 from vllm_mlx.runtime.sequence import Sequence
+from vllm_mlx.runtime.thresholds import thresholds
 
 # For a prompt of a given length, the positions whose hidden states are averaged.
 POOLED: dict[str, Callable[[int], range]] = {
@@ -21,16 +23,21 @@ POOLED: dict[str, Callable[[int], range]] = {
 }
 
 
+def encoder_limits() -> PrefillLimits:
+    """An encoder shares its memory with no pool, so only padding splits the scheduler's step into passes."""
+    return PrefillLimits(sys.maxsize, thresholds().encoder_padding, fits=lambda rows, length: True)
+
+
 class Embedder:
     """The model is a backbone. An encoder has no `pool`, and must be given each prompt in one step."""
 
     def __init__(
-        self, model: ServedModel, pool: BlockPool | None, workspace_bytes: int, pooling: str
+        self, model: ServedModel, pool: BlockPool | None, limits: PrefillLimits, pooling: str
     ) -> None:
         self._model = model
         self._pool = pool
         self._pooled = POOLED[pooling]
-        self._limits = prefill_limits(model, workspace_bytes)
+        self._limits = limits
         self._sequences: dict[str, Sequence] = {}
         self._sums: dict[str, mx.array] = {}
 

@@ -13,9 +13,10 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
 
-from vllm_mlx.runtime.embedding import Embedder
-from vllm_mlx.runtime.memory import estimate_activations
+from vllm_mlx.runtime.embedding import Embedder, encoder_limits
+from vllm_mlx.runtime.memory import HIDDEN_COPIES
 from vllm_mlx.runtime.pool import BlockPool
+from vllm_mlx.runtime.prefill import prefill_limits
 from vllm_mlx.serving.checkpoint import load_checkpoint
 from vllm_mlx.worker import MLXWorker
 
@@ -35,8 +36,8 @@ class DecoderWorker(MLXWorker):
         return pooler_for_embed(self.model_config.pooler_config).head
 
     def _start_runner(self) -> None:
-        pool = BlockPool(self._layout, self._blocks)
-        self._runner = Embedder(self._model, pool, self._budget.workspace, self._pooling)
+        limits = prefill_limits(self._model, self._budget.workspace)
+        self._runner = Embedder(self._model, BlockPool(self._layout, self._blocks), limits, self._pooling)
         self._budget.set_limits()
 
     def get_supported_tasks(self) -> tuple[str, ...]:
@@ -83,12 +84,11 @@ class EncoderWorker(DecoderWorker):
         self._start_runner()
 
     def _start_runner(self) -> None:
-        self._runner = Embedder(self._model, None, 0, self._pooling)
-        size, scheduler = self.model_config.get_hidden_size(), self.scheduler_config
-        hidden_bytes = size * self.model_config.dtype.itemsize
-        mx.set_cache_limit(
-            estimate_activations(hidden_bytes, size, scheduler.max_num_batched_tokens, scheduler.max_num_seqs)
-        )
+        limits = encoder_limits()
+        self._runner = Embedder(self._model, None, limits, self._pooling)
+        pass_tokens = self.scheduler_config.max_num_batched_tokens + limits.padding
+        hidden_bytes = self.model_config.get_hidden_size() * self.model_config.dtype.itemsize
+        mx.set_cache_limit(pass_tokens * HIDDEN_COPIES * hidden_bytes)
 
 
 class ClassifierWorker(EncoderWorker):
