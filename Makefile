@@ -16,16 +16,26 @@ bench: $(VENV)/.base-$(BACKEND)
 bench-serving: $(VENV)/.dev-$(BACKEND)
 	$(BIN)/pytest --mlx-bench --mlx-suite=off benchmarks $(ARGS)
 
+# Apart from the rest: once vLLM is imported, each garbage collection in a measurement takes half a second.
+SERVING := tests/runtime tests/serving tests/vision
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile --benchmark-disable
 test: lint
 	.ci/install-tools $(VENV)
-	$(BIN)/pytest -n 2 --dist loadfile --benchmark-disable $(ARGS)
+	@# Under PYTHONDONTWRITEBYTECODE, hundreds of child processes would each compile the source.
+	$(BIN)/python -m compileall -q pytest_mlx vllm_mlx
+ifdef ARGS
+	$(PYTEST) $(ARGS)
+else
+	$(PYTEST) $(addprefix --ignore=,$(SERVING))
+	$(PYTEST) $(SERVING)
+endif
 
 # The oldest releases that pyproject.toml accepts. mlx-lm needs a newer MLX, so the serving tests stay out.
 LOWEST := "pytest==8.1.1" "pytest-benchmark==5.2.0" "mlx==0.31.0"
 test-lowest: | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(VENV)/lowest
 	$(BIN)/uv pip install --quiet --system-certs --python $(VENV)/lowest --editable ".[$(BACKEND),dev]" $(LOWEST)
-	$(VENV)/lowest/bin/pytest --ignore=tests/runtime --ignore=tests/serving --ignore=tests/vision \
+	$(VENV)/lowest/bin/pytest $(addprefix --ignore=,$(SERVING)) \
 		--ignore=tests/workflows/test_lint.py --ignore-glob='tests/report/test_page*' $(ARGS)
 
 # Fails if any of them was skipped, as they all are without vLLM.

@@ -44,7 +44,9 @@ def engine(model, **options):
     try:
         yield llm
     finally:
-        llm.llm_engine.engine_core.shutdown()
+        # A collection takes most of a second, and the next engine's start makes one anyway.
+        with patch("gc.collect"):
+            llm.llm_engine.engine_core.shutdown()
 
 
 def generate_afresh(llm, prompts, count):
