@@ -72,7 +72,9 @@ def test_one_adapter(race, adapted):
 @every_size
 def test_two_adapters_and_the_base_in_one_batch(race, adapted):
     rows = [None, *adapted.loras] * 2
-    race("a batch of the base alone", adapted.ours([None] * len(rows)), adapted.ours(rows), len(rows))
+    plain, mixed = adapted.ours([None] * len(rows)), adapted.ours(rows)
+    assert list(map(len, plain())) == list(map(len, mixed())) == [OUTPUT_TOKENS] * len(rows)
+    race("a batch of the base alone", plain, mixed, len(rows))
 
 
 def test_unused_adapters_in_the_engine(race, served, tmp_path):

@@ -73,7 +73,7 @@ def test_rerank(mlx_benchmark, note, size, step_tokens):
     arguments = arguments_class.from_dict(config)
     stock = build(import_module("mlx_vlm.models.bert").SequenceClassificationModel, arguments)
     model = prepare(build(served_class, arguments))
-    embedder = Embedder(model, None, encoder_limits(), "CLS")
+    embedder = Embedder(model, None, encoder_limits(config["num_attention_heads"], mx.float32.size), "CLS")
 
     def theirs():
         batches = [pairs[start : start + THEIR_BATCH] for start in range(0, count, THEIR_BATCH)]

@@ -2,6 +2,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vllm_mlx.runtime.batching import Piece, PrefillLimits, decode_groups, prefill_passes
+from vllm_mlx.runtime.embedding import encoder_limits
+from vllm_mlx.runtime.model import SCORE_COPIES
+from vllm_mlx.runtime.prefill import RESERVED_SCORE_BYTES
 from vllm_mlx.runtime.sequence import Sequence
 
 
@@ -27,6 +30,16 @@ def test_fresh_prompts_share_a_pass_within_its_limits():
     pieces = [piece("a", [1], 0, 3), piece("b", [2, 3], 0, 8), piece("c", [4, 5], 0, 7)]
     assert passes(pieces) == ["bca"]
     assert passes(pieces, padding=1) == passes(pieces, tokens=16) == passes(pieces, context=16) == ["bc", "a"]
+
+
+def test_an_encoders_step_is_one_pass_until_its_attention_scores_would_not_fit():
+    def row_counts(length):
+        pieces = [piece(str(row), [], 0, length) for row in range(8192 // length)]
+        return [len(rows) for rows in prefill_passes(pieces, 1, encoder_limits(heads=12, dtype_bytes=4))]
+
+    assert row_counts(64) == [128]
+    assert sum(row_counts(512)) == 16
+    assert max(row_counts(512)) * 512**2 * 12 * 4 * SCORE_COPIES <= RESERVED_SCORE_BYTES
 
 
 def test_a_piece_runs_after_the_one_whose_blocks_it_reads():

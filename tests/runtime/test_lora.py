@@ -1,5 +1,6 @@
 """Rows with different adapters, and with none, each get what mlx-lm's own LoRA layers give."""
 
+import gc
 from functools import cache
 
 import mlx.core as mx
@@ -58,6 +59,32 @@ def test_adapters_on_different_layers_cost_a_batch_no_more_operations_than_one()
     assert mx.allclose(mixed(tokens), expected, atol=1e-4)
     mx.eval(single(tokens))
     assert count_work(mixed, tokens).operations == count_work(single, tokens).operations
+
+
+def test_the_groups_of_a_batch_share_one_copy_of_its_adapters():
+    """Rows of Gemma 2 share a pass only if their lengths are equal."""
+    config = CONFIGS["gemma2-one-mask"]
+    model = prepare(sensitive(config))
+    modules = [sensitive(config) for _ in range(2)]
+    weights = [add_lora_layers(module, seed, rank=256) for seed, module in enumerate(modules)]
+    loras = [as_lora(model.module, weight, mx.float32) for weight in weights]
+    copy_bytes = sum(array.nbytes for weight in weights for array in weight.values())
+
+    def held_while_decoding(adapters):
+        scheduler = Scheduler(model, 2048)
+        requests = [Request(prompt(size), COUNT, lora=lora) for size in range(3, 8) for lora in adapters]
+        scheduler.submit(requests)
+        while not requests[-1].output:
+            scheduler.step()
+        mx.synchronize()
+        held = mx.get_active_memory()
+        scheduler.generate([])
+        return held, [request.output for request in requests]
+
+    gc.collect()
+    (plain, _), (adapted, outputs) = held_while_decoding([None, None]), held_while_decoding(loras)
+    assert adapted - plain < 1.5 * copy_bytes
+    assert outputs == [families.greedy(m, prompt(size), COUNT) for size in range(3, 8) for m in modules]
 
 
 def test_a_layer_that_gets_its_rows_flattened():

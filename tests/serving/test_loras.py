@@ -4,6 +4,7 @@ import gc
 import json
 import shutil
 import weakref
+from pathlib import Path
 
 import mlx.core as mx
 import openai
@@ -160,9 +161,11 @@ BAD = {
     "No adapter found": lambda folder: None,
     "has no adapter_config.json": lambda folder: folder.mkdir(),
     "has no adapter_model.safetensors": with_file("adapter_config.json", b'{"peft_type": "LORA"}'),
-    "Expecting": with_file("adapter_config.json", b"{"),
+    "adapter_config.json is damaged .*Expecting": with_file("adapter_config.json", b"{"),
     "neither mlx-lm's": with_file("adapter_config.json", b"{}"),
-    "deserializing": with_file("adapters.safetensors", b"cut short"),
+    "adapter_config.json is damaged": with_file("adapter_config.json", b"null"),
+    "kind None": with_file("adapter_config.json", b'{"peft_type": null}'),
+    "adapters.safetensors is damaged": with_file("adapters.safetensors", b"cut short"),
     "kind dora": lambda folder: save_lora(folder, weights(), fine_tune_type="dora"),
     "kind IA3": with_file("adapter_config.json", b'{"peft_type": "IA3"}'),
     "holds no tensors": lambda folder: save_lora(folder, {}),
@@ -185,6 +188,16 @@ def test_a_bad_adapter_is_an_error_and_the_engine_goes_on(llm, tmp_path, message
     assert_from(result, families.module(FAMILY))
 
 
+def test_a_relative_path_as_a_path_object(llm, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    lora = LoRARequest("relative", 45, Path("adapters"))
+    with pytest.raises(VLLMValidationError, match="no such folder"):
+        generate(llm, [lora])
+    reference = train(tmp_path / "adapters", 1)
+    assert_from(generate(llm, [lora])[0], reference)
+
+
 def test_a_config_with_a_byte_order_mark(llm, tmp_path):
     reference, path = train(tmp_path, 1), tmp_path / "adapter_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()), indent=1), encoding="utf-8-sig", newline="\r\n")
@@ -197,6 +210,7 @@ def test_adapters_that_peft_saved(tmp_path):
         "plain": {},
         "all": {"target_modules": "all-linear", "use_rslora": True},
         "patterns": {"rank_pattern": {"q_proj": 2}, "alpha_pattern": {"layers.1.self_attn.v_proj": 20}},
+        "output": {"target_modules": ["q_proj", "lm_head"]},
         "dora": {"use_dora": True},
         "head": {"modules_to_save": ["lm_head"]},
     }
@@ -205,7 +219,7 @@ def test_adapters_that_peft_saved(tmp_path):
     for name, fields in settings.items():
         config = peft.LoraConfig(r=4, lora_alpha=6, init_lora_weights=False, **fields)
         models[name] = peft.get_peft_model(torch_model("qwen3"), config).eval()
-        models[name].save_pretrained(tmp_path / name, save_embedding_layers=False)
+        models[name].save_pretrained(tmp_path / name, save_embedding_layers=name == "output")
         loras[name] = LoRARequest(name, len(models), str(tmp_path / name))
     with engine(str(add_tokenizer(tmp_path)), enable_lora=True, max_loras=3) as llm:
         for name, message in (("dora", "DoRA"), ("head", "modules_to_save")):
@@ -213,6 +227,18 @@ def test_adapters_that_peft_saved(tmp_path):
                 generate(llm, [loras.pop(name)])
         for result, name in zip(generate(llm, list(loras.values())), loras, strict=True):
             assert_from(result, models[name])
+
+
+def test_a_peft_adapter_on_experts_is_refused_for_that(tmp_path):
+    peft, model = pytest.importorskip("peft"), torch_model("qwen3_moe")
+    model.save_pretrained(tmp_path)
+    tuned = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules="all-linear"))
+    tuned.save_pretrained(tmp_path / "tuned", save_embedding_layers=False)
+    with (
+        engine(str(add_tokenizer(tmp_path)), enable_lora=True) as llm,
+        pytest.raises(VLLMValidationError, match="Those of experts"),
+    ):
+        generate(llm, [LoRARequest("tuned", 1, str(tmp_path / "tuned"))])
 
 
 def test_a_family_whose_weights_mlx_lm_rescales_takes_only_its_adapters(start, tmp_path):

@@ -126,3 +126,18 @@ def test_a_grammar_takes_over_after_the_forced_end(llm, budget):
     assert result.outputs[0].token_ids[: budget + 3] == [70] * budget + ENDING
     assert result.outputs[0].text.endswith("-!")
     assert result.outputs[0].finish_reason == "stop"
+
+
+@pytest.mark.filterwarnings("ignore:max_rollback_tokens:DeprecationWarning")
+def test_a_grammar_that_holds_during_reasoning_outranks_the_budget(module, tmp_path):
+    """With markers and no parser, vLLM applies a grammar from the first token."""
+    folder = add_tokenizer(save(tmp_path, module, CONFIG), ["<think>", "</think>"])
+    markers = ReasoningConfig(reasoning_start_str="<think>", reasoning_end_str="</think>")
+    pattern = StructuredOutputsParams(regex="(ab[0-2]-){3}!")
+    params = [
+        SamplingParams(temperature=0, structured_outputs=pattern, thinking_token_budget=budget)
+        for budget in (None, 0, 3)
+    ]
+    with engine(str(folder), reasoning_config=markers) as llm:
+        outputs = [result.outputs[0] for result in run(llm, [[*prompt(5), START]] * 3, params)]
+    assert {(output.text, output.finish_reason) for output in outputs} == {(outputs[0].text, "stop")}

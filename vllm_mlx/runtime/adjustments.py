@@ -30,6 +30,11 @@ def apply_bitmasks(logits: mx.array, masks: Mapping[int, Bitmask]) -> mx.array:
     return mx.where(bits.reshape(rows, -1)[:, :vocab_size], logits, NEVER)
 
 
+def allows(mask: Bitmask, token: int) -> bool:
+    word, bit = divmod(token, 32)
+    return word < len(mask) and bool(int(mask[word]) >> bit & 1)
+
+
 def unless_empty(narrowed: mx.array, logits: mx.array) -> mx.array:
     """A rule that leaves a row no token gives way, for that row and step, to the rules before it."""
     return mx.where(narrowed.max(axis=1, keepdims=True) > NEVER, narrowed, logits)

@@ -8,6 +8,7 @@ from itertools import accumulate, pairwise
 import mlx.core as mx
 
 from vllm_mlx.runtime.batching import decode_groups
+from vllm_mlx.runtime.lora import join_loras
 from vllm_mlx.runtime.model import ServedModel
 from vllm_mlx.runtime.passes import Rows, stream
 from vllm_mlx.runtime.pool import NULL_BLOCK, BlockPool
@@ -51,7 +52,8 @@ class DecodeBatch:
         groups = decode_groups(sequences, pass_tokens if model.ragged else 0, model.fits(workspace_bytes))
         self.rows = [sequence for group in groups for sequence in group]
         grouped = [[row.span(row.length - 1, row.length) for row in group] for group in groups]
-        self._forwards = [model.forward(spans) for spans in grouped]
+        joined = join_loras(row.lora for row in self.rows)
+        self._forwards = [model.forward(spans, joined) for spans in grouped]
         self._parts = [slice(*ends) for ends in pairwise(accumulate(map(len, groups), initial=0))]
         # Padding too must stay within the positions that the model has.
         rooms = [

@@ -8,10 +8,10 @@ import mlx.core as mx
 import numpy as np
 
 from vllm_mlx.runtime.batching import Piece, PrefillLimits, prefill_passes
-from vllm_mlx.runtime.model import ServedModel
+from vllm_mlx.runtime.model import SCORE_COPIES, ServedModel
 from vllm_mlx.runtime.passes import stream
 from vllm_mlx.runtime.pool import BlockPool
-from vllm_mlx.runtime.prefill import padded_tokens
+from vllm_mlx.runtime.prefill import RESERVED_SCORE_BYTES, padded_tokens
 from vllm_mlx.runtime.sequence import Sequence
 from vllm_mlx.runtime.thresholds import thresholds
 
@@ -23,9 +23,10 @@ POOLED: dict[str, Callable[[int], range]] = {
 }
 
 
-def encoder_limits() -> PrefillLimits:
-    """An encoder shares its memory with no pool, so only padding splits the scheduler's step into passes."""
-    return PrefillLimits(sys.maxsize, thresholds().encoder_padding, fits=lambda rows, length: True)
+def encoder_limits(heads: int, dtype_bytes: int) -> PrefillLimits:
+    """An encoder keeps no cache, so only padding and attention's scores split a step into passes."""
+    scores = RESERVED_SCORE_BYTES // (SCORE_COPIES * heads * dtype_bytes)
+    return PrefillLimits(sys.maxsize, thresholds().encoder_padding, lambda rows, length: True, scores=scores)
 
 
 class Embedder:

@@ -5,7 +5,7 @@ Layers are changed only for the length of a pass that has an adapter, so other p
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from collections.abc import Sequence as Seq
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -71,6 +71,11 @@ class Lora:
     digest: str  # equal only for adapters with the same weights
 
 
+# The adapters that make up a joined update, in order, each with its rank.
+Ranks = tuple[tuple[Lora, int], ...]
+Joined = Mapping[Target, tuple[Update, Ranks]]
+
+
 def layer_name(path: str) -> str:
     """A layer's path in the form that all libraries share, such as `layers.0.mlp.up_proj`."""
     return ".".join(part for part in path.split(".") if part not in _WRAPPERS)
@@ -103,40 +108,52 @@ def _probe(module: Any, layers: Mapping[str, Any], tokens: int) -> dict[str, Tar
     return {path: target for path, target in targets.items() if path not in unclear}
 
 
-def with_loras(forward: Callable[..., mx.array], loras: Seq[Lora | None]) -> Callable[..., mx.array]:
-    """`forward` for rows with these adapters. A row with None gets the base model."""
+def join_loras(loras: Iterable[Lora | None]) -> Joined:
+    """Each layer's updates as one of a higher rank, so that it adds two products for any number of them."""
     updates: defaultdict[Target, dict[Lora, Update]] = defaultdict(dict)
     for lora in filter(None, dict.fromkeys(loras)):
         for target, update in lora.updates.items():
             updates[target][lora] = update
-    if not updates:
-        return forward
-
-    @functools.cache
-    def mask_for(ranks: tuple[tuple[Lora, int], ...]) -> mx.array | None:
-        uses = [[row is lora for lora, rank in ranks for _ in range(rank)] for row in loras]
-        return None if all(map(all, uses)) else mx.array(uses)[:, None]
-
-    hooks = []
-    for target, by_lora in updates.items():
-        mask = mask_for(tuple((lora, len(update.down)) for lora, update in by_lora.items()))
-        hooks.append((target.layer, functools.partial(_join(list(by_lora.values())).add, mask=mask)))
-
-    def run(*args: Any) -> mx.array:
-        with _hooked(hooks):
-            return forward(*args)
-
-    return run
+    return {
+        target: (_sum(list(parts.values())), tuple((lora, len(part.down)) for lora, part in parts.items()))
+        for target, parts in updates.items()
+    }
 
 
-def _join(updates: list[Update]) -> Update:
-    """Their sum as one update of a higher rank, so that a layer adds two products for any number of them."""
+def _sum(updates: list[Update]) -> Update:
     if len(updates) == 1:
         return updates[0]
     return Update(
         mx.concatenate([update.down for update in updates]),
         mx.concatenate([update.up for update in updates], axis=1),
     )
+
+
+def with_loras(
+    forward: Callable[..., mx.array], loras: Seq[Lora | None], joined: Joined | None = None
+) -> Callable[..., mx.array]:
+    """`forward` for rows with these adapters. A row with None gets the base model.
+
+    Joining copies the weights, so passes that are alive together should share one `joined`.
+    """
+    if not any(loras):
+        return forward
+
+    @functools.cache
+    def mask_for(ranks: Ranks) -> mx.array | None:
+        uses = [[row is lora for lora, rank in ranks for _ in range(rank)] for row in loras]
+        return None if all(map(all, uses)) else mx.array(uses)[:, None]
+
+    hooks = [
+        (target.layer, functools.partial(update.add, mask=mask_for(ranks)))
+        for target, (update, ranks) in (joined or join_loras(loras)).items()
+    ]
+
+    def run(*args: Any) -> mx.array:
+        with _hooked(hooks):
+            return forward(*args)
+
+    return run
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from vllm_mlx.runtime.batching import Fits
 from vllm_mlx.runtime.cache import Positions
 from vllm_mlx.runtime.layers import Layer, LayerShape, StateShape
 from vllm_mlx.runtime.loading import UnsupportedModelError, family, parameters
-from vllm_mlx.runtime.lora import with_loras
+from vllm_mlx.runtime.lora import Joined, with_loras
 from vllm_mlx.runtime.passes import Forward
 from vllm_mlx.runtime.quantized_cache import quantize_layers
 from vllm_mlx.runtime.sequence import Span
@@ -46,12 +46,12 @@ class ServedModel:
             logits: mx.array = self.module(tokens, cache=list(nest(self.nesting, caches)), **inputs)
         return logits
 
-    def forward(self, spans: Seq[Span]) -> Forward:
+    def forward(self, spans: Seq[Span], joined: Joined | None = None) -> Forward:
         """`logits` for rows that begin with these spans, each with its images and its LoRA adapter."""
         forward: Forward = self.logits
         if any(span.images for span in spans):
             forward = partial(self.logits, **self.module.inputs_for(spans, self.encoded_images))
-        return with_loras(forward, [span.lora for span in spans])
+        return with_loras(forward, [span.lora for span in spans], joined)
 
     @cached_property
     def state_bytes(self) -> int:

@@ -10,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from vllm_mlx.runtime import adjustments
-from vllm_mlx.runtime.adjustments import NEVER, Bitmask, Penalties, column, unless_empty
+from vllm_mlx.runtime.adjustments import NEVER, Bitmask, Penalties, allows, column, unless_empty
 from vllm_mlx.runtime.logprobs import Logprobs, interleave, report
 from vllm_mlx.runtime.sequence import SamplingOptions, Sequence
 
@@ -102,6 +102,10 @@ class Sampler:
     ) -> tuple[mx.array, Logprobs | None]:
         if masks:
             logits = adjustments.apply_bitmasks(logits, masks)
+            # vLLM fails a request at a token that its grammar rejects.
+            forced = {
+                row: token for row, token in forced.items() if row not in masks or allows(masks[row], token)
+            }
         if masked := self._settings.masked_tokens:
             logits = unless_empty(logits.at[:, mx.array(masked)].minimum(NEVER), logits)
         scores = self._adjust(logits, rows)

@@ -5,79 +5,91 @@ This runs beside the thread that drives the model, so torch does the arithmetic 
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 import safetensors.torch
 import torch
+from safetensors import SafetensorError
 from vllm.config.lora import LoRAConfig
 from vllm.lora.peft_helper import PEFTHelper
 
 from vllm_mlx.runtime.lora import Lora, Target, Update, layer_name
 
-# A layer's path, its matrices of shapes (rank, inputs) and (outputs, rank), and the scale of their product.
-Factors = tuple[str, torch.Tensor, torch.Tensor, float]
+# A path, its layer, matrices of shapes (rank, inputs) and (outputs, rank), and the scale of their product.
+Factors = tuple[str, Target, torch.Tensor, torch.Tensor, float]
 # mlx-lm folds constant factors into these families' weights, and a converted checkpoint shows no trace of it.
 _RESCALED_FAMILIES = ("falcon_h1",)
 
 
 def read_lora(folder: Path, family: str, targets: Mapping[str, Target], options: LoRAConfig) -> Lora:
     """The adapter for these layers of a model, or an error that says why it cannot be served."""
-    text = _read(folder, "adapter_config.json")
-    config = json.loads(text)
+    digest = hashlib.sha256()
+
+    def read(name: str, parse: Callable[[bytes], Any]) -> Any:
+        # Once, so that the digest is of the weights that are used even while a trainer replaces the file.
+        try:
+            content = (folder / name).read_bytes()
+        except FileNotFoundError as error:
+            # The server hides absolute paths from its clients, and the file's name with them.
+            raise ValueError(f"it has no {name}") from error
+        digest.update(content)
+        try:
+            return dict(parse(content))
+        except (ValueError, TypeError, SafetensorError) as error:
+            raise ValueError(f"its {name} is damaged or incomplete ({error})") from error
+
+    config = read("adapter_config.json", json.loads)
     is_peft = "peft_type" in config or "lora_alpha" in config
-    if (kind := config.get("peft_type" if is_peft else "fine_tune_type", "lora")).lower() != "lora":
+    kind = config.get("peft_type" if is_peft else "fine_tune_type", "lora")
+    if str(kind).lower() != "lora":
         raise ValueError(f"it is of the kind {kind}, and only LoRA is supported")
     if is_peft and family in _RESCALED_FAMILIES:
         raise ValueError(
             f"it is from PEFT, and mlx-lm rescales the weights of {family} models. "
             "Merge it into the model with PEFT's merge_and_unload"
         )
-    # Read once, so that the digest is of the weights that are used even while a trainer replaces the file.
-    content = _read(folder, "adapter_model.safetensors" if is_peft else "adapters.safetensors")
-    tensors = safetensors.torch.load(content)
+    tensors = read("adapter_model.safetensors" if is_peft else "adapters.safetensors", safetensors.torch.load)
+    factors = _peft(tensors, config, targets, options) if is_peft else _mlx_lm(tensors, config, targets)
     updates = {}
-    for path, down, up, scale in _peft(tensors, config, options) if is_peft else _mlx_lm(tensors, config):
-        target = _target_for(path, down, up, targets)
+    for path, target, down, up, scale in factors:
         if len(down) > options.max_lora_rank:
             raise ValueError(f"its rank is {len(down)}, and --max-lora-rank is {options.max_lora_rank}")
         matrices = [matrix.to(options.lora_dtype).contiguous() for matrix in (down, up.float() * scale)]
         if not all(matrix.isfinite().all() for matrix in matrices):
             raise ValueError(f"{path} has weights that are not finite")
         updates[target] = Update(*map(mx.array, matrices))
-    digest = hashlib.sha256(text)
-    digest.update(content)
     return Lora(updates, digest.hexdigest())
 
 
-def _read(folder: Path, name: str) -> bytes:
-    try:
-        return (folder / name).read_bytes()
-    except FileNotFoundError as error:
-        # The server hides absolute paths from its clients, and the file's name with them.
-        raise ValueError(f"it has no {name}") from error
-
-
-def _mlx_lm(tensors: Mapping[str, torch.Tensor], config: dict[str, Any]) -> Iterator[Factors]:
+def _mlx_lm(
+    tensors: Mapping[str, torch.Tensor], config: dict[str, Any], targets: Mapping[str, Target]
+) -> Iterator[Factors]:
     scale = (config.get("lora_parameters") or {}).get("scale")
     if scale is None:
         raise ValueError("adapter_config.json has neither mlx-lm's lora_parameters.scale nor PEFT's fields")
     for path, down, up in _pairs(tensors, ".lora_a", ".lora_b"):
-        yield path, down.T, up.T, scale
+        yield path, _target_for(path, down.T, up.T, targets), down.T, up.T, scale
 
 
 def _peft(
-    tensors: Mapping[str, torch.Tensor], config: dict[str, Any], options: LoRAConfig
+    tensors: Mapping[str, torch.Tensor],
+    config: dict[str, Any],
+    targets: Mapping[str, Target],
+    options: LoRAConfig,
 ) -> Iterator[Factors]:
     helper = PEFTHelper.from_dict(config)
     helper.validate_legal(options)
-    for path, down, up in _pairs(tensors, ".lora_A.weight", ".lora_B.weight"):
+    # Beside an adapter for the output layer, PEFT saves a copy of that layer's frozen weight.
+    trained = {name: tensor for name, tensor in tensors.items() if not name.endswith(".base_layer.weight")}
+    for path, down, up in _pairs(trained, ".lora_A.weight", ".lora_B.weight"):
+        target = _target_for(path, down, up, targets)
         rank, scale = helper.get_rank_and_scaling(path.removeprefix("base_model.model."))
         if len(down) != rank:
             raise ValueError(f"{path} has rank {len(down)}, and adapter_config.json says {rank}")
-        yield path, down, up, scale
+        yield path, target, down, up, scale
 
 
 def _pairs(
@@ -105,7 +117,7 @@ def _target_for(path: str, down: torch.Tensor, up: torch.Tensor, targets: Mappin
     if target is None:
         raise ValueError(
             f"the model has no linear layer {path} that can take an adapter. "
-            "Those of experts, embeddings and image encoders cannot"
+            "Those of experts, embeddings, image encoders and latent attention's kv_b_proj cannot"
         )
     if (down.shape[1], *up.shape) != (target.inputs, target.outputs, len(down)):
         raise ValueError(

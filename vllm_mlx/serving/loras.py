@@ -60,11 +60,9 @@ class LoraStore:
         return LoadedRequest(request.lora_name, request.lora_int_id, path, lora=lora)
 
     def _read(self, request: LoRARequest) -> Lora:
-        from vllm.lora.utils import get_adapter_absolute_path  # it imports all of vLLM's torch layers
-
-        name, path = request.lora_name, request.lora_path
+        name, path = request.lora_name, str(request.lora_path)
         try:
-            folder = Path(get_adapter_absolute_path(path))
+            folder = _find_folder(path)
             if folder.is_dir():
                 return read_lora(folder, self._family, self._targets, self._options)
         except Exception as error:  # whatever is wrong with a user's files, it fails only this adapter
@@ -91,6 +89,16 @@ class LoraStore:
         with self._lock:
             self._pinned.add(lora_id)
         return True
+
+
+def _find_folder(path: str) -> Path:
+    """vLLM takes a relative path that does not exist for a name on a model hub."""
+    from vllm.lora.utils import get_adapter_absolute_path  # it imports all of vLLM's torch layers
+
+    try:
+        return Path(get_adapter_absolute_path(path))
+    except Exception as error:
+        raise ValueError(f"there is no such folder, and no such download ({error})") from error
 
 
 def lora_bytes(config: VllmConfig, module: Any) -> int:
