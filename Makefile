@@ -18,16 +18,17 @@ bench-serving: $(VENV)/.dev-$(BACKEND)
 
 # Apart from the rest: once vLLM is imported, each garbage collection in a measurement takes half a second.
 SERVING := tests/runtime tests/serving tests/vision
-PYTEST := $(BIN)/pytest -n 2 --dist loadfile --benchmark-disable
+PYTEST := $(BIN)/pytest -n 2 --benchmark-disable
 test: lint
 	.ci/install-tools $(VENV)
 	@# Under PYTHONDONTWRITEBYTECODE, hundreds of child processes would each compile the source.
 	$(BIN)/python -m compileall -q pytest_mlx vllm_mlx
 ifdef ARGS
-	$(PYTEST) $(ARGS)
+	$(PYTEST) --dist loadfile $(ARGS)
 else
-	$(PYTEST) $(addprefix --ignore=,$(SERVING))
-	$(PYTEST) $(SERVING)
+	$(PYTEST) --dist worksteal $(addprefix --ignore=,$(SERVING))
+	@# A file's tests share their engines and servers.
+	$(PYTEST) --dist loadfile $(SERVING)
 endif
 
 # The oldest releases that pyproject.toml accepts. mlx-lm needs a newer MLX, so the serving tests stay out.

@@ -1,7 +1,9 @@
 """Starting vLLM on MLX with no network: its environment, and a tokenizer for generated checkpoints."""
 
+import gc
 import json
 from contextlib import contextmanager
+from functools import cache
 from unittest.mock import patch
 
 ENVIRONMENT = {
@@ -33,19 +35,30 @@ def add_tokenizer(folder, extra_tokens=()):
     return folder
 
 
+@cache
+def _freeze_imports():
+    """A garbage collection takes most of a second over vLLM's modules, and each engine makes several.
+
+    `engine` keeps vLLM from thawing them, and from freezing an engine, which could then never be freed.
+    """
+    gc.collect()
+    gc.freeze()
+
+
 @contextmanager
 def engine(model, **options):
     """vLLM's `LLM` in this process, shut down afterwards."""
     from vllm import LLM
 
+    _freeze_imports()
     # vLLM inspects each new architecture in a child process, to keep CUDA out of this one. That takes 15 s.
-    with patch("vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect()):
+    in_process = patch("vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect())
+    with in_process, patch("gc.freeze"):
         llm = LLM(model, **options)
     try:
         yield llm
     finally:
-        # A collection takes most of a second, and the next engine's start makes one anyway.
-        with patch("gc.collect"):
+        with patch("gc.unfreeze"):
             llm.llm_engine.engine_core.shutdown()
 
 
