@@ -18,7 +18,8 @@ bench-serving: $(VENV)/.dev-$(BACKEND)
 
 # Apart from the rest: once vLLM is imported, each garbage collection in a measurement takes half a second.
 SERVING := tests/runtime tests/serving tests/vision
-PYTEST := $(BIN)/pytest -n 2 --benchmark-disable
+# Each process would otherwise start numpy's and torch's thread pools, which spin on the other worker's core.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --benchmark-disable
 test: lint
 	.ci/install-tools $(VENV)
 	@# Under PYTHONDONTWRITEBYTECODE, hundreds of child processes would each compile the source.

@@ -27,14 +27,6 @@ class Git:
         return self("rev-parse", "HEAD").strip()
 
 
-@pytest.fixture(autouse=True)
-def _kept_bytecode(tmp_path_factory, monkeypatch):
-    """A paired run starts nine processes, each of which would otherwise compile the plugin anew."""
-    if os.environ.get("PYTHONDONTWRITEBYTECODE"):
-        monkeypatch.delenv("PYTHONDONTWRITEBYTECODE")
-        monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path_factory.getbasetemp() / "bytecode"))
-
-
 @pytest.fixture
 def git(project, monkeypatch):
     """The project's repository."""
