@@ -71,6 +71,13 @@ class Work:
     rules: int = field(default=1, compare=False)
     # By "path:line". Of a long call it covers only the first part. Code that has only moved does equal work.
     by_line: dict[str, LineWork] = field(default_factory=dict, compare=False)
+    # Below 1 for a long call: FLOPs, bytes and lines are scaled up from this share of its operations.
+    sample: float = 1.0
+    # Both by "path:line": the lines that call one, the nearest first, and those that make its inputs.
+    callers: dict[str, tuple[str, ...]] = field(default_factory=dict, compare=False)
+    feeders: dict[str, tuple[str, ...]] = field(default_factory=dict, compare=False)
+    # In a benchmark whose count does not repeat: that of a later call, the same one in every run.
+    later: "Work | None" = field(default=None, compare=False)
 
     def knows(self, figure: str) -> bool:
         """Return whether "operations", "flops" or "bytes" is fully counted."""

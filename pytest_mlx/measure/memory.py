@@ -3,13 +3,13 @@
 import gc
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TypeVar
 
 import mlx.core as mx
 
 from pytest_mlx.measure.graph import Listing, UnreadableError
 from pytest_mlx.measure.lockstep import lockstep
+from pytest_mlx.measure.memory_use import MemoryUse as MemoryUse
 from pytest_mlx.measure.reach import given_arrays, streams_among
 from pytest_mlx.measure.state import evaluate
 from pytest_mlx.measure.workload import Workload
@@ -20,16 +20,6 @@ _CALLS = 8
 _CALLS_IF_GROWING = 4  # each may take a lot
 _LEAK_CALLS = 5
 _ROUNDING_BYTES = 64 * 1024  # the allocator rounds each buffer up to a page
-
-
-@dataclass(frozen=True)
-class MemoryUse:
-    peak_bytes: int  # the rise above what was in use before the call; the highest seen
-    growth_bytes: int = 0  # per call, whoever holds it
-    leak_bytes: int = 0  # per call, and not held by the state passed in
-    input_bytes: int | None = None  # the arrays that a call is given, weights included
-    retained_bytes: int | None = None  # the rise that remains after a call, while its output lives
-    cache_bytes: int | None = None  # in MLX's buffer cache after a call that began with it empty
 
 
 def peak_of(workload: Workload, call: Callable[[], T]) -> tuple[int, T]:

@@ -91,6 +91,7 @@ class CallMemory:
     input_bytes: int | None = None
     retained_bytes: int | None = None
     cache_bytes: int | None = None
+    total_bytes: int | None = None
 
     @property
     def judged(self) -> MemoryFigures:

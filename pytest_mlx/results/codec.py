@@ -60,7 +60,10 @@ def _row_decoder(kind: Any) -> _Decoder:
 
 def _record_decoder(kind: Any) -> _Decoder:
     fields = dataclasses.fields(kind)
-    decoders = {field.name: _decoder(typing.cast(Any, field.type)) for field in fields}
+    decoders = {
+        field.name: functools.partial(decode, kind) if isinstance(field.type, str) else _decoder(field.type)
+        for field in fields
+    }
     required = [field for field in fields if field.default is field.default_factory is dataclasses.MISSING]
     nullable = {field.name: None for field in required if isinstance(field.type, types.UnionType)}
 
