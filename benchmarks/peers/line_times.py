@@ -14,7 +14,7 @@ from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import make_prompt_cache
 
 from benchmarks.harness.models import LLAMA_1B, LLAMA_4M, build
-from pytest_mlx.analysis import profiles
+from pytest_mlx.judge import profiles
 from pytest_mlx.bench.ceilings import Ceilings
 from pytest_mlx.counting import lines
 from pytest_mlx.counting.count import count_workload

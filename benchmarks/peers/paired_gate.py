@@ -22,8 +22,8 @@ from pathlib import Path
 from noise import neighbour
 from runs import bench, run_pytest
 
-from pytest_mlx.analysis.pairs import MIN_PAIRS, paired_interval
-from pytest_mlx.analysis.verdicts import classify
+from pytest_mlx.judge.pairs import MIN_PAIRS, paired_interval
+from pytest_mlx.judge.verdicts import classify
 
 WORKLOADS = Path(__file__).with_name("paired_workloads.py").read_text()
 # The slowdown, and the tolerance in percent.

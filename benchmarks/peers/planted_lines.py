@@ -24,7 +24,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.tuner.trainer import default_loss
 
 from benchmarks.harness.models import LLAMA_TINY
-from pytest_mlx.analysis.work import WorkChange, weights_for
+from pytest_mlx.judge.work import WorkChange, weights_for
 from pytest_mlx.counting.count import count_workload
 from pytest_mlx.hardware import detect_hardware
 from pytest_mlx.measure.workload import Workload

@@ -13,7 +13,7 @@ from collections import Counter
 import mlx.core as mx
 from mlx import nn, optimizers
 
-from pytest_mlx.analysis.work import WorkChange, weights_for
+from pytest_mlx.judge.work import WorkChange, weights_for
 from pytest_mlx.counting.count import count_workload
 from pytest_mlx.hardware import detect_hardware
 from pytest_mlx.measure.workload import Workload

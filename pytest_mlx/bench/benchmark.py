@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import pytest
 
-from pytest_mlx.analysis.verdicts import Verdict
+from pytest_mlx.judge.verdicts import Verdict
 from pytest_mlx.bench.benchmark_options import BenchmarkOptions
 from pytest_mlx.bench.case import Case
 from pytest_mlx.bench.ceilings import Peak

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from pytest_mlx.analysis.roofline import DispatchCost
+from pytest_mlx.judge.roofline import DispatchCost
 from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.measure.bandwidth import DEFINITIONS, bandwidth_kernel, dispatch_kernel
 from pytest_mlx.measure.compute import MATMUL_DTYPES, matmul_kernel, uses_tf32

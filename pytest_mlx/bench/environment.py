@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
-from pytest_mlx.analysis.differences import VALUE_WITHHELD
+from pytest_mlx.judge.differences import VALUE_WITHHELD
 from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.hardware.gpu_load import gpu_load_percent
 from pytest_mlx.results.records import METHOD, Run, now

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from pytest_mlx.analysis.verdicts import Verdict
+from pytest_mlx.judge.verdicts import Verdict
 from pytest_mlx.bench.benchmark import Benchmark
 from pytest_mlx.bench.session import Benchmarking
 from pytest_mlx.profiling.functions import slowest_functions

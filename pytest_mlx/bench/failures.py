@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from pytest_mlx.analysis.reasons import (
+from pytest_mlx.judge.reasons import (
     TIME_REASONS,
     Gates,
     Reason,
@@ -11,7 +11,7 @@ from pytest_mlx.analysis.reasons import (
     reasons_to_fail,
     share_of_peak,
 )
-from pytest_mlx.analysis.verdicts import Verdict
+from pytest_mlx.judge.verdicts import Verdict
 from pytest_mlx.bench.benchmark import Benchmark
 from pytest_mlx.bench.benchmark_options import BenchmarkOptions
 from pytest_mlx.bench.ceilings import Peak

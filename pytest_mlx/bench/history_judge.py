@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from time import perf_counter
 
-from pytest_mlx.analysis.baseline import find_baseline
-from pytest_mlx.analysis.history_verdict import judge
-from pytest_mlx.analysis.memory import MemoryFigures
-from pytest_mlx.analysis.reasons import TIME_REASONS, Reason, reasons_to_fail
-from pytest_mlx.analysis.verdicts import Verdict
+from pytest_mlx.judge.baseline import find_baseline
+from pytest_mlx.judge.history_verdict import judge
+from pytest_mlx.judge.memory import MemoryFigures
+from pytest_mlx.judge.reasons import TIME_REASONS, Reason, reasons_to_fail
+from pytest_mlx.judge.verdicts import Verdict
 from pytest_mlx.bench.benchmark import Benchmark
 from pytest_mlx.bench.failures import verdict_gates
 from pytest_mlx.bench.recorder import Recorder

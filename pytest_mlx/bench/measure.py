@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Callable
 from dataclasses import replace
 
-from pytest_mlx.analysis.roofline import Rates, Roofline, find_rates, find_roofline
-from pytest_mlx.analysis.verdicts import Verdict
+from pytest_mlx.judge.roofline import Rates, Roofline, find_rates, find_roofline
+from pytest_mlx.judge.verdicts import Verdict
 from pytest_mlx.bench.benchmark import Benchmark
 from pytest_mlx.bench.ceilings import Ceilings
 from pytest_mlx.bench.explain import with_profiles

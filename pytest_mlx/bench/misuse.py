@@ -1,6 +1,6 @@
 """Warnings for a benchmark that probably does not measure what its author meant."""
 
-from pytest_mlx.analysis.work import weights_for
+from pytest_mlx.judge.work import weights_for
 from pytest_mlx.bench.failures import describe_leak
 from pytest_mlx.bench.measure import UNEVALUATED
 from pytest_mlx.counting.count import count_workload

@@ -12,7 +12,7 @@ from typing import Any, NoReturn, ParamSpec, TypeVar, Unpack, cast, overload
 
 import pytest
 
-from pytest_mlx.analysis.work import weights_for
+from pytest_mlx.judge.work import weights_for
 from pytest_mlx.bench import misuse
 from pytest_mlx.bench.benchmark import Benchmark
 from pytest_mlx.bench.benchmark_options import GivenOptions, from_markers

@@ -5,7 +5,7 @@ import difflib
 import sys
 from pathlib import Path
 
-from pytest_mlx.analysis.reasons import failed_on_time, regressions
+from pytest_mlx.judge.reasons import failed_on_time, regressions
 from pytest_mlx.cli.folders import default_history, from_rootdir
 from pytest_mlx.report.formatting import one_line
 from pytest_mlx.results.acceptance import write_acceptance

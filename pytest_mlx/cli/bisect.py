@@ -2,7 +2,7 @@
 
 import argparse
 
-from pytest_mlx.analysis.bisection import first_slow
+from pytest_mlx.judge.bisection import first_slow
 from pytest_mlx.cli import commit_options
 from pytest_mlx.paired.commits import Commits
 from pytest_mlx.paired.experiment import Limits

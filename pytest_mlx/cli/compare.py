@@ -9,9 +9,9 @@ from datetime import timedelta
 from pathlib import Path
 
 from pytest_mlx import values
-from pytest_mlx.analysis.baseline import Baseline, find_baseline
-from pytest_mlx.analysis.history_verdict import judge
-from pytest_mlx.analysis.reasons import regressions
+from pytest_mlx.judge.baseline import Baseline, find_baseline
+from pytest_mlx.judge.history_verdict import judge
+from pytest_mlx.judge.reasons import regressions
 from pytest_mlx.cli.conversion import warn
 from pytest_mlx.cli.folders import project_setup
 from pytest_mlx.machine.identity import machine_facts, machine_key

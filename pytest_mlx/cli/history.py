@@ -6,7 +6,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from pytest_mlx.analysis.trends import Trend, build_trends
+from pytest_mlx.judge.trends import Trend, build_trends
 from pytest_mlx.cli.folders import default_history
 from pytest_mlx.machine.description import machine_label
 from pytest_mlx.report.formatting import one_line, rate, time_per_call

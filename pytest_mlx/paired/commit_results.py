@@ -4,9 +4,9 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import replace
 
-from pytest_mlx.analysis.trends import SMALLEST_WORK_STEP
-from pytest_mlx.analysis.verdicts import Verdict
-from pytest_mlx.analysis.work import WorkChange, weights_for
+from pytest_mlx.judge.trends import SMALLEST_WORK_STEP
+from pytest_mlx.judge.verdicts import Verdict
+from pytest_mlx.judge.work import WorkChange, weights_for
 from pytest_mlx.paired import explanations
 from pytest_mlx.paired.evidence import Evidence
 from pytest_mlx.paired.messages import Offer

@@ -5,9 +5,9 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from pytest_mlx.analysis.differences import version_differences
-from pytest_mlx.analysis.memory import MemoryChange, MemoryFigures
-from pytest_mlx.analysis.pairs import (
+from pytest_mlx.judge.differences import version_differences
+from pytest_mlx.judge.memory import MemoryChange, MemoryFigures
+from pytest_mlx.judge.pairs import (
     MIN_PAIRS,
     MOST_PROCESSES,
     PROCESSES_TO_AGREE,
@@ -16,7 +16,7 @@ from pytest_mlx.analysis.pairs import (
     paired_interval,
     total_overrules,
 )
-from pytest_mlx.analysis.verdicts import Interval, TimeChange, Verdict, classify
+from pytest_mlx.judge.verdicts import Interval, TimeChange, Verdict, classify
 from pytest_mlx.counting.work import Work
 from pytest_mlx.paired.messages import Explained, Offer
 from pytest_mlx.paired.sides import Side

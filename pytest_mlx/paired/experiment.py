@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from pytest_mlx.analysis.pairs import MIN_PAIRS
+from pytest_mlx.judge.pairs import MIN_PAIRS
 from pytest_mlx.paired import turns
 from pytest_mlx.paired.evidence import Absent, Evidence, Gap, OtherWorkload, Unfinished
 from pytest_mlx.paired.messages import Collected, Finished, Offer, RunTest

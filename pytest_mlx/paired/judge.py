@@ -6,9 +6,9 @@ from dataclasses import asdict, replace
 import mlx.core as mx
 import pytest
 
-from pytest_mlx.analysis.memory import MemoryChange, MemoryFigures
-from pytest_mlx.analysis.verdicts import Verdict
-from pytest_mlx.analysis.work import WorkChange, weights_for
+from pytest_mlx.judge.memory import MemoryChange, MemoryFigures
+from pytest_mlx.judge.verdicts import Verdict
+from pytest_mlx.judge.work import WorkChange, weights_for
 from pytest_mlx.bench.benchmark import Benchmark
 from pytest_mlx.bench.session import Benchmarking, is_benchmark
 from pytest_mlx.counting.work import Work

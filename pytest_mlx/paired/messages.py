@@ -15,7 +15,7 @@ A worker that has imported the wrong code answers Refused, at any point.
 import json
 from dataclasses import dataclass, field
 
-from pytest_mlx.analysis.memory import MemoryFigures
+from pytest_mlx.judge.memory import MemoryFigures
 from pytest_mlx.counting.work import Work
 from pytest_mlx.profiling.profile import FunctionTime, Profile
 from pytest_mlx.results.codec import decode, encode

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable
 
-from pytest_mlx.analysis.pairs import MIN_PAIRS
+from pytest_mlx.judge.pairs import MIN_PAIRS
 from pytest_mlx.report.formatting import one_line
 
 _QUIET_SECONDS = 10  # between lines, within one pair

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 
-from pytest_mlx.analysis.memory import MemoryChange, MemoryFigures
-from pytest_mlx.analysis.trends import SMALLEST_WORK_STEP
-from pytest_mlx.analysis.verdicts import Interval
-from pytest_mlx.analysis.work import WorkChange, is_steady, weights_for
+from pytest_mlx.judge.memory import MemoryChange, MemoryFigures
+from pytest_mlx.judge.trends import SMALLEST_WORK_STEP
+from pytest_mlx.judge.verdicts import Interval
+from pytest_mlx.judge.work import WorkChange, is_steady, weights_for
 from pytest_mlx.paired.commit_results import with_seconds
 from pytest_mlx.paired.commits import Commits
 from pytest_mlx.paired.experiment import Limits

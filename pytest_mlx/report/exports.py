@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
 
-from pytest_mlx.analysis.work import steady_figure
+from pytest_mlx.judge.work import steady_figure
 from pytest_mlx.machine.description import describe
 from pytest_mlx.report.formatting import per_second
 from pytest_mlx.report.work_text import describe_unknown

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pytest_mlx.analysis.memory import FigureChange
-from pytest_mlx.analysis.reasons import Reason, regressions
+from pytest_mlx.judge.memory import FigureChange
+from pytest_mlx.judge.reasons import Reason, regressions
 from pytest_mlx.report import formatting, line_text, verdict_text, work_text
 from pytest_mlx.results.records import IMPOSSIBLE_SHARE, Result, Run, parse_time
 

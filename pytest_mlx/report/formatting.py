@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from pytest_mlx.analysis.work import estimates
+from pytest_mlx.judge.work import estimates
 from pytest_mlx.results.records import Result
 
 _BINDING_SHARE = 0.1

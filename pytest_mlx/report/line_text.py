@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from pytest_mlx.analysis import lines
-from pytest_mlx.analysis.lines import NO_WORK, LineChange
-from pytest_mlx.analysis.work import WorkChange
+from pytest_mlx.judge import lines
+from pytest_mlx.judge.lines import NO_WORK, LineChange
+from pytest_mlx.judge.work import WorkChange
 from pytest_mlx.counting.work import LineWork, OperationWork, Work
 from pytest_mlx.profiling.profile import FunctionTime
 from pytest_mlx.report.formatting import duration, one_line, percent, significant, size

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from pytest_mlx.analysis.differences import condition_differences, version_differences
-from pytest_mlx.analysis.trends import Step, Trend
-from pytest_mlx.analysis.work import is_steady
+from pytest_mlx.judge.differences import condition_differences, version_differences
+from pytest_mlx.judge.trends import Step, Trend
+from pytest_mlx.judge.work import is_steady
 from pytest_mlx.report.formatting import one_line, signed_percent
 from pytest_mlx.report.line_text import describe_cause, work_causes
 from pytest_mlx.report.verdict_text import describe_difference

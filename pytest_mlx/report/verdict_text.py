@@ -5,10 +5,10 @@ import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from pytest_mlx.analysis.differences import Difference
-from pytest_mlx.analysis.lines import slower_functions
-from pytest_mlx.analysis.memory import FigureChange
-from pytest_mlx.analysis.verdicts import Interval, TimeChange, Verdict
+from pytest_mlx.judge.differences import Difference
+from pytest_mlx.judge.lines import slower_functions
+from pytest_mlx.judge.memory import FigureChange
+from pytest_mlx.judge.verdicts import Interval, TimeChange, Verdict
 from pytest_mlx.report import line_text
 from pytest_mlx.report.formatting import (
     Rate,

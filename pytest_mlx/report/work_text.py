@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from pytest_mlx.analysis.verdicts import Verdict
-from pytest_mlx.analysis.work import (
+from pytest_mlx.judge.verdicts import Verdict
+from pytest_mlx.judge.work import (
     NO_OPERATION,
     OperationChange,
     WorkChange,

@@ -2,11 +2,11 @@ import subprocess
 
 import pytest
 
-from pytest_mlx.analysis.differences import condition_differences
+from pytest_mlx.judge.differences import condition_differences
 from pytest_mlx.bench.environment import start_run
 from pytest_mlx.hardware.gpu_load import parse_ioreg_load
 from pytest_mlx.report.verdict_text import known_slowdown_causes
-from tests.analysis.series import MAC, run
+from tests.judge.series import MAC, run
 
 
 def git(folder, *arguments):

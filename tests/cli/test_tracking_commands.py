@@ -9,7 +9,7 @@ from pytest_mlx.results.acceptance import read_acceptance
 from pytest_mlx.results.listing import file_name
 from pytest_mlx.results.records import Anchor, selects
 from pytest_mlx.results.result_file import dump_run
-from tests.analysis.series import GUEST, ID, MAC, result, run
+from tests.judge.series import GUEST, ID, MAC, result, run
 
 
 @pytest.fixture

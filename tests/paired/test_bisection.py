@@ -1,7 +1,7 @@
 import math
 import random
 
-from pytest_mlx.analysis.bisection import first_slow
+from pytest_mlx.judge.bisection import first_slow
 
 
 def line(length):

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pytest_mlx.analysis.pairs import MIN_PAIRS, MOST_PROCESSES
+from pytest_mlx.judge.pairs import MIN_PAIRS, MOST_PROCESSES
 from pytest_mlx.counting.work import Work
 from pytest_mlx.paired import explanations, turns
 from pytest_mlx.paired.evidence import Unfinished

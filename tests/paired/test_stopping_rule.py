@@ -6,8 +6,8 @@ from collections import Counter
 
 import pytest
 
-from pytest_mlx.analysis.pairs import HIGH_ERROR, LOW_ERROR, MIN_PAIRS, paired_interval
-from pytest_mlx.analysis.verdicts import classify
+from pytest_mlx.judge.pairs import HIGH_ERROR, LOW_ERROR, MIN_PAIRS, paired_interval
+from pytest_mlx.judge.verdicts import classify
 
 MOST_PAIRS = 20
 NOISES = {

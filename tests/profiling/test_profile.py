@@ -9,7 +9,7 @@ import mlx.core as mx
 import pytest
 from mlx import nn
 
-from pytest_mlx.analysis import profiles
+from pytest_mlx.judge import profiles
 from pytest_mlx.counting.count import count_workload
 from pytest_mlx.counting.work import Site
 from pytest_mlx.hardware import detect_hardware

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_mlx.analysis.baseline import find_baseline
+from pytest_mlx.judge.baseline import find_baseline
 from pytest_mlx.files import write_atomically
 from pytest_mlx.json_file import BadFileError
 from pytest_mlx.machine.identity import machine_key
@@ -19,7 +19,7 @@ from pytest_mlx.results.listing import file_name
 from pytest_mlx.results.result_file import decode_run, dump_run, read_run
 from pytest_mlx.results.run_writer import RunWriter
 from pytest_mlx.results.sources import load_for_trends, load_runs
-from tests.analysis.series import GUEST, ID, MAC, Series, result, run
+from tests.judge.series import GUEST, ID, MAC, Series, result, run
 
 RELEASED = Path(__file__).parents[1] / "data" / "history-format-1"
 

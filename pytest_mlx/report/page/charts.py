@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from pytest_mlx.analysis.trends import Trend
-from pytest_mlx.analysis.work import estimates
+from pytest_mlx.judge.trends import Trend
+from pytest_mlx.judge.work import estimates
 from pytest_mlx.report import findings, formatting
 from pytest_mlx.report.page.machines import Machine
 from pytest_mlx.report.page.work import work_series

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from pytest_mlx.analysis.trends import Trend, build_trends
+from pytest_mlx.judge.trends import Trend, build_trends
 from pytest_mlx.machine.description import describe, short_name
 from pytest_mlx.machine.identity import virtual_macos
 from pytest_mlx.report import findings, formatting

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from pytest_mlx.analysis.profiles import Flame, counts_operations, flame
+from pytest_mlx.judge.profiles import Flame, counts_operations, flame
 from pytest_mlx.profiling.profile import Profile
 from pytest_mlx.report.formatting import duration, one_line, percent
 

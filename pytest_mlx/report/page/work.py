@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pytest_mlx.analysis.work import cost_shares, is_steady, steady_figure, weights_for
+from pytest_mlx.judge.work import cost_shares, is_steady, steady_figure, weights_for
 from pytest_mlx.results.records import Past, Result, Run
 
 _NAMED_PARTS = 4

@@ -5,12 +5,12 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 
-from pytest_mlx.analysis.baseline import Baseline
-from pytest_mlx.analysis.differences import condition_differences, version_differences
-from pytest_mlx.analysis.memory import MemoryChange, MemoryFigures
-from pytest_mlx.analysis.prediction import assumed_noise, margin
-from pytest_mlx.analysis.verdicts import Interval, TimeChange, Verdict, classify
-from pytest_mlx.analysis.work import against_history
+from pytest_mlx.judge.baseline import Baseline
+from pytest_mlx.judge.differences import condition_differences, version_differences
+from pytest_mlx.judge.memory import MemoryChange, MemoryFigures
+from pytest_mlx.judge.prediction import assumed_noise, margin
+from pytest_mlx.judge.verdicts import Interval, TimeChange, Verdict, classify
+from pytest_mlx.judge.work import against_history
 from pytest_mlx.results.records import Anchor, Past, Result, Run
 
 RECENT_RUNS = 20

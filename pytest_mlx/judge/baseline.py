@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from pytest_mlx.analysis.reasons import Reason, failed_on_time, regressions
+from pytest_mlx.judge.reasons import Reason, failed_on_time, regressions
 from pytest_mlx.results.records import Acceptance, Past, Result, parse_time
 
 BASELINE_RUNS = 30

@@ -1,7 +1,7 @@
 import random
 
-from pytest_mlx.analysis import lines
-from pytest_mlx.analysis.work import Weights, WorkChange
+from pytest_mlx.judge import lines
+from pytest_mlx.judge.work import Weights, WorkChange
 from pytest_mlx.counting.work import LineWork, Work
 from pytest_mlx.profiling.profile import FunctionTime
 from pytest_mlx.report import line_text

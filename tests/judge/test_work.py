@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_mlx.analysis.baseline import find_baseline
-from pytest_mlx.analysis.reasons import regressions
-from pytest_mlx.analysis.verdicts import Interval, TimeChange, Verdict
-from pytest_mlx.analysis.work import against_history, cost_shares, weights_for
+from pytest_mlx.judge.baseline import find_baseline
+from pytest_mlx.judge.reasons import regressions
+from pytest_mlx.judge.verdicts import Interval, TimeChange, Verdict
+from pytest_mlx.judge.work import against_history, cost_shares, weights_for
 from pytest_mlx.counting.work import OperationWork, Work
 from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.json_file import BadFileError
@@ -18,7 +18,7 @@ from pytest_mlx.report.verdict_text import to_change
 from pytest_mlx.report.work_text import describe_reason, work_fields
 from pytest_mlx.results.records import METHOD, Change, Past, Result, Run
 from pytest_mlx.results.result_file import dump_run, read_run
-from tests.analysis.series import Series
+from tests.judge.series import Series
 
 RUN = Run(HardwareInfo("M3 Max", 128, 400, 40, backend="metal"), versions={"MLX": "0.32.5"})
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from pytest_mlx.analysis.memory import MemoryFigures
-from tests.analysis.series import Series
+from pytest_mlx.judge.memory import MemoryFigures
+from tests.judge.series import Series
 
 MIB = 2**20
 USUAL = {f"{name}_memory_bytes": 100 * MIB for name in MemoryFigures._fields}

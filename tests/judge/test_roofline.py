@@ -1,6 +1,6 @@
 import pytest
 
-from pytest_mlx.analysis.roofline import DispatchCost, find_rates, find_roofline
+from pytest_mlx.judge.roofline import DispatchCost, find_rates, find_roofline
 from pytest_mlx.report.formatting import binding_limit
 from pytest_mlx.results.records import Result
 

@@ -6,9 +6,9 @@ import random
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
-from pytest_mlx.analysis.baseline import find_baseline
-from pytest_mlx.analysis.history_verdict import judge
-from pytest_mlx.analysis.reasons import TIME_REASONS, reasons_to_fail
+from pytest_mlx.judge.baseline import find_baseline
+from pytest_mlx.judge.history_verdict import judge
+from pytest_mlx.judge.reasons import TIME_REASONS, reasons_to_fail
 from pytest_mlx.bench.failures import verdict_gates
 from pytest_mlx.bench.history_judge import measure_until_settled
 from pytest_mlx.hardware import HardwareInfo

@@ -6,8 +6,8 @@ import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from pytest_mlx.analysis.steps import SMALLEST_STEP, find_steps, noise_of
-from pytest_mlx.analysis.work import WorkChange, against_history
+from pytest_mlx.judge.steps import SMALLEST_STEP, find_steps, noise_of
+from pytest_mlx.judge.work import WorkChange, against_history
 from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.machine.identity import machine_key
 from pytest_mlx.results.records import Change, Past, Result, Run, same_workload

@@ -8,7 +8,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from pytest_mlx.analysis.verdicts import Interval, classify
+from pytest_mlx.judge.verdicts import Interval, classify
 from pytest_mlx.student_t import t_quantile
 
 MIN_PAIRS = 4  # the fewest that balance the order and give a usable spread

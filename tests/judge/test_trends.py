@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_mlx.analysis.trends import build_trends
+from pytest_mlx.judge.trends import build_trends
 from pytest_mlx.counting.work import LineWork, OperationWork, Work
 from pytest_mlx.report.step_text import describe_step
 from pytest_mlx.results.records import Against, Cause, Change
 from pytest_mlx.results.result_file import dump_run
 from pytest_mlx.results.sources import load_for_trends
-from tests.analysis.series import result, run
+from tests.judge.series import result, run
 
 
 def products(count):

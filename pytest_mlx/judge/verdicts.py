@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from pytest_mlx.analysis.differences import Difference
-from pytest_mlx.analysis.memory import MemoryChange
-from pytest_mlx.analysis.work import WorkChange
+from pytest_mlx.judge.differences import Difference
+from pytest_mlx.judge.memory import MemoryChange
+from pytest_mlx.judge.work import WorkChange
 from pytest_mlx.profiling.profile import FunctionTime, Profile
 from pytest_mlx.results.records import Against, Anchor
 

@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_mlx.analysis.baseline import find_baseline
-from pytest_mlx.analysis.prediction import CONFIDENCE, margin
+from pytest_mlx.judge.baseline import find_baseline
+from pytest_mlx.judge.prediction import CONFIDENCE, margin
 from pytest_mlx.report.verdict_text import describe_change, describe_sensitivity
 from pytest_mlx.results.records import Acceptance, Past
-from tests.analysis.series import (
+from tests.judge.series import (
     GUEST,
     ID,
     MAC,
