@@ -3,9 +3,8 @@
 import sys
 from pathlib import Path
 
-from pytest_mlx.files import write_atomically
-from pytest_mlx.json_file import BadFileError
-from pytest_mlx.report.comment import Runner, render_comment
+from pytest_mlx.files import BadFileError, write_atomically
+from pytest_mlx.report.markdown import Runner, render_comment
 from pytest_mlx.results.result_file import read_run
 
 

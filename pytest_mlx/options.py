@@ -3,52 +3,119 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import pytest
 
 from pytest_mlx import values
 
-T = TypeVar("T")
-
-SUITES = ("on", "off", "only")
-DEVICES = ("auto", "gpu", "cpu")
-TURNS = ("call", "process")
-FAIL_ON = ("skip", "new", "inconclusive")
 SUITE_ID = "mlx-suite"  # the first part of every built-in benchmark's id
 WORKER_PLUGIN = "mlx-paired-worker"  # registered in each side of a paired run
 DEFAULT_HISTORY = ".mlx-bench"
 DEFAULT_TOLERANCE = 0.05
-DEFAULT_AGAINST_SECONDS = 120.0
 
 _SWITCHES = {
     "bench": "Run the built-in suite, time mlx_benchmark tests, and judge both against profile and history.",
-    "count-only": "With --mlx-bench: judge work and memory, and time nothing.",
+    "count_only": "Judge the benchmarks' work and memory, and time nothing. It implies --mlx-bench.",
     "profile": "With --mlx-bench: show where each benchmark's time goes, by source line.",
     "save": "Add this run to the history.",
     "operators": "Add attention, quantized matmul and other operators of real models to the built-in suite.",
     "isolate": "Seed MLX, NumPy and random before each test; restore MLX's device, streams and limits after.",
 }
+
+
+def _filled(text: str) -> str:
+    if not text.strip():
+        raise ValueError("needs a value")
+    return text.strip()
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(_filled(text)))  # noqa: PTH111 (pathlib's raises for an unknown user)
+
+
+def _paths(text: str) -> list[Path]:
+    """Commas or lines separate them."""
+    return [_path(name) for name in _filled(text).replace(",", "\n").splitlines() if name.strip()]
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    return lambda text: values.parse_choice(text, choices)
+
+
+def _fail_on(text: str) -> frozenset[str]:
+    return frozenset(map(_one_of("skip", "new", "inconclusive"), text.replace(",", " ").split()))
+
+
+def _on_off(text: str) -> bool:
+    return _one_of("on", "off")(text) == "on"
+
+
+class _Flag(NamedTuple):
+    metavar: str
+    help: str
+    parse: Callable[[str], Any] = _filled
+    default: object = None
+
+
 _FLAGS = {
-    "suite": ("on|off|only", "The built-in suite beside your tests (default), left out, or alone."),
-    "device": ("auto|gpu|cpu", "The device to run on (default: auto)."),
-    "tf32": ("on|off", "Whether float32 products may use TF32 (default: MLX decides)."),
-    "min-efficiency": ("PCT", "Fail when the best bandwidth is below this share of peak."),
-    "peak-bandwidth": ("GBS", "The peak bandwidth of a machine that has no profile, in GB/s."),
-    "simulate": ("CHIP|cuda|cpu|FILE", "Select tests as that chip, Linux backend or machine file would."),
-    "expect": ("SPEC", "Stop at once unless this machine matches the chip spec."),
-    "fail-on": ("skip,new,inconclusive", "Also fail on a hardware skip, on no baseline, or on no verdict."),
-    "history": ("DIR", f"The folder of saved runs (default: {DEFAULT_HISTORY} in the rootdir)."),
-    "tolerance": ("PCT", "The smallest slowdown that counts (default: 5)."),
-    "against": ("REF", "Compare the working tree with its merge base with REF, both measured now, in turns."),
-    "against-python": ("PATH", "The base's interpreter. Alone, it compares two environments on this tree."),
-    "against-time": ("SECONDS", "The most to spend on benchmarks that stay inconclusive (default: 120)."),
-    "against-turns": ("call|process", "With process, the two sides are never alive at once (default: call)."),
-    "against-source": ("DIR,...", "The folders from which the project's modules are imported, like src."),
-    "against-helpers": ("PATH,...", "Further files and folders that go with a new benchmark to the base."),
-    "json": ("FILE", "Write the result file."),
-    "markdown": ("FILE", "Write a Markdown report."),
-    "html": ("FILE", "Write a self-contained HTML report."),
+    "suite": _Flag(
+        "on|off|only",
+        "The built-in suite beside your tests (default), left out, or alone.",
+        _one_of("on", "off", "only"),
+        "on",
+    ),
+    "device": _Flag(
+        "auto|gpu|cpu", "The device to run on (default: auto).", _one_of("auto", "gpu", "cpu"), "auto"
+    ),
+    "tf32": _Flag("on|off", "Whether float32 products may use TF32 (default: MLX decides).", _on_off),
+    "min_efficiency": _Flag(
+        "PCT", "Fail when the best bandwidth is below this share of peak.", values.parse_share
+    ),
+    "peak_bandwidth": _Flag(
+        "GBS", "The peak bandwidth of a machine that has no profile, in GB/s.", values.parse_bandwidth
+    ),
+    "simulate": _Flag(
+        "CHIP|cuda|cpu|FILE", "Select tests as that chip, Linux backend or machine file would."
+    ),
+    "expect": _Flag("SPEC", "Stop at once unless this machine matches the chip spec."),
+    "fail_on": _Flag(
+        "skip,new,inconclusive",
+        "Also fail on a hardware skip, on no baseline, or on no verdict.",
+        _fail_on,
+        frozenset(),
+    ),
+    "history": _Flag("DIR", f"The folder of saved runs (default: {DEFAULT_HISTORY} in the rootdir).", _path),
+    "tolerance": _Flag(
+        "PCT", "The smallest slowdown that counts (default: 5).", values.parse_percent, DEFAULT_TOLERANCE
+    ),
+    "against": _Flag(
+        "REF", "Compare the working tree with its merge base with REF, both measured now, in turns."
+    ),
+    "against_python": _Flag(
+        "PATH", "The base's interpreter. Alone, it compares two environments on this tree.", _path
+    ),
+    "against_time": _Flag(
+        "SECONDS",
+        "The most to spend on benchmarks that stay inconclusive (default: 120).",
+        values.parse_number,
+        120.0,
+    ),
+    "against_turns": _Flag(
+        "call|process",
+        "With process, the two sides are never alive at once (default: call).",
+        _one_of("call", "process"),
+        "call",
+    ),
+    "against_source": _Flag(
+        "DIR,...", "The folders from which the project's modules are imported, like src.", _paths, ()
+    ),
+    "against_helpers": _Flag(
+        "PATH,...", "Further files and folders that go with a new benchmark to the base.", _paths, ()
+    ),
+    "json": _Flag("FILE", "Write the result file.", _path),
+    "markdown": _Flag("FILE", "Write a Markdown report.", _path),
+    "html": _Flag("FILE", "Write a self-contained HTML report.", _path),
 }
 _ENVIRONMENT = {"device": "PYTEST_MLX_DEVICE", "simulate": "PYTEST_MLX_SIMULATE"}
 
@@ -65,7 +132,7 @@ class Options(NamedTuple):
     suite: str
     device: str
     min_efficiency: float | None  # a fraction, like tolerance
-    peak_bandwidth_gbs: float | None
+    peak_bandwidth: float | None
     simulate: str | None
     simulate_folder: Path  # where a relative machine file is looked for
     expect: str | None
@@ -74,7 +141,7 @@ class Options(NamedTuple):
     tolerance: float
     against: str | None
     against_python: Path | None
-    against_seconds: float
+    against_time: float
     against_turns: str
     against_source: tuple[Path, ...]
     against_helpers: tuple[Path, ...]
@@ -91,11 +158,11 @@ INITIAL_ENVIRON = pytest.StashKey[dict[str, str]]()  # from before any conftest.
 def add_options(parser: pytest.Parser) -> None:
     group = parser.getgroup("mlx", "MLX hardware and benchmarks")
     for name, text in _SWITCHES.items():
-        group.addoption(f"--mlx-{name}", action="store_true", help=text)
-        parser.addini(_ini_name(name), text, type="bool", default=False)
-    for name, (metavar, text) in _FLAGS.items():
-        group.addoption(f"--mlx-{name}", metavar=metavar, help=text)
-        parser.addini(_ini_name(name), text, default=None)
+        group.addoption(_flag(name), action="store_true", help=text)
+        parser.addini(f"mlx_{name}", text, type="bool", default=False)
+    for name, flag in _FLAGS.items():
+        group.addoption(_flag(name), metavar=flag.metavar, help=flag.help)
+        parser.addini(f"mlx_{name}", flag.help, default=None)
     parser.addini("mlx_chips", "Chips to add or correct, one a line: M7 Max: bandwidth=700", type="linelist")
 
 
@@ -112,113 +179,85 @@ def override_options(config: pytest.Config, **changes: Any) -> None:
 def early_tf32(config: pytest.Config) -> bool | None:
     """--mlx-tf32 before the command line is fully parsed. A bad value is left for get_options to report."""
     try:
-        return _parse_on_off(config.known_args_namespace.mlx_tf32 or config.getini("mlx_tf32"))
+        return _on_off(config.known_args_namespace.mlx_tf32 or config.getini("mlx_tf32"))
     except (TypeError, ValueError):
         return None
 
 
-class _Setting(NamedTuple):
+class Setting(NamedTuple):
     text: str
-    source: str
-    folder: Path
+    source: str  # where it was given, for an error
+    folder: Path  # where its paths start
 
 
-def _parse(config: pytest.Config) -> Options:
-    settings = {name: found for name in _FLAGS if (found := _find(config, name))}
-    switches = {name: bool(config.getoption(_ini_name(name)) or _ini(config, name)) for name in _SWITCHES}
-
-    def read(name: str, parse: Callable[[str], T]) -> T | None:
-        if name not in settings:
-            return None
-        try:
-            return parse(settings[name].text)
-        except ValueError as error:
-            raise pytest.UsageError(f"{settings[name].source}: {error}") from None
-
-    def path(name: str) -> Path | None:
-        return read(name, lambda text: settings[name].folder / os.path.expanduser(_filled(text)))  # noqa: PTH111
-
-    def paths(name: str) -> tuple[Path, ...]:
-        return read(name, lambda text: split_paths(text, settings[name].folder)) or ()
-
-    tolerance = read("tolerance", values.parse_percent)
-    against_seconds = read("against-time", values.parse_number)
-    count_only = switches["count-only"] and switches["bench"]
-    suite = read("suite", lambda text: values.parse_choice(text, SUITES)) or "on"
-    if count_only and (suite == "only" or config.getoption("mlx_operators")):
-        raise pytest.UsageError(
-            "the built-in suite times the machine, so it cannot run with --mlx-count-only"
-        )
-    return Options(
-        bench=switches["bench"],
-        count_only=count_only,
-        profile=switches["profile"],
-        save=switches["save"],
-        operators=switches["operators"],
-        isolate=switches["isolate"],
-        tf32=read("tf32", _parse_on_off),
-        suite="off" if count_only else suite,
-        device=read("device", lambda text: values.parse_choice(text, DEVICES)) or "auto",
-        min_efficiency=read("min-efficiency", values.parse_share),
-        peak_bandwidth_gbs=read("peak-bandwidth", values.parse_bandwidth),
-        simulate=read("simulate", _filled),
-        simulate_folder=settings["simulate"].folder if "simulate" in settings else config.rootpath,
-        expect=read("expect", _filled),
-        fail_on=read("fail-on", _parse_fail_on) or frozenset(),
-        history=path("history") or config.rootpath / DEFAULT_HISTORY,
-        tolerance=DEFAULT_TOLERANCE if tolerance is None else tolerance,
-        against=read("against", _filled),
-        against_python=path("against-python"),
-        against_seconds=DEFAULT_AGAINST_SECONDS if against_seconds is None else against_seconds,
-        against_turns=read("against-turns", lambda text: values.parse_choice(text, TURNS)) or "call",
-        against_source=paths("against-source"),
-        against_helpers=paths("against-helpers"),
-        json=path("json"),
-        markdown=path("markdown"),
-        html=path("html"),
-        given=bool(settings) or any(switches.values()),
+def ini_setting(name: str, value: object, folder: Path) -> Setting | None:
+    if value in (None, "", []):
+        return None
+    return Setting(
+        ",".join(map(str, value)) if isinstance(value, list) else str(value), f"mlx_{name}", folder
     )
 
 
-def _find(config: pytest.Config, name: str) -> _Setting | None:
+def read_setting(name: str, setting: Setting | None) -> Any:
+    """Return the value of the flag `name`, or its default. Raises ValueError."""
+    if setting is None:
+        return _FLAGS[name].default
+    try:
+        value = _FLAGS[name].parse(setting.text)
+    except ValueError as error:
+        raise ValueError(f"{setting.source}: {error}") from None
+    if isinstance(value, list):
+        return tuple(setting.folder / path for path in value)
+    return setting.folder / value if isinstance(value, Path) else value
+
+
+def _parse(config: pytest.Config) -> Options:
+    settings = {name: _find(config, name) for name in _FLAGS}
+    switches = {name: bool(config.getoption(f"mlx_{name}") or _ini(config, name)) for name in _SWITCHES}
+    try:
+        flags = {name: read_setting(name, setting) for name, setting in settings.items()}
+    except ValueError as error:
+        raise pytest.UsageError(str(error)) from None
+    flags["history"] = flags["history"] or config.rootpath / DEFAULT_HISTORY
+    given = any(settings.values()) or any(switches.values())
+
+    # In the ini file, it applies only to the runs that benchmark.
+    switches["bench"] |= config.getoption("mlx_count_only")
+    switches["count_only"] &= switches["bench"]
+    if switches["count_only"]:
+        if flags["suite"] == "only" or config.getoption("mlx_operators"):
+            raise pytest.UsageError(
+                "the built-in suite times the machine, so it cannot run with --mlx-count-only"
+            )
+        flags["suite"] = "off"
+    simulate = settings["simulate"]
+    flags |= switches
+    return Options(**flags, simulate_folder=simulate.folder if simulate else config.rootpath, given=given)
+
+
+def _find(config: pytest.Config, name: str) -> Setting | None:
     here = config.invocation_params.dir
-    if (text := config.getoption(_ini_name(name))) is not None:
-        return _Setting(text, f"--mlx-{name}", here)
+    if (text := config.getoption(f"mlx_{name}")) is not None:
+        return Setting(text, _flag(name), here)
     if name in _ENVIRONMENT and (text := os.environ.get(_ENVIRONMENT[name], "").strip()):
-        return _Setting(text, _ENVIRONMENT[name], here)
-    value = _ini(config, name)
-    if value is None or value == "":
-        return None
-    text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
-    return _Setting(text, _ini_name(name), config.inipath.parent if config.inipath else config.rootpath)
+        return Setting(text, _ENVIRONMENT[name], here)
+    return ini_setting(name, _ini(config, name), config.inipath.parent if config.inipath else config.rootpath)
 
 
 def _ini(config: pytest.Config, name: str) -> object:
     try:
-        return config.getini(_ini_name(name))
+        return config.getini(f"mlx_{name}")
     except (TypeError, ValueError) as error:
-        raise pytest.UsageError(f"{_ini_name(name)}: {error}") from None
+        raise pytest.UsageError(f"mlx_{name}: {error}") from None
 
 
-def _ini_name(name: str) -> str:
-    return "mlx_" + name.replace("-", "_")
+def _flag(name: str) -> str:
+    return "--mlx-" + name.replace("_", "-")
 
 
-def _filled(text: str) -> str:
-    if not text.strip():
-        raise ValueError("needs a value")
-    return text.strip()
+def is_built_in(item: pytest.Item) -> bool:
+    return item.nodeid.startswith(f"{SUITE_ID}::")
 
 
-def split_paths(text: str, folder: Path) -> tuple[Path, ...]:
-    """Return the paths of a setting, which commas or lines separate."""
-    names = map(str.strip, _filled(text).replace(",", "\n").splitlines())
-    return tuple(folder / name for name in names if name)
-
-
-def _parse_fail_on(text: str) -> frozenset[str]:
-    return frozenset(values.parse_choice(word, FAIL_ON) for word in text.replace(",", " ").split())
-
-
-def _parse_on_off(value: object) -> bool:
-    return values.parse_choice(value, ("on", "off")) == "on"
+def is_benchmark(item: pytest.Item) -> bool:
+    return "mlx_benchmark" in getattr(item, "fixturenames", ()) or is_built_in(item)

@@ -11,7 +11,8 @@ from pytest_mlx.selection import fixtures
 from pytest_mlx.selection import hooks as selection
 
 if TYPE_CHECKING:
-    from pytest_mlx.bench.session import MakeJudge
+    from pytest_mlx.bench.benchmark import Judge
+    from pytest_mlx.bench.session import Benchmarking
 
 
 def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
@@ -45,20 +46,20 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     if options.given:
         from pytest_mlx.bench.start import start
 
-        start(config, _choose_judge(config))
+        start(config, _make_judge)
     if options.bench and not options.count_only:
         from pytest_mlx.suite.collection import SuiteCollection
 
         config.pluginmanager.register(SuiteCollection(config), "mlx-suite")
 
 
-def _choose_judge(config: pytest.Config) -> "MakeJudge | None":
-    """Return what makes this run's judge; None leaves the verdicts to the history."""
-    options = get_options(config)
+def _make_judge(session: "Benchmarking") -> "Judge":
+    config, options = session.config, session.options
     if worker := config.pluginmanager.get_plugin(WORKER_PLUGIN):
-        return cast("MakeJudge", worker.turn_taker)
-    if options.against or options.against_python:
-        from pytest_mlx.paired.start import pairing
+        return cast("Judge", worker.turn_taker(session))
+    if (options.against or options.against_python) and session.recorder.writing:
+        from pytest_mlx.paired.against import PairedJudge
 
-        return pairing(config)
-    return None
+        config.pluginmanager.register(judge := PairedJudge(session), "mlx-paired")
+        return judge
+    return session.default_judge

@@ -1,7 +1,9 @@
-"""Quantiles of Student's t distribution. SciPy would add 200 MB to every install for this one function."""
+"""Student's t quantiles and a trimmed mean. SciPy would add 200 MB to every install for these two."""
 
 import functools
 import math
+import statistics
+from collections.abc import Sequence
 
 _BISECTIONS = 60
 
@@ -29,3 +31,11 @@ def _central_mass(angle: float, degrees: int) -> float:
         term *= cosine**2 * (power + 1) / (power + 2)
     total *= math.sin(angle)
     return (angle + total) * 2 / math.pi if odd else total
+
+
+def trimmed_mean(values: Sequence[float], trim: int) -> tuple[float, float, int]:
+    """Return the mean without `trim` values at each end, its Tukey-McLaughlin error, and the degrees."""
+    kept = sorted(values)[trim : len(values) - trim]
+    winsorized = [kept[0]] * trim + kept + [kept[-1]] * trim
+    squares = statistics.variance(winsorized) * (len(values) - 1)
+    return statistics.fmean(kept), math.sqrt(squares / (len(kept) * (len(kept) - 1))), len(kept) - 1

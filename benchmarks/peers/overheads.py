@@ -16,7 +16,7 @@ from runs import bench, run_pytest
 
 from pytest_mlx.judge.baseline import find_baseline
 from pytest_mlx.results.history import open_history
-from pytest_mlx.results.listing import file_name
+from pytest_mlx.results.history import file_name
 from pytest_mlx.results.result_file import dump_run, read_run
 
 PAIRS = 80

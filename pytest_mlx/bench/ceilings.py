@@ -3,10 +3,10 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 
-from pytest_mlx.judge.roofline import DispatchCost
 from pytest_mlx.hardware import HardwareInfo
+from pytest_mlx.judge.limits import Peak
+from pytest_mlx.judge.roofline import DispatchCost
 from pytest_mlx.measure.bandwidth import DEFINITIONS, bandwidth_kernel, dispatch_kernel
 from pytest_mlx.measure.compute import MATMUL_DTYPES, matmul_kernel, uses_tf32
 from pytest_mlx.measure.device import CannotMeasureError, Target, measuring_on
@@ -18,7 +18,7 @@ from pytest_mlx.measure.kernel import (
     measure_kernel,
     start_kernel,
 )
-from pytest_mlx.measure.memory import MemoryUse
+from pytest_mlx.measure.memory_use import MemoryUse
 from pytest_mlx.measure.stopping import StoppingRule
 from pytest_mlx.measure.timing import time_workload
 from pytest_mlx.options import Options
@@ -26,25 +26,11 @@ from pytest_mlx.options import Options
 _CHAIN_OPERATIONS = 64
 
 
-@dataclass(frozen=True)
-class Peak:
-    gbs: float
-    floor_gbs: float  # the lowest bin's, when the bin is uncertain
-    source: str
-
-    @property
-    def uncertain(self) -> bool:
-        return self.floor_gbs != self.gbs
-
-    def describe(self, gbs: float) -> str:
-        return f"the {gbs:g} GB/s peak (from {self.source})"
-
-
 def find_peak(hardware: HardwareInfo, device: str, options: Options) -> Peak | None:
     if options.simulate is not None:
         return None
-    if options.peak_bandwidth_gbs:
-        return Peak(options.peak_bandwidth_gbs, options.peak_bandwidth_gbs, "--mlx-peak-bandwidth")
+    if options.peak_bandwidth:
+        return Peak(options.peak_bandwidth, options.peak_bandwidth, "--mlx-peak-bandwidth")
     gbs = hardware.memory_bandwidth_gbs
     # Apple's CPU shares the GPU's memory; an NVIDIA card's peak says nothing of the host's.
     if gbs is None or not (hardware.apple_silicon or device == "gpu"):

@@ -2,18 +2,21 @@
 
 import hashlib
 import importlib.metadata
+import inspect
 import os
 import platform
-import subprocess
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from pytest_mlx.judge.differences import VALUE_WITHHELD
 from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.hardware.gpu_load import gpu_load_percent
+from pytest_mlx.judge.verdicts import VALUE_WITHHELD
+from pytest_mlx.repository import Repository
 from pytest_mlx.results.records import METHOD, Run, now
 
-_GIT_TIMEOUT_SECONDS = 10
+_MAX_ERROR_LENGTH = 300
+_LEAST_SECRET_LENGTH = 12
 _LIBRARIES = ("mlx-lm", "mlx-vlm", "pytest-mlx")
 # The wheels that hold MLX's compiled library; a build from source has it in "mlx" itself.
 _MLX_BUILDS = ("mlx-metal", "mlx-cuda-13", "mlx-cuda-12", "mlx-cuda", "mlx-cpu", "mlx")
@@ -34,14 +37,15 @@ _STORED_VARIABLES = frozenset(f"MLX_{name}" for name in _MLX_SETTINGS.split())
 
 
 def start_run(hardware: HardwareInfo, folder: Path, environ: Mapping[str, str], timing: bool = False) -> Run:
-    commit = git(folder, "rev-parse", "--verify", "--quiet", "HEAD")
-    changes = git(folder, "status", "--porcelain", "--untracked-files=no") if commit else None
+    git = Repository(folder).answer
+    commit = git("rev-parse", "--verify", "--quiet", "HEAD")
+    changes = git("status", "--porcelain", "--untracked-files=no") if commit else None
     return Run(
         hardware=hardware,
         time=now(),
         commit=commit or environ.get("GITHUB_SHA") or None,
         # CI checks out a detached head.
-        branch=git(folder, "symbolic-ref", "--quiet", "--short", "HEAD")
+        branch=git("symbolic-ref", "--quiet", "--short", "HEAD")
         or environ.get("GITHUB_HEAD_REF")
         or environ.get("GITHUB_REF_NAME")
         or None,
@@ -52,19 +56,29 @@ def start_run(hardware: HardwareInfo, folder: Path, environ: Mapping[str, str], 
     )
 
 
-def git(folder: Path, *arguments: str) -> str | None:
-    """None without git, or outside a repository."""
-    try:
-        done = subprocess.run(
-            ["git", "--no-optional-locks", *arguments],
-            cwd=folder,
-            capture_output=True,
-            stdin=subprocess.DEVNULL,
-            timeout=_GIT_TIMEOUT_SECONDS,
-        )
-    except (OSError, subprocess.TimeoutExpired):
-        return None
-    return None if done.returncode else done.stdout.decode(errors="replace").strip()
+def mlx_settings(
+    environ: Mapping[str, str], withhold: Callable[[str], str] = lambda _: VALUE_WITHHELD
+) -> dict[str, str]:
+    """Return the MLX_ variables. `withhold` gives what stands for a value that could be a secret."""
+    return {
+        name: value if name in _STORED_VARIABLES else withhold(value)
+        for name, value in sorted(environ.items())
+        if name.startswith("MLX_") and value
+    }
+
+
+def publishable(error: str, root: Path) -> str:
+    """Return an error's first line for a file that is shared, in which CI masks no secret of the environment."""
+    line = error.strip().partition("\n")[0].replace(f"{root}{os.sep}", "")
+    for name, value in sorted(os.environ.items(), key=lambda variable: -len(variable[1])):
+        if len(value) >= _LEAST_SECRET_LENGTH:
+            line = line.replace(value, f"${name}")
+    return line[:_MAX_ERROR_LENGTH]
+
+
+def loaded_files() -> set[str]:
+    # Plain attribute access would load a lazy module.
+    return {str(inspect.getattr_static(module, "__file__", None)) for module in list(sys.modules.values())}
 
 
 def _versions(hardware: HardwareInfo) -> dict[str, str]:
@@ -99,17 +113,12 @@ def _mlx_build() -> str | None:
 
 def _conditions(hardware: HardwareInfo, environ: Mapping[str, str], timing: bool) -> dict[str, str]:
     gpu_load = gpu_load_percent(hardware) if timing and not hardware.simulated else None
-    settings = {
-        name: value if name in _STORED_VARIABLES else VALUE_WITHHELD
-        for name, value in sorted(environ.items())
-        if name.startswith("MLX_") and value
-    }
     conditions = {
         "load": f"{os.getloadavg()[0]:.2f}" if hasattr(os, "getloadavg") else None,
         "GPU load": None if gpu_load is None else f"{gpu_load}%",
         "power": hardware.power_source,
         "low power mode": "on" if hardware.low_power_mode else None,
         **{name: environ.get(name) for name in _METAL_SETTINGS},
-        **settings,
+        **mlx_settings(environ),
     }
     return {name: value for name, value in conditions.items() if value}

@@ -5,22 +5,17 @@ from collections.abc import Callable
 from dataclasses import replace
 from time import perf_counter
 
-from pytest_mlx.judge.baseline import find_baseline
-from pytest_mlx.judge.history_verdict import judge
-from pytest_mlx.judge.memory import MemoryFigures
-from pytest_mlx.judge.reasons import TIME_REASONS, Reason, reasons_to_fail
-from pytest_mlx.judge.verdicts import Verdict
 from pytest_mlx.bench.benchmark import Benchmark
-from pytest_mlx.bench.failures import verdict_gates
 from pytest_mlx.bench.recorder import Recorder
 from pytest_mlx.compat import pytest_benchmark
+from pytest_mlx.judge.baseline import find_saved
 from pytest_mlx.measure.kernel import kernel_memory
-from pytest_mlx.measure.memory import MemoryUse, clear_caches, measure_memory
-from pytest_mlx.measure.timing import Timing
+from pytest_mlx.measure.memory import clear_caches, measure_memory
 from pytest_mlx.options import Options
-from pytest_mlx.report.verdict_text import with_verdict
+from pytest_mlx.profiling.functions import slowest_functions
 from pytest_mlx.results.history import History, open_history
-from pytest_mlx.results.records import Result
+from pytest_mlx.results.measurement import Measurement
+from pytest_mlx.results.records import TIMES, Result
 
 _MEASUREMENTS = 3  # that must all fail before a test does
 # In units of --benchmark-max-time. A neighbour's burst of work commonly lasts a few seconds.
@@ -35,71 +30,53 @@ class HistoryJudge:
     def history(self) -> History:
         return open_history(self._options.history, self._recorder.run, self._recorder.warn)
 
-    def __call__(self, benchmark: Benchmark, time: Callable[[], Timing]) -> tuple[Timing, Verdict]:
-        options, run = self._options, self._recorder.run
-        baseline = find_baseline(
-            self.history.past(benchmark.id, benchmark.target.name, benchmark.identity),
-            [acceptance for acceptance in self.history.acceptances if acceptance.covers(benchmark.id)],
-            with_times=not options.count_only,
+    def __call__(self, benchmark: Benchmark) -> list[Result]:
+        options, history, now = self._options, self.history, benchmark.measure()
+        saved = find_saved(history.past, history.acceptances, now, self._recorder.run, options.tolerance)
+
+        def fails(measured: Measurement, *metrics: str) -> bool:
+            findings = (one for result in saved.results(measured, options.fail_on) for one in result.findings)
+            return any(finding.is_regression and finding.metric in metrics for finding in findings)
+
+        retry_seconds = _RETRY_BUDGETS * pytest_benchmark.limits(benchmark.fixture).max_time
+        memory = now.memory
+        now = measure_until_settled(
+            now, lambda: benchmark.measure(memory), lambda one: fails(one, *TIMES), retry_seconds
         )
-        own = benchmark.options.tolerance
-        tolerance = options.tolerance if own is None else own
-
-        def verdict_of(timing: Timing) -> Verdict:
-            return judge(_figures(benchmark, timing), run, baseline, tolerance)
-
-        def reasons(timing: Timing) -> list[Reason]:
-            verdict = verdict_of(timing)
-            gates = verdict_gates(verdict, options.fail_on, run)
-            result = with_verdict(_figures(benchmark, timing), verdict, run)
-            return reasons_to_fail(result, gates._replace(max_memory=benchmark.options.max_memory))
-
-        timing = measure_until_settled(
-            time,
-            lambda timing: not TIME_REASONS.isdisjoint(reasons(timing)),
-            _RETRY_BUDGETS * pytest_benchmark.limits(benchmark.fixture).max_time,
-        )
-        # State that was growing has moved on, and later calls are no longer like the baseline's.
-        for _ in range(0 if timing.memory.growth_bytes else _MEASUREMENTS - 1):
-            # max_memory limits the highest peak, which a lower one must not replace.
-            if Reason.MORE_MEMORY not in (found := reasons(timing)) or Reason.OVER_MAX_MEMORY in found:
-                break
-            timing = replace(timing, memory=_least_memory(benchmark, timing.memory))
-        return timing, verdict_of(timing)
+        # State that was growing has moved on. And max_memory limits the highest peak, which must stand.
+        if memory and not memory.growth_bytes and benchmark.options.max_memory is None:
+            for _ in range(_MEASUREMENTS - 1):
+                if fails(now, "peak_memory"):
+                    now = _with_lower_peak(now, benchmark)
+        if benchmark.case and now.samples:
+            is_slower = fails(now, "time")
+            if is_slower or options.save:  # a saved profile of Python explains a later slowdown
+                now = replace(now, functions=slowest_functions(benchmark.workload, 2 if is_slower else 1))
+        return saved.results(now, options.fail_on)
 
 
 def measure_until_settled(
-    time: Callable[[], Timing], fails: Callable[[Timing], bool], retry_seconds: float
-) -> Timing:
-    """Measure until the fastest timing passes or the time is up. Noise passes; a regression does not."""
-    best, count = time(), 1
-    deadline = perf_counter() + retry_seconds
+    best: Measurement,
+    measure: Callable[[], Measurement],
+    fails: Callable[[Measurement], bool],
+    retry_seconds: float,
+) -> Measurement:
+    """Measure until the fastest times pass or the time is up. Noise passes; a regression does not."""
+    count, deadline = 1, perf_counter() + retry_seconds
     while fails(best) and (count < _MEASUREMENTS or perf_counter() < deadline):
-        best, count = min(best, time(), key=lambda timing: min(timing.samples)), count + 1
+        again = measure()
+        rates = {name: min(samples, again.rates[name], key=min) for name, samples in best.rates.items()}
+        best = replace(min(best, again, key=lambda one: min(one.samples)), rates=rates)
+        count += 1
     return best
 
 
-def _least_memory(benchmark: Benchmark, earlier: MemoryUse) -> MemoryUse:
-    """Measure again, and keep the smaller of each figure."""
+def _with_lower_peak(now: Measurement, benchmark: Benchmark) -> Measurement:
+    assert now.memory is not None
     clear_caches()
-    measure = kernel_memory if benchmark.built_in else measure_memory
-    least = MemoryFigures.of(earlier).least(MemoryFigures.of(measure(benchmark.workload)))
+    again = (kernel_memory if benchmark.built_in else measure_memory)(benchmark.workload)
+    excess = max(0, now.memory.peak_bytes - again.peak_bytes)
+    total = now.memory.total_bytes and now.memory.total_bytes - excess
     return replace(
-        earlier, peak_bytes=least.peak or 0, input_bytes=least.input, retained_bytes=least.retained
-    )
-
-
-def _figures(benchmark: Benchmark, timing: Timing) -> Result:
-    """Return as much of the result as a verdict needs."""
-    seconds = timing.seconds if timing.samples else None
-    result = Result(benchmark.id, seconds, benchmark.target.name, samples=timing.samples)
-    if benchmark.rate_of:
-        return result
-    memory = MemoryFigures.of(timing.memory)
-    return replace(
-        result,
-        work=benchmark.work,
-        peak_memory_bytes=memory.peak,
-        input_memory_bytes=memory.input,
-        retained_memory_bytes=memory.retained,
+        now, memory=replace(now.memory, peak_bytes=now.memory.peak_bytes - excess, total_bytes=total)
     )

@@ -1,26 +1,28 @@
 """Warnings for a benchmark that probably does not measure what its author meant."""
 
-from pytest_mlx.judge.work import weights_for
-from pytest_mlx.bench.failures import describe_leak
-from pytest_mlx.bench.measure import UNEVALUATED
 from pytest_mlx.counting.count import count_workload
+from pytest_mlx.judge.work import Weights, known_figure
 from pytest_mlx.measure.workload import FirstCall, Workload
 from pytest_mlx.report.formatting import rate, significant
-from pytest_mlx.report.work_text import describe_misdeclared
-from pytest_mlx.results.records import IMPOSSIBLE_SHARE, Result, Run
+from pytest_mlx.report.wording import describe, describe_leak
+from pytest_mlx.results.records import IMPOSSIBLE_SHARE, Result
 
 _BEYOND_CACHES_BYTES = 2**30
 _CONSTANTS_BYTES = 1024  # building a graph allocates its Python numbers
+_MISDECLARED_RATIO = 2
 _GROWTH = 1.05
 _RECOUNTS = 4  # counts in random order rise four times running once in 120
 _IMPOSSIBLE_CEILINGS = 30  # beyond any cache, and any number of CPU streams
 
 
-def warnings_for(workload: Workload, first: FirstCall, result: Result, run: Run) -> list[str]:
+def warnings_for(workload: Workload, first: FirstCall, result: Result, weights: Weights) -> list[str]:
     is_counted = result.work is not None and result.work.operations > 0
     messages = [None if is_counted else unseen_work(workload, first, result.peak_memory_bytes or 0)]
-    if UNEVALUATED in (result.reason or ""):
-        messages.append(f"{UNEVALUATED}. Have the function return or evaluate the arrays that it updates.")
+    for finding in result.findings:
+        if finding.status == "unevaluated":
+            messages.append(
+                f"{describe(finding)}. Have the function return or evaluate the arrays that it updates."
+            )
     if result.leak_bytes_per_call:
         messages.append(
             f"{describe_leak(result.leak_bytes_per_call)}. "
@@ -33,7 +35,15 @@ def warnings_for(workload: Workload, first: FirstCall, result: Result, run: Run)
             f"{rate(result)} is far beyond what this device can do: check the declared bytes and flops, "
             "and that the function computes its result rather than a view of an earlier one"
         )
-    messages += [describe_misdeclared(result), growing_work(workload, result, run)]
+    flops = known_figure(result.work, "flops") if is_counted else None
+    if (
+        result.flops
+        and flops is not None
+        and not flops / _MISDECLARED_RATIO <= result.flops <= flops * _MISDECLARED_RATIO
+    ):
+        messages.append(f"flops is declared as {result.flops:,}, but MLX's graph for one call has {flops:,}")
+    if result.seconds:
+        messages.append(growing_work(workload, result, weights))
     return [message for message in messages if message]
 
 
@@ -63,11 +73,11 @@ def unseen_work(
     )
 
 
-def growing_work(workload: Workload, result: Result, run: Run) -> str | None:
+def growing_work(workload: Workload, result: Result, weights: Weights) -> str | None:
     """Count again after the timing. Work that only varies, as a sampler's may, does not keep rising."""
     if result.work is None or result.work.repeatable:
         return None
-    cost_of = weights_for(result.device, run).of_work
+    cost_of = weights.of_work
     if not (first := cost_of(result.work)):
         return None
     reached = _GROWTH * first

@@ -12,29 +12,31 @@ from typing import Any, NoReturn, ParamSpec, TypeVar, Unpack, cast, overload
 
 import pytest
 
-from pytest_mlx.judge.work import weights_for
 from pytest_mlx.bench import misuse
 from pytest_mlx.bench.benchmark import Benchmark
 from pytest_mlx.bench.benchmark_options import GivenOptions, from_markers
 from pytest_mlx.bench.case import Case
-from pytest_mlx.bench.failures import memory_failure
 from pytest_mlx.bench.measure import measure
-from pytest_mlx.bench.progress import Progress
 from pytest_mlx.bench.recorder import READS_TIMINGS
 from pytest_mlx.bench.session import Benchmarking
-from pytest_mlx.bench.workload_identity import identify
+from pytest_mlx.bench.workload_identity import identify, own_code
 from pytest_mlx.compat import pytest_benchmark
 from pytest_mlx.compat.items import skip_at_test
 from pytest_mlx.counting.count import LOOP_WAITS, count_workload
 from pytest_mlx.counting.work import Work
+from pytest_mlx.judge.limits import memory_limit
+from pytest_mlx.judge.work import weights_for
 from pytest_mlx.measure import comparison
 from pytest_mlx.measure.bandwidth import cache_flusher
 from pytest_mlx.measure.comparison import Comparison
 from pytest_mlx.measure.device import CannotMeasureError, Target, measuring_on
-from pytest_mlx.measure.memory import MemoryUse, clear_caches, measure_memory, peak_of
+from pytest_mlx.measure.memory import clear_caches, measure_memory, peak_of
+from pytest_mlx.measure.memory_use import MemoryUse
 from pytest_mlx.measure.stopping import StoppingRule
 from pytest_mlx.measure.workload import FirstCall, RateError, Workload
+from pytest_mlx.progress import in_terminal
 from pytest_mlx.report.formatting import one_line
+from pytest_mlx.report.wording import describe
 from pytest_mlx.results.records import Result
 
 P = ParamSpec("P")
@@ -175,7 +177,11 @@ class MLXBenchmark:
             for fn in functions:
                 if not callable(fn):
                     raise ValueError(f"needs a function, such as `lambda: a @ b`, not a {type(fn).__name__}")
-        target, progress = self._session.current_target(), Progress(self._item.config, self._case.id)
+        target, progress = (
+            self._session.current_target(),
+            in_terminal(self._item.config, f"{one_line(self._case.id)}: "),
+        )
+        progress.note("first call")
         try:
             with measuring_on(target), _naming_bad_options(RateError):
                 flush = cache_flusher(target) if options.cold and self._session.timing else None
@@ -189,8 +195,8 @@ class MLXBenchmark:
                 yield target, workloads
         except CannotMeasureError as error:
             pytest.skip(f"cannot measure: {error}")
-        if self._session.measuring:
-            progress.finish()
+        if self._session.measuring and self._item.config.get_verbosity() > 0:
+            progress.say_totals()
 
     def _check_distinct(self, shared_names: Iterable[str]) -> None:
         for name in shared_names:
@@ -212,7 +218,7 @@ class MLXBenchmark:
 
     def _count(self, workload: Workload, target: Target) -> Work:
         work = self._session.known_work(self._case.id, self._item) or count_workload(workload)
-        estimate = weights_for(target.name, self._session.recorder.run).of_work(work)
+        estimate = weights_for(target.name, target.hardware).of_work(work)
         workload.long = work.waits >= LOOP_WAITS or estimate >= _LONG_CALL_SECONDS
         return work
 
@@ -235,8 +241,8 @@ class MLXBenchmark:
         if peak > self._options.max_memory:  # a timed run does not count what only a first call needs
             workload.prepare()
             peak, _ = peak_of(workload, lambda: workload.run(1))
-        if failure := memory_failure(self._options, peak):
-            self._session.recorder.fail_later(self._item, self._case.id, failure)
+        for finding in memory_limit(peak, 0, self._options.max_memory):
+            self._session.recorder.fail_later(self._item, self._case.id, describe(finding))
         return first.output
 
     def _first_call(self, workload: Workload) -> tuple[FirstCall, dict[str, str]]:
@@ -256,27 +262,30 @@ class MLXBenchmark:
         compared: Comparison | None = None,
         memory: MemoryUse | None = None,
     ) -> None:
+        options = self._options
+        counted = self._session.measurement(self._case.id, target, first, identity, work)
+        counted = replace(counted, code=own_code(self._item), rate_unit=options.rate_unit, memory=memory)
+        if options.tolerance is not None:
+            counted = replace(counted, tolerance=options.tolerance)
         benchmark = Benchmark(
-            id=self._case.id,
+            counted=counted,
             item=self._item,
             fixture=self._benchmark,
             target=target,
             workload=workload,
             first=first,
-            work=work,
-            identity=identity,
-            options=self._options,
-            rule=self._rule(),
+            options=options,
+            rule=self._rule() if self._session.timing else None,
             peak=self._session.peak(target),
             comparison=compared,
-            memory=memory,
             case=self._case,
         )
         self._result = measure(self._session, benchmark)
         if self._session.is_side:  # the user's own process warns, and the checks may take calls
             return
-        own = replace(self._result, work=work)  # a paired run's count may vary only between its processes
-        for message in misuse.warnings_for(workload, first, own, self._session.recorder.run):
+        for message in misuse.warnings_for(
+            workload, first, self._result, weights_for(target.name, target.hardware)
+        ):
             self._warn(message)
         # Not a test's warning: the flags may be meant for the project's other benchmarks.
         for name in pytest_benchmark.ignored_options(self._benchmark):

@@ -6,24 +6,27 @@ import functools
 import json
 import os
 import sys
-from collections.abc import Callable, Collection, Generator
+import unittest
+from collections.abc import Collection, Generator, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from pytest_mlx.bench.environment import git, start_run
+from pytest_mlx.bench.environment import publishable, start_run
 from pytest_mlx.compat import pytest_benchmark
+from pytest_mlx.files import to_json, write_atomically
 from pytest_mlx.machine.current import machine
-from pytest_mlx.options import get_options
+from pytest_mlx.options import get_options, is_benchmark
 from pytest_mlx.report import terminal
 from pytest_mlx.report.formatting import one_line
 from pytest_mlx.report.outputs import write_reports
-from pytest_mlx.results.listing import file_name
-from pytest_mlx.results.records import Result, Run
-from pytest_mlx.results.result_file import decode_result, dump_result
-from pytest_mlx.results.run_writer import RunWriter
+from pytest_mlx.report.wording import worded
+from pytest_mlx.repository import Repository
+from pytest_mlx.results.history import file_name
+from pytest_mlx.results.records import Finding, Result, Run
+from pytest_mlx.results.result_file import decode_result, dump_run
 from pytest_mlx.selection.hooks import requirements_log
 
 
@@ -35,6 +38,8 @@ class _Held:
     failures: dict[str, str] = field(default_factory=dict)  # both by the benchmark's id
     raised: BaseException | None = None  # for those failures
     survived: bool = False
+    error: str | None = None  # the first
+    subtest_errors: list[Result] = field(default_factory=list)
 
 
 _HELD = pytest.StashKey[_Held]()
@@ -49,7 +54,7 @@ def _reads_timings(error: BaseException | None) -> bool:
 class Recorder:
     def __init__(self, config: pytest.Config, measuring: bool, writing: bool) -> None:
         self._config, self._options = config, get_options(config)
-        self._measuring, self._writing = measuring, writing
+        self._measuring, self.writing = measuring, writing
         self._results: dict[str, Result] = {}
         self._warnings: dict[str, None] = {}  # a set that keeps its order
         self._errors: dict[Path | str, str] = {}
@@ -69,11 +74,11 @@ class Recorder:
         """Not a Python warning: a project that turns those into errors must not fail for a stray file."""
         self._warnings[message] = None
 
-    def location(self, item: pytest.Item) -> tuple[str, int | None]:
-        """Return the test's file, from the repository's root, and its line."""
+    def located(self, result: Result, item: pytest.Item) -> Result:
+        """Return the result with its test's file, from the repository's root, and its line."""
         path, line, _ = item.reportinfo()
-        file = Path(os.path.relpath(os.path.realpath(path), self.repository)).as_posix()
-        return file, None if line is None else line + 1
+        file = Path(os.path.relpath(os.path.realpath(path), self.repository.root)).as_posix()
+        return replace(result, file=file, line=None if line is None else line + 1)
 
     def hold(self, item: pytest.Item, benchmark: Any, result: Result) -> None:
         item.stash.setdefault(_HELD, _Held()).results[result.id] = result, benchmark
@@ -85,17 +90,25 @@ class Recorder:
 
     def drop(self, item: pytest.Item, subtest_id: str) -> None:
         """Forget what a subtest has measured. Call it while handling the subtest's exception."""
-        if _reads_timings(sys.exception()):
+        if _reads_timings(error := sys.exception()):
             return
         held = item.stash.setdefault(_HELD, _Held())
+        if self._measuring and not isinstance(error, pytest.skip.Exception | unittest.SkipTest):
+            raised = self._raised(subtest_id, f"{type(error).__name__}: {error}")
+            held.subtest_errors.append(self.located(raised, item))
         for key in [key for key in held.results if f"{key}::".startswith(f"{subtest_id}::")]:
             del held.results[key]
             held.failures.pop(key, None)
 
+    def _raised(self, benchmark_id: str, error: str) -> Result:
+        finding = Finding("error", "raised", fails=True, details=(publishable(error, self._config.rootpath),))
+        return worded(Result(benchmark_id, None, outcome="failed", findings=(finding,)))
+
     @functools.cached_property
-    def repository(self) -> str:
+    def repository(self) -> Repository:
+        """The project's; or its rootdir, if it has none."""
         root = self._config.rootpath
-        return os.path.realpath(git(root, "rev-parse", "--show-toplevel") or root)
+        return Repository(Path(Repository(root).answer("rev-parse", "--show-toplevel") or root).resolve())
 
     @functools.cached_property
     def _history_file(self) -> Path | None:
@@ -130,6 +143,9 @@ class Recorder:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
+        if report.failed and self._measuring and is_benchmark(item):
+            failed = item.stash.setdefault(_HELD, _Held())
+            failed.error = failed.error or (call.excinfo.exconly() if call.excinfo else report.longreprtext)
         held = item.stash.get(_HELD, None)
         error = call.excinfo.value if call.excinfo else None
         if held and held.raised and _reads_timings(error):  # unittest has reported the skip, not the gate
@@ -145,19 +161,28 @@ class Recorder:
                     held.results[key] = replace(result, outcome=outcome), fixture
         if held and report.when == "teardown":
             del item.stash[_HELD]
-            kept = list(held.results.values()) if held.survived else []
-            for result, fixture in kept:
-                self._keep(result)
-                has_call_times = result.seconds is not None and not result.rate_of
-                if has_call_times and (result.outcome == "passed" or result.failure):
-                    pytest_benchmark.hand_over(fixture, result)
+            kept = self._keep_held(item, held)
             if hasattr(self._config, "workerinput"):
-                setattr(report, _FROM_WORKER, [dump_result(result) for result, _ in kept])
+                setattr(report, _FROM_WORKER, list(map(to_json, kept)))
         return report
+
+    def _keep_held(self, item: pytest.Item, held: _Held) -> list[Result]:
+        """Keep what a test has measured, or else its error. Return the results."""
+        kept = held.subtest_errors
+        if held.survived:
+            for result, fixture in held.results.values():
+                kept.append(result)
+                if result.seconds and not result.rate_of and (result.outcome == "passed" or result.failure):
+                    pytest_benchmark.hand_over(fixture, result)
+        elif held.error:
+            kept.append(self.located(self._raised(item.nodeid, held.error), item))
+        for result in kept:
+            self._keep(result)
+        return kept
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """Under xdist, keep the results that a worker has attached to its report."""
-        for text in getattr(report, _FROM_WORKER, ()) if self._writing else ():
+        for text in getattr(report, _FROM_WORKER, ()) if self.writing else ():
             self._keep(decode_result(Path(report.fspath), json.loads(text)))
 
     @pytest.hookimpl(optionalhook=True)
@@ -170,25 +195,25 @@ class Recorder:
         if ids:
             self.run = replace(self.run, vanished=tuple(sorted({*self.run.vanished, *ids})))
 
+    def add_findings(self, findings: Iterable[Finding]) -> None:
+        """Add findings on the whole run, or on benchmarks that have no result."""
+        for finding in findings:
+            if (finding.status, finding.name) not in [(one.status, one.name) for one in self.run.findings]:
+                self.run = replace(self.run, findings=(*self.run.findings, finding))
+
     def _keep(self, result: Result) -> None:
         self._results.pop(result.id, None)  # a plugin that reruns a test gives it a second result
         self._results[result.id] = result
-        if self._writing:
-            so_far = replace(self.run, results=self.results)
-            self._write(lambda writer: writer.add(result, so_far))
+        if self.writing:  # at once, so that a crash keeps the finished results
+            self._write(replace(self.run, results=self.results, complete=False, judging=None))
 
-    @functools.cached_property
-    def _writers(self) -> list[RunWriter]:
-        return [RunWriter(path) for path in (self._options.json, self._history_file) if path]
-
-    def _write(self, write: Callable[[RunWriter], None]) -> None:
-        for writer in self._writers:
+    def _write(self, run: Run) -> None:
+        for path in filter(None, (self._options.json, self._history_file if run.results else None)):
             try:
-                if self._results or writer.path != self._history_file:
-                    write(writer)
-                    self._errors.pop(writer.path, None)
+                write_atomically(path, dump_run(run))
+                self._errors.pop(path, None)
             except OSError as error:
-                self._errors[writer.path] = f"cannot write {writer.path}: {error.strerror}"
+                self._errors[path] = f"cannot write {path}: {error.strerror}"
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         options = self._options
@@ -196,7 +221,7 @@ class Recorder:
             found = {"warnings": list(self._warnings), "vanished": list(self.run.vanished)}
             self._config.workeroutput[_FROM_WORKER] = found
         wanted = self._results or options.json or options.markdown or options.html or options.bench
-        if not self._writing or not wanted or exitstatus == pytest.ExitCode.USAGE_ERROR:
+        if not self.writing or not wanted or exitstatus == pytest.ExitCode.USAGE_ERROR:
             return
         ran_to_its_end = exitstatus not in (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR)
         self.run = replace(
@@ -205,7 +230,7 @@ class Recorder:
             complete=ran_to_its_end and not session.shouldfail,
             requirements=requirements_log(self._config),
         )
-        self._write(lambda writer: writer.finish(self.run))
+        self._write(self.run)
         for message in write_reports(self.run, options, os.environ, self._annotations.append):
             self._errors[message] = message
         timed = self._results or self.judged_without_result
@@ -222,14 +247,15 @@ class Recorder:
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         pytest_benchmark.hide_table(self._config, set(self._results))
         notes = [f"warning: {message}" for message in self._warnings]
-        if self._options.save and self._results and self._writing:
+        if self._options.save and self._results and self.writing:
             if self._history_file is None:
                 notes.append("not saved: a simulated run never joins the history")
             elif self._history_file not in self._errors:
                 notes.append(
                     f"saved to {os.path.relpath(self._history_file, self._config.invocation_params.dir)}"
                 )
-        if self._writing and (self._results or self.judged_without_result or notes or self._errors):
+        has_news = self._results or self.judged_without_result or notes or self._errors
+        if self.writing and (has_news or (self._options.bench and (self.run.vanished or self.run.findings))):
             terminal.write_summary(terminalreporter, self.run, notes, list(self._errors.values()))
         for line in self._annotations:
             terminalreporter.write_line(line)

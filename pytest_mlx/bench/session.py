@@ -8,21 +8,20 @@ import mlx.core as mx
 import pytest
 
 from pytest_mlx.bench.benchmark import Benchmark, Judge
-from pytest_mlx.bench.ceilings import Ceilings, Peak, find_peak
+from pytest_mlx.bench.ceilings import Ceilings, find_peak
 from pytest_mlx.bench.history_judge import HistoryJudge
 from pytest_mlx.bench.recorder import Recorder
-from pytest_mlx.bench.vanished import Collected, Passed
+from pytest_mlx.bench.vanished import Collected, Outcomes
 from pytest_mlx.counting.work import Work
+from pytest_mlx.judge.limits import Peak
 from pytest_mlx.machine.current import real_machine
 from pytest_mlx.measure.device import Target, default_device_name
-from pytest_mlx.measure.timing import Timing
-from pytest_mlx.options import SUITE_ID, WORKER_PLUGIN, get_options
+from pytest_mlx.measure.workload import FirstCall
+from pytest_mlx.options import WORKER_PLUGIN, get_options
+from pytest_mlx.results.measurement import Measurement, to_results
+from pytest_mlx.results.records import Result
 
 MakeJudge = Callable[["Benchmarking"], Judge]
-
-
-def is_benchmark(item: pytest.Item) -> bool:
-    return "mlx_benchmark" in getattr(item, "fixturenames", ()) or item.nodeid.startswith(f"{SUITE_ID}::")
 
 
 class Benchmarking:
@@ -34,21 +33,19 @@ class Benchmarking:
         timing: bool,
         make_judge: MakeJudge | None,
     ) -> None:
-        self.recorder, self.timing = recorder, timing
+        self.config, self.recorder, self.timing = config, recorder, timing
         self.options = get_options(config)
         self.measuring = timing or self.options.count_only  # whether benchmarks leave results
         self.hardware = real_machine(config)
         self.target = Target(self.hardware, device or default_device_name())
         self._ceilings: dict[str, Ceilings] = {}
-        self._collected, self._passed = Collected(config), Passed()
-        self._known_ids: set[str] = set()  # to the history
+        self._collected, self._outcomes = Collected(config), Outcomes()
         tracking = (
             self.measuring and (self.options.bench or self.options.save) and self.options.simulate is None
         )
         self._history_judge = HistoryJudge(self.options, recorder) if tracking else None
         self.default_judge: Judge = self._history_judge or _no_verdict
-        # A side of a paired run leaves rooflines and gates to the user's own run.
-        self.is_side = config.pluginmanager.has_plugin(WORKER_PLUGIN)
+        self.is_side = config.pluginmanager.has_plugin(WORKER_PLUGIN)  # of a paired run
         # The base is checked out elsewhere, which must not change an id or a workload that holds a path.
         self.in_working_tree: Callable[[str], str] = str
         # In a paired run, another process may have counted the benchmark with this id already.
@@ -57,6 +54,22 @@ class Benchmarking:
             config.add_cleanup(functools.partial(mx.set_default_device, mx.default_device()))
             mx.set_default_device(self.target.device)
         self.judge: Final = make_judge(self) if make_judge else self.default_judge
+
+    def measurement(
+        self, benchmark_id: str, target: Target, first: FirstCall, identity: dict[str, str], work: Work
+    ) -> Measurement:
+        """Return what is known of a benchmark once it has been counted."""
+        run = self.recorder.run
+        return Measurement(
+            benchmark_id,
+            self.options.tolerance,
+            target.name,
+            identity,
+            first_call_seconds=first.seconds,
+            work=work,
+            versions=run.versions,
+            conditions=run.conditions,
+        )
 
     def current_target(self) -> Target:
         """A test, or the mlx_device fixture, may have chosen another device than the run's."""
@@ -75,19 +88,27 @@ class Benchmarking:
         self._collected.add(report)
         return report
 
+    @functools.cached_property
+    def _known_ids(self) -> set[str]:
+        """The benchmarks of the history's last few runs."""
+        return (
+            self._history_judge.history.recent_ids(with_rates=self.timing) if self._history_judge else set()
+        )
+
     def pytest_collection_finish(self) -> None:
-        if self._history_judge:
-            self._known_ids = self._history_judge.history.recent_ids(with_rates=self.timing)
-            self.recorder.add_vanished(self._collected.vanished(self._known_ids))
+        if self.measuring:
+            _ = self.recorder.run  # its conditions are read before the machine is busy
+        self.recorder.add_vanished(self._collected.vanished(self._known_ids))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._passed.add(report)
+        self._outcomes.add(report)
 
     @pytest.hookimpl(tryfirst=True)  # before the recorder writes
     def pytest_sessionfinish(self) -> None:
         unmeasured = self._known_ids - {result.id for result in self.recorder.results}
-        self.recorder.add_vanished(self._passed.vanished(unmeasured))
+        self.recorder.add_vanished(self._outcomes.vanished(unmeasured))
+        self.recorder.add_findings(self._outcomes.skipped(unmeasured, self.config.rootpath))
 
 
-def _no_verdict(benchmark: Benchmark, time: Callable[[], Timing]) -> tuple[Timing, None]:
-    return time(), None
+def _no_verdict(benchmark: Benchmark) -> list[Result]:
+    return to_results(benchmark.measure())

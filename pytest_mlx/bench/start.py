@@ -24,13 +24,13 @@ _RECORDER: pytest.StashKey[Recorder] = pytest.StashKey()
 _BENCHMARKING: pytest.StashKey[Benchmarking] = pytest.StashKey()
 
 
-def start(config: pytest.Config, make_judge: MakeJudge | None) -> None:
-    """Check a run that has one of our flags. Without `make_judge`, the history gives the verdicts."""
+def start(config: pytest.Config, make_judge: MakeJudge) -> None:
+    """Check a run that has one of our flags."""
     options = get_options(config)
     check_no_conflict()
     _check_rootdir(config)
-    if config.getoption("mlx_count_only") and not options.bench:
-        raise pytest.UsageError("--mlx-count-only needs --mlx-bench, which judges the benchmarks")
+    if options.against or options.against_python:
+        _check_pairing(config, options)
     if options.count_only and config.getoption("forked", False):
         raise pytest.UsageError("--forked runs each test in a process whose results are lost: remove it")
     if options.bench and not options.count_only and (cause := pytest_benchmark.why_off(config)):
@@ -93,6 +93,18 @@ def benchmarking(config: pytest.Config, make_judge: MakeJudge | None = None) -> 
         config.stash[_BENCHMARKING] = session
         config.pluginmanager.register(session, "mlx-benchmarking")
     return config.stash[_BENCHMARKING]
+
+
+def _check_pairing(config: pytest.Config, options: Options) -> None:
+    if not options.bench:
+        # In the ini file, they apply only to the runs that time.
+        for name in ("against", "against-python"):
+            if config.getoption(f"--mlx-{name}"):
+                raise pytest.UsageError(f"--mlx-{name} needs --mlx-bench: without it nothing is timed")
+    elif options.simulate is not None:
+        raise pytest.UsageError("--mlx-against cannot be used with --mlx-simulate, which gives no verdicts")
+    elif options.count_only and config.getoption("dist", "no") != "no":
+        raise pytest.UsageError("--mlx-against runs its own processes, and cannot use xdist's: add `-n 0`")
 
 
 def _check_paths(options: Options, saving: bool) -> None:

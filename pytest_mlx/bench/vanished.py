@@ -1,10 +1,13 @@
-"""Telling a benchmark that is gone from one that this run did not select."""
+"""Telling a benchmark that is gone or skipped from one that this run did not select."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
 import pytest
 
+from pytest_mlx.bench.environment import publishable
 from pytest_mlx.options import SUITE_ID
+from pytest_mlx.results.records import Finding
 
 
 class Collected:
@@ -40,19 +43,36 @@ class Collected:
         return False
 
 
-class Passed:
-    """The tests that ran to their end, subtests included. Only running one shows which names it still has."""
+class Outcomes:
+    """How the tests have ended, subtests included. Only running one shows which names it still has."""
 
     def __init__(self) -> None:
         self._ended: set[str] = set()
         self._cut_short: set[str] = set()
+        self._skips: dict[str, str] = {}
 
     def add(self, report: pytest.TestReport) -> None:
+        if report.skipped:
+            self._skips[report.nodeid] = why_skipped(report)
         if not report.passed:
             self._cut_short.add(report.nodeid)
         elif report.when == "teardown":
             self._ended.add(report.nodeid)
 
+    def skipped(self, unmeasured: Iterable[str], root: Path) -> list[Finding]:
+        return [
+            Finding("gate", "skipped", name=one, details=(publishable(reason, root),))
+            for one in sorted(unmeasured)
+            for test, reason in self._skips.items()
+            if f"{one}::".startswith(f"{test}::")
+        ]
+
     def vanished(self, unmeasured: Iterable[str]) -> list[str]:
         prefixes = tuple(f"{test}::" for test in self._ended - self._cut_short)
         return [one for one in unmeasured if f"{one}::".startswith(prefixes) and not one.startswith(SUITE_ID)]
+
+
+def why_skipped(report: pytest.TestReport) -> str:
+    if isinstance(report.longrepr, tuple):
+        return report.longrepr[2].removeprefix("Skipped: ")
+    return f"xfail {getattr(report, 'wasxfail', '')}".strip()

@@ -1,4 +1,4 @@
-"""A workload's identity as text that is the same in every process."""
+"""A benchmark's workload and its own code, as text that is the same in every process."""
 
 import ast
 import contextlib
@@ -9,15 +9,17 @@ import hashlib
 import linecache
 import re
 import types
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
+import pytest
 from mlx.nn.layers.base import Module
 
 from pytest_mlx.bench.benchmark_options import BenchmarkOptions
-from pytest_mlx.results.records import IN_FULL
+from pytest_mlx.bench.case import Case
 
 _MAX_LENGTH = 120
 _MAX_DEPTH = 6
@@ -37,11 +39,69 @@ def identify(
     facts = {name: str(value) for name in _DECLARED if (value := getattr(options, name))}
     facts |= {f"argument {name}": shapes for name, value in arguments.items() if (shapes := _shapes(value))}
     for kind, values in (("parameter", parameters), ("workload", options.workload)):
-        for name, value in values.items():
-            facts[f"{kind} {name}"] = brief = _describe(value)
-            if (full := _describe(value, in_full=True)) != brief:
-                facts[f"{kind} {name}{IN_FULL}"] = full
+        facts |= {f"{kind} {name}": _describe(value) for name, value in values.items()}
     return {name: _shortened(rewrite(text)) for name, text in facts.items()}
+
+
+def shared_ids(
+    items: Sequence[pytest.Item], known: Mapping[str, str], rewrite: Callable[[str], str] = str
+) -> tuple[dict[str, str], dict[str, pytest.Item]]:
+    """Return the tests' ids by what identifies them in any process, and the tests by the `known` ids.
+
+    pytest's own id can differ: it may number the cases of a set, or hold a path, escaped or shortened.
+    """
+    keys = {}
+    for item in items:
+        case = Case.of(item)
+        keys[item] = repr(
+            [case.test, sorted(identify(case.parameters, BenchmarkOptions(), {}, rewrite).items())]
+        )
+    uses = Counter(keys.values())
+    keys = {item: key for item, key in keys.items() if uses[key] == 1}
+    matched = {item: known[key] for item, key in keys.items() if key in known}
+    taken = set(matched.values())
+    ids = {item: matched.get(item) or rewrite(item.nodeid) for item in items}
+    tests = {test: item for item, test in ids.items() if item in matched or test not in taken}
+    return {key: ids[item] for item, key in keys.items()}, tests
+
+
+def own_code(item: pytest.Item) -> str:
+    """Return a digest of a test, its fixtures, and what they use of its file and of the conftest.py files."""
+    folders = [folder for folder in item.path.parents if folder.is_relative_to(item.config.rootpath)]
+    files = [item.path, *(folder / "conftest.py" for folder in folders)]
+    sources = ("".join(linecache.getlines(str(file))) for file in files if file.suffix == ".py")
+    statements = [one for source in sources for one in _statements(source)]
+    own_name = item.nodeid.split("::")[1].partition("[")[0]  # the function's, or its class's
+    needed, used = {own_name, "pytestmark", *getattr(item, "fixturenames", ())}, set[str]()
+    while found := [one for one in statements if one.sets & needed and one.text not in used]:
+        used.update(one.text for one in found)
+        needed.update(*(one.reads for one in found))
+    return hashlib.sha256("".join(sorted(used)).encode(errors="backslashreplace")).hexdigest()[:16]
+
+
+class _Statement(NamedTuple):
+    text: str  # in a standard form, without comments
+    sets: set[str]
+    reads: set[str]
+
+
+@functools.lru_cache(maxsize=16)
+def _statements(source: str) -> list[_Statement]:
+    """Return a module's statements. One that defines no function or class may change any name in it."""
+    statements = []
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.Import | ast.ImportFrom):  # each name by itself, since lists of them grow
+            for alias in node.names:
+                name = (alias.asname or alias.name).partition(".")[0]
+                statements.append(
+                    _Statement(f"{getattr(node, 'module', '')} {ast.unparse(alias)}", {name}, set())
+                )
+            continue
+        names = {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
+        statements.append(
+            _Statement(ast.unparse(node), {node.name} if hasattr(node, "name") else names, names)
+        )
+    return statements
 
 
 def _shapes(value: object, depth: int = _MAX_DEPTH) -> str:
@@ -52,17 +112,14 @@ def _shapes(value: object, depth: int = _MAX_DEPTH) -> str:
     return " ".join(filter(None, (_shapes(part, depth - 1) for part in parts))) if depth else ""
 
 
-def _describe(value: Any, depth: int = _MAX_DEPTH, in_full: bool = False) -> str:
-    """The brief text is in stored histories, and must not change. The full one tells more values apart."""
-
+def _describe(value: Any, depth: int = _MAX_DEPTH) -> str:
     def inner(part: object) -> str:
-        return _describe(part, depth - 1, in_full) if depth else "..."
+        return _describe(part, depth - 1) if depth else "..."
 
     def attributes() -> str:
-        kinds = _SETTLED if in_full else (str, int, tuple)
         found = getattr(value, "__dict__", {}).items()
         return inner(
-            {name: one for name, one in found if not name.startswith("_") and isinstance(one, kinds)}
+            {name: one for name, one in found if not name.startswith("_") and isinstance(one, _SETTLED)}
         )
 
     if isinstance(value, str | bytes | int | float | enum.Enum | None):
@@ -70,7 +127,7 @@ def _describe(value: Any, depth: int = _MAX_DEPTH, in_full: bool = False) -> str
     if isinstance(value, PurePath):
         return value.name  # the folder differs between checkouts
     # By its code, not its type: mx.compile wraps a function in an object that passes attributes on.
-    if in_full and hasattr(value, "__code__") and "<" in value.__qualname__:
+    if hasattr(value, "__code__") and "<" in value.__qualname__:
         # Every lambda has one name, and so has every function that one factory makes.
         name = _lambda_source(value.__code__) if value.__code__.co_name == "<lambda>" else value.__qualname__
         bound = [one for one in _bound_values(value) if isinstance(one, _SETTLED)]
@@ -85,7 +142,7 @@ def _describe(value: Any, depth: int = _MAX_DEPTH, in_full: bool = False) -> str
         return inner((value.func, value.args, value.keywords))
     if dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    if in_full and isinstance(value, Module):  # a dict of its arrays, with its settings beside it
+    if isinstance(value, Module):  # a dict of its arrays, with its settings beside it
         return _ADDRESS.sub("", repr(value)) + attributes() + inner(dict(value))
     if isinstance(value, Mapping):
         return "{" + ", ".join(sorted(f"{inner(key)}: {inner(one)}" for key, one in value.items())) + "}"

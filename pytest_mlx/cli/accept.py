@@ -2,15 +2,13 @@
 
 import argparse
 import difflib
-import sys
 from pathlib import Path
 
-from pytest_mlx.judge.reasons import failed_on_time, regressions
-from pytest_mlx.cli.folders import default_history, from_rootdir
+from pytest_mlx.cli.project import default_history, from_rootdir, warn
 from pytest_mlx.report.formatting import one_line
-from pytest_mlx.results.acceptance import write_acceptance
 from pytest_mlx.results.records import EVERYTHING, selects
-from pytest_mlx.results.sources import load_run, load_runs
+from pytest_mlx.results.result_file import read_run, write_acceptance
+from pytest_mlx.results.sources import load_runs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,8 +30,8 @@ def run(arguments: argparse.Namespace) -> int:
     if ids and history.is_dir():
         _warn_of_unknown(ids, history)
     if arguments.source:
-        results = load_run(arguments.source).results
-        regressed = [result.id for result in results if regressions(result) or failed_on_time(result)]
+        results = read_run(arguments.source).results
+        regressed = [result.id for result in results if result.is_regression]
         if not regressed:
             raise ValueError(f"{arguments.source}: holds no regression to accept")
         ids += regressed
@@ -54,4 +52,4 @@ def _warn_of_unknown(ids: list[str], history: Path) -> None:
     for given in ids:
         if known and not any(selects(given, one) for one in known):
             near = "".join(f"; did you mean {one}?" for one in difflib.get_close_matches(given, known, n=1))
-            print(one_line(f"warning: {history} has no benchmark {given}{near}"), file=sys.stderr)
+            warn(f"{history} has no benchmark {given}{near}")

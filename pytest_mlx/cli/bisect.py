@@ -2,13 +2,13 @@
 
 import argparse
 
-from pytest_mlx.judge.bisection import first_slow
 from pytest_mlx.cli import commit_options
+from pytest_mlx.judge.bisection import first_slow
 from pytest_mlx.paired.commits import Commits
-from pytest_mlx.paired.experiment import Limits
-from pytest_mlx.report.commit_text import describe_result
+from pytest_mlx.paired.driver import Limits
+from pytest_mlx.paired.timeline import why_uncompared
 from pytest_mlx.report.formatting import one_line
-from pytest_mlx.report.verdict_text import describe_interval
+from pytest_mlx.report.wording import describe_interval
 from pytest_mlx.results.records import Result
 
 
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    project = commit_options.Project(arguments, timed=True)
+    project = commit_options.Setup(arguments, timed=True)
     good, bad = (project.repository.commit(ref.strip()) for ref in (arguments.good, arguments.bad))
     parents = project.repository.commits_between(good, bad)
     try:
@@ -36,7 +36,9 @@ def _search(commits: Commits, limits: Limits, good: str, parents: dict[str, list
     def compare_worst(base: str, commit: str) -> Result:
         own = worst.rate_of or worst.id
         results = commits.compare(base, commit, limits, [own])
-        return results.get(worst.id) or Result(worst.id, None, reason=results[own].reason)
+        return results.get(worst.id) or Result(
+            worst.id, None, findings=() if results[own].against else results[own].findings
+        )
 
     def is_slow(commit: str) -> bool | None:
         print(title(commit), flush=True)
@@ -60,14 +62,14 @@ def _search(commits: Commits, limits: Limits, good: str, parents: dict[str, list
     print(f"The first slow commit is {title(suspects[0])}", flush=True)
     parent = next(commit for commit in parents[suspects[0]] if commit == good or commit in parents)
     if (step := compare_worst(parent, suspects[0])).against:
-        print("Against its parent:", *describe_result(step), sep="\n")
+        print("Against its parent:", *commit_options.describe_result(step), sep="\n")
     return 0
 
 
 def _report(result: Result) -> bool | None:
     """Print a comparison, and return whether it was slower; None if it could not tell."""
     if not result.change:
-        print(one_line(f"  {result.id}: could not tell: {result.reason or 'a side lacks this rate'}"))
+        print(one_line(f"  {result.id}: could not tell: {why_uncompared(result)}"))
         return None
     note = f"; {result.reason}" if result.reason else ""
     print(

@@ -4,20 +4,19 @@ import argparse
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeVar
 
-from pytest_mlx import values
-from pytest_mlx.cli.folders import project_setup
-from pytest_mlx.options import DEFAULT_AGAINST_SECONDS, DEFAULT_TOLERANCE, TURNS, split_paths
+from pytest_mlx.cli.project import Project
 from pytest_mlx.paired.commits import Commits
-from pytest_mlx.paired.experiment import Limits
+from pytest_mlx.paired.driver import Limits
 from pytest_mlx.paired.process import scratch_folder
-from pytest_mlx.paired.repository import Repository
 from pytest_mlx.paired.sides import Invocation
+from pytest_mlx.report.formatting import one_line
+from pytest_mlx.report.wording import explain, plain
+from pytest_mlx.repository import Repository
+from pytest_mlx.results.records import Result
 
-T = TypeVar("T")
 INTERRUPTED = 130
 
 
@@ -44,21 +43,21 @@ def say(line: str) -> None:
     print(line, file=sys.stderr, flush=True)
 
 
-class Project:
+def describe_result(result: Result) -> list[str]:
+    """Return the benchmark's id, and under it the changes in time, work and memory, and their lines."""
+    return [f"  {one_line(result.id)}", *(f"    {line}" for line in plain(explain(result.findings)))]
+
+
+class Setup:
     """The repository and the settings, checked before anything runs. Raises ValueError."""
 
     def __init__(self, arguments: argparse.Namespace, timed: bool) -> None:
-        self._arguments = arguments
-        self.rootdir, inifile, self._settings = project_setup(arguments.tests)
-        self._settings_folder = inifile.parent if inifile else self.rootdir
-        self.repository = Repository.around(self.rootdir)
-        turns = self._setting("against_turns", lambda text: values.parse_choice(text, TURNS), "call")
-        self.limits = Limits(
-            self._setting("tolerance", values.parse_percent, DEFAULT_TOLERANCE, arguments.tolerance),
-            self._setting("against_time", values.parse_number, DEFAULT_AGAINST_SECONDS, arguments.seconds),
-            timed=timed,
-            by_call=timed and turns == "call",
-        )
+        self._arguments, self.project = arguments, Project(arguments.tests)
+        setting = self.project.setting
+        self.repository = Repository.around(self.project.rootdir)
+        self.tolerance: float = setting("tolerance", arguments.tolerance, "--tolerance")
+        seconds = setting("against_time", arguments.seconds, "the time limit")
+        self.limits = Limits(seconds, timed, by_call=timed and setting("against_turns") == "call")
 
     @contextlib.contextmanager
     def commits(self) -> Iterator[Commits]:
@@ -66,28 +65,16 @@ class Project:
         words = [*arguments.pytest, *arguments.tests]
         invocation = Invocation(
             working_tree=self.repository.root,
-            rootdir=self.rootdir,
+            rootdir=self.project.rootdir,
             folder=Path.cwd(),
             # -k and its text are one word, lest the text be taken for a path.
             arguments=(*words, f"-k {arguments.k}") if arguments.k else tuple(words),
             test_paths=[word for word in words if not word.startswith("-")],
             environ=os.environ,
+            options={"tolerance": self.tolerance, "suite": "off", "profile": False},
             folder_first=getattr(sys.modules["__main__"].__spec__, "parent", None) == "pytest_mlx",
-            source_folders=self._paths("against_source"),
-            helpers=self._paths("against_helpers"),
+            source_folders=self.project.setting("against_source"),
+            helpers=self.project.setting("against_helpers"),
         )
         with scratch_folder() as scratch:
             yield Commits(self.repository, invocation, scratch, say)
-
-    def _paths(self, name: str) -> tuple[Path, ...]:
-        return self._setting(name, lambda text: split_paths(text, self._settings_folder), ())
-
-    def _setting(self, name: str, parse: Callable[[str], T], default: T, typed: str | None = None) -> T:
-        if typed is not None:
-            return parse(typed)
-        if (value := self._settings.get(f"mlx_{name}")) in (None, "", []):
-            return default
-        try:
-            return parse(",".join(map(str, value)) if isinstance(value, list) else str(value))
-        except ValueError as error:
-            raise ValueError(f"mlx_{name}: {error}") from None

@@ -1,6 +1,7 @@
 """pytest-mlx compare: a result file, judged as a run would be against its history."""
 
 import argparse
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -8,20 +9,16 @@ from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
-from pytest_mlx import values
-from pytest_mlx.judge.baseline import Baseline, find_baseline
-from pytest_mlx.judge.history_verdict import judge
-from pytest_mlx.judge.reasons import regressions
-from pytest_mlx.cli.conversion import warn
-from pytest_mlx.cli.folders import project_setup
+from pytest_mlx.cli.project import Project, warn
+from pytest_mlx.judge.baseline import find_saved
 from pytest_mlx.machine.identity import machine_facts, machine_key
-from pytest_mlx.options import DEFAULT_TOLERANCE
-from pytest_mlx.report import findings, line_text, verdict_text, work_text
+from pytest_mlx.options import DEFAULT_TOLERANCE, read_setting
+from pytest_mlx.report import summary, wording
 from pytest_mlx.report.formatting import one_line, percent
-from pytest_mlx.results.history import History, StoredRun, read_newest_first, read_stored
-from pytest_mlx.results.listing import in_order, list_runs, read_acceptances
-from pytest_mlx.results.records import Past, Result, Run, parse_time, same_workload
-from pytest_mlx.results.sources import load_run
+from pytest_mlx.results.history import History, in_order, list_runs, read_acceptances, read_newest_first
+from pytest_mlx.results.measurement import Measurement
+from pytest_mlx.results.records import Past, Result, Run, parse_time
+from pytest_mlx.results.result_file import StoredRun, read_run, read_stored
 
 TWO_FILES_TOLERANCE = 0.2  # two files say nothing of how runs vary
 
@@ -40,22 +37,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    named = _named_tolerance(arguments.tolerance)
-    new = load_run(arguments.new)
+    named = Project().given("tolerance", arguments.tolerance, "--tolerance")
+    tolerance, new = read_setting("tolerance", named), read_run(arguments.new)
     if not new.results:
         raise ValueError(f"{arguments.new}: holds no results")
     of_folder = arguments.old.is_dir()
     history = _history(arguments.old, new, arguments.force)
-    usual = named if named is not None else DEFAULT_TOLERANCE if of_folder else TWO_FILES_TOLERANCE
+    is_widened = named is None and not of_folder
+    if is_widened:
+        tolerance = TWO_FILES_TOLERANCE
 
-    verdicts = {}
+    results = [result for result in new.results if result.raised]
     for result in new.results:
-        tolerance = usual if result.tolerance is None else result.tolerance
-        baseline = _baseline(history, result, of_folder, arguments.force)
-        # A count has no noise, so two files need no wider tolerance for it.
-        exact = DEFAULT_TOLERANCE if named is None and result.tolerance is None else tolerance
-        verdicts[result.id] = judge(result, new, baseline, tolerance, exact)
-    results = [verdict_text.with_verdict(result, verdicts[result.id], new) for result in new.results]
+        if not (result.rate_of or result.raised):
+            now = Measurement.stored(
+                Past(result, new), tolerance, [one for one in new.results if one.rate_of == result.id]
+            )
+            past = functools.partial(_past, history, result, of_folder, arguments.force)
+            saved = find_saved(past, history.acceptances, now, new, tolerance)
+            # A count has no noise, so two files need no wider tolerance for it.
+            exact = DEFAULT_TOLERANCE if is_widened and result.tolerance is None else None
+            results += map(wording.worded, saved.results(now, work_tolerance=exact))
 
     latest = next(history.runs(), None)
     if latest is None:
@@ -67,37 +69,20 @@ def run(arguments: argparse.Namespace) -> int:
     # A run that only counts has neither rates nor the built-in suite.
     earlier = latest.results.items() if latest else ()
     expected = {key for key, raw in earlier if timed or not (raw.get("rate_of") or raw.get("kind"))}
-    _print(results, new.complete, expected)
-    if named is None and not of_folder:
-        counted = any(one.work and one.work.baseline for one in verdicts.values())
-        limit = f"{percent(usual)} counts" + f" ({DEFAULT_TOLERANCE:.0%} in counted work)" * counted
-        print(f"Between two files, only a change over {limit}; --tolerance sets another limit.")
-    return int(any(map(regressions, results)))
-
-
-def _named_tolerance(flag: str | None) -> float | None:
-    source, text = ("--tolerance", flag) if flag is not None else ("mlx_tolerance", _project_tolerance())
-    try:
-        return None if text is None else values.parse_percent(text)
-    except ValueError as error:
-        raise ValueError(f"{source}: {error}") from None
-
-
-def _project_tolerance() -> str | None:
-    value = project_setup()[2].get("mlx_tolerance")
-    return None if value is None else str(value).strip() or None
+    _print(replace(new, results=tuple(results), findings=(), judging=None), expected)
+    if is_widened:
+        print(
+            f"Between two files, only a change over {percent(tolerance)} counts ({DEFAULT_TOLERANCE:.0%} in "
+            "counted work); --tolerance sets another limit."
+        )
+    return int(any(result.is_regression for result in results))
 
 
 def _history(old: Path, new: Run, force: bool) -> History:
     """Return OLD's runs from NEW's machine, or else from one that may be the same, or else by force."""
     entries = list_runs(old, warn) if old.is_dir() else []
     single = None if old.is_dir() else read_stored(old)
-    warned: set[str] = set()
-
-    def warn_once(message: str) -> None:
-        if message not in warned:
-            warned.add(message)
-            warn(message)
+    warn_once = functools.cache(warn)
 
     def stored() -> Iterator[StoredRun]:
         return (one for one in ([single] if single else read_newest_first(entries, warn_once)) if one.results)
@@ -160,42 +145,28 @@ def _machine_differences(old: Run, new: Run) -> list[str]:
     ]
 
 
-def _baseline(history: History, result: Result, of_folder: bool, force: bool) -> Baseline:
-    stored = history.past(result.id, None if force else result.device, result.workload)
-    pasts = (
-        past
-        for past in stored
-        if None in (past.result.device, result.device) or same_workload(past.result.workload, result.workload)
+def _past(history: History, now: Result, of_folder: bool, force: bool, result_id: str) -> Iterator[Past]:
+    for result, run in history.past(result_id):
+        if force and result.device:
+            result = replace(result, device=now.device)
+        if not of_folder:
+            # The file was named as the baseline, whatever it showed against the history behind it.
+            result = replace(result, outcome="passed", findings=(), verdict=None, anchor=None)
         # A run that has honoured an acceptance starts anew, whether or not its file is at hand.
-        if set(result.acceptances) <= set(past.result.acceptances)
-    )
-    if not of_folder:
-        # An anchor comes from the history behind the file, which was not asked about.
-        runs = tuple(Past(replace(past.result, anchor=None), past.run) for past in pasts)
-        return Baseline(tuple(past for past in runs if past.result.seconds is not None), runs)
-    return find_baseline(pasts, [one for one in history.acceptances if one.covers(result.id)])
+        if set(now.acceptances) <= set(result.acceptances):
+            yield Past(result, run)
 
 
-def _print(results: list[Result], complete: bool, earlier_ids: set[str]) -> None:
-    changes = [result.change for result in results if result.change]
-    for line in dict.fromkeys(text for change in changes for text in (*change.versions, *change.conditions)):
-        print(one_line(line))
-    for result in sorted(results, key=lambda result: not regressions(result)):
-        verdict = result.verdict or findings.untimed_verdict(result)
-        print(f"{verdict:<12} {one_line(result.id)}")
-        details = [result.reason, result.memory_reason, work_text.describe_verdict(result)]
-        details += line_text.describe_causes(result.causes)
-        if change := result.change:
-            details.insert(
-                0, f"{verdict_text.describe_times(change, result)}, {verdict_text.describe_interval(change)}"
-            )
-        elif verdict == "new" and not result.reason and result.id in earlier_ids:
-            details.insert(
-                0, "its device or workload changed, it was accepted, or no earlier run passed or timed it"
-            )
-        for detail in filter(None, details):
-            print(f"{'':<13}{one_line(detail)}")
-    for result_id in sorted(earlier_ids.difference(result.id for result in results)):
-        print(f"{'vanished' if complete else 'not run':<13}{one_line(result_id)}")
-    if sensitivity := verdict_text.describe_sensitivity(changes):
-        print(sensitivity)
+def _print(run: Run, earlier_ids: set[str]) -> None:
+    for result in sorted(run.results, key=summary.rank):
+        print(f"{wording.verdicts(result)[0]:<12} {one_line(result.id)}")
+        lines = wording.explain(one for one in result.findings if one.metric not in wording.DIFFERENCES)
+        if result.change and result.verdict not in ("slower", "faster"):
+            lines += wording.describe(result.findings[0]).splitlines()
+        elif not lines and result.id in earlier_ids and wording.verdicts(result) == ["new"]:
+            lines = ["it was accepted, or no earlier run passed or timed it"]
+        for line in wording.plain(lines):
+            print(f"{'':<13}{line}")
+    for result_id in sorted(earlier_ids.difference(result.id for result in run.results)):
+        print(f"{'vanished' if run.complete else 'not run':<12} {one_line(result_id)}")
+    print(*map(one_line, summary.summarize(run).notes), sep="\n")

@@ -4,16 +4,14 @@ import argparse
 import sys
 from functools import partial
 
-from pytest_mlx.cli.conversion import add_sources, check_output, read_sources, typed_path, warn
-from pytest_mlx.cli.folders import default_history
+from pytest_mlx.cli.project import add_sources, check_output, default_history, read_sources, typed_path, warn
 from pytest_mlx.files import write_atomically
 from pytest_mlx.machine.description import describe
 from pytest_mlx.report import exports
-from pytest_mlx.report.findings import is_credible, moment
-from pytest_mlx.report.fleet import by_machine, device_of
-from pytest_mlx.report.formatting import one_line
+from pytest_mlx.report.formatting import moment, one_line
+from pytest_mlx.report.summary import is_credible
 from pytest_mlx.results.records import Run
-from pytest_mlx.results.sources import load_runs
+from pytest_mlx.results.sources import by_machine, device_of, load_runs
 
 _ACTION = "github-action-benchmark"
 

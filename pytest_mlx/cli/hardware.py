@@ -5,7 +5,7 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
-from pytest_mlx.cli.folders import project_setup
+from pytest_mlx.cli.project import Project
 from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.hardware.chips import ChipTable
 from pytest_mlx.hardware.detect import detect
@@ -38,12 +38,12 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _project_chips() -> ChipTable:
-    _, path, settings = project_setup()
-    lines = settings.get("mlx_chips", "")
+    project = Project()
+    lines = project.ini.get("mlx_chips", "")
     try:
         return extended_table(lines if isinstance(lines, list) else str(lines).splitlines())
     except ValueError as error:
-        raise ValueError(f"{path}: mlx_chips: {error}") from None
+        raise ValueError(f"{project.inifile}: mlx_chips: {error}") from None
 
 
 def _rows(hardware: HardwareInfo) -> dict[str, str | None]:

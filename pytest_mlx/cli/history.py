@@ -3,19 +3,17 @@
 import argparse
 import itertools
 import statistics
-import sys
 from pathlib import Path
 
+from pytest_mlx.cli.project import default_history, warn
 from pytest_mlx.judge.trends import Trend, build_trends
-from pytest_mlx.cli.folders import default_history
 from pytest_mlx.machine.description import machine_label
-from pytest_mlx.report.formatting import one_line, rate, time_per_call
+from pytest_mlx.report.formatting import counted, one_line, rate, time_per_call
 from pytest_mlx.report.step_text import describe_step
 from pytest_mlx.report.work_text import describe_work
 from pytest_mlx.results.sources import load_for_trends
 
 _BARS = "▁▂▃▄▅▆▇█"
-_PLAIN_BARS = "_.-=+*#@"
 _SPARK_WIDTH = 30
 _LEAST_RANGE = 1.25  # or noise alone would fill the height
 
@@ -37,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
     for path in paths:
         if not path.exists():
             raise ValueError(f"{path}: does not exist; `pytest --mlx-bench --mlx-save` starts a history")
-    runs = load_for_trends(paths, lambda message: print(f"warning: {one_line(message)}", file=sys.stderr))
+    runs = load_for_trends(paths, warn)
     wanted = arguments.k.strip().casefold()
     trends = [trend for trend in build_trends(runs) if wanted in trend.id.casefold()]
     if not trends:
@@ -54,9 +52,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _print_trend(trend: Trend) -> None:
     latest, count = trend.points[-1].result, len(trend.points)
-    counted = describe_work(latest.work) if latest.work and latest.seconds is None else None
-    figures = ", ".join(filter(None, [time_per_call(latest), rate(latest), counted, latest.verdict]))
-    line = f"{_sparkline(trend)}  {count} run{'s' * (count != 1)}; last {one_line(figures)}"
+    work = describe_work(latest.work) if latest.work and latest.seconds is None else None
+    figures = ", ".join(filter(None, [time_per_call(latest), rate(latest), work, latest.verdict]))
+    line = f"{_sparkline(trend)}  {counted(count, 'run')}; last {one_line(figures)}"
     print(f"  {one_line(trend.id)}" + (f" ({trend.device})" if trend.device else ""))
     print(f"    {line.lstrip()}")
     for step in trend.steps:
@@ -76,5 +74,4 @@ def _sparkline(trend: Trend) -> str:
     medians = [statistics.median(figures[start:stop]) for start, stop in itertools.pairwise(edges)]
     low = min(medians)
     span = max(max(medians), low * _LEAST_RANGE) - low
-    bars = _BARS if "utf" in (sys.stdout.encoding or "").lower() else _PLAIN_BARS
-    return "".join(bars[round((one - low) / span * (len(bars) - 1))] for one in medians)
+    return "".join(_BARS[round((one - low) / span * (len(_BARS) - 1))] for one in medians)

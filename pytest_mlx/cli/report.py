@@ -4,13 +4,11 @@ import argparse
 import sys
 from pathlib import Path
 
-from pytest_mlx.cli.conversion import add_sources, check_output, read_sources, typed_path
-from pytest_mlx.cli.folders import default_history
+from pytest_mlx.cli.project import add_sources, check_output, default_history, read_sources, typed_path
 from pytest_mlx.files import write_atomically
-from pytest_mlx.report.fleet import by_machine
 from pytest_mlx.report.markdown import render_markdown
 from pytest_mlx.report.page import render_html
-from pytest_mlx.results.sources import load_for_trends
+from pytest_mlx.results.sources import by_machine, load_for_trends
 
 DEFAULT_HTML = Path("mlx-report.html")
 

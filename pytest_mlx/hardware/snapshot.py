@@ -1,11 +1,13 @@
 """The raw facts about a machine, and the machine file that holds them."""
 
 import json
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypedDict
 
-from pytest_mlx.json_file import MIB, BadFileError, check_format, read_json_object
+import msgspec
+
+from pytest_mlx.files import MIB, BadFileError, check_format, decode, read_json_object
 
 FORMAT = 1
 MAX_FILE_BYTES = MIB
@@ -24,25 +26,33 @@ SYSCTL_TYPES: dict[str, type] = {
     **{f"hw.perflevel{level}.physicalcpu": int for level in CPU_TIERS},
 }
 
+_Count = Annotated[int, msgspec.Meta(ge=0)]
 # The type of each fact that detection reads. Other keys in a section are kept as they are.
-_SCHEMA: dict[str, Any] = {
-    "system": str,
-    "machine": str,
-    "os_version": str,
-    "gpu_core_count": int,
-    "gpu_model": str,
-    "sysctl": SYSCTL_TYPES,
-    "power": {"source": str, "mode": int},
-    "host": {"cpu_model": str, "cpus": int, "memory_bytes": int, "memory_limit_bytes": int, "virtual": bool},
-    "mlx": {"version": str, "backend": ("metal", "cuda", "cpu"), "error": str, "gpu_error": str, "nax": bool},
+_SECTIONS: dict[str, dict[str, Any]] = {
+    "sysctl": {name: _Count if kind is int else kind for name, kind in SYSCTL_TYPES.items()},
+    "power": {"source": str, "mode": _Count},
+    "host": {
+        "cpu_model": str,
+        "cpus": _Count,
+        "memory_bytes": _Count,
+        "memory_limit_bytes": _Count,
+        "virtual": bool,
+    },
+    "mlx": {
+        "version": str,
+        "backend": Annotated[str, msgspec.Meta(pattern="(?i)^(metal|cuda|cpu)$")],
+        "error": str,
+        "gpu_error": str,
+        "nax": bool,
+    },
     "gpu": {
         "device_name": str,
-        "memory_size": int,
-        "total_memory": int,
-        "max_recommended_working_set_size": int,
-        "max_buffer_length": int,
+        "memory_size": _Count,
+        "total_memory": _Count,
+        "max_recommended_working_set_size": _Count,
+        "max_buffer_length": _Count,
     },
-    "nvml": {"bus_width_bits": int, "max_memory_clock_mhz": int},
+    "nvml": {"bus_width_bits": _Count, "max_memory_clock_mhz": _Count},
 }
 
 
@@ -53,7 +63,7 @@ class Snapshot:
     system: str | None = None
     machine: str | None = None
     os_version: str | None = None
-    gpu_core_count: int | None = None
+    gpu_core_count: _Count | None = None
     gpu_model: str | None = None
     sysctl: dict[str, Any] = field(default_factory=dict)
     power: dict[str, Any] = field(default_factory=dict)
@@ -72,39 +82,19 @@ def read_machine_file(path: Path) -> Snapshot:
     check_format(path, document, "machine file", FORMAT)
     if "results" in document:
         raise BadFileError(path, "is a result file; `pytest-mlx hardware --raw` makes a machine file")
-    try:
-        facts = _checked(document, _SCHEMA, "")
-    except ValueError as error:
-        raise BadFileError(path, str(error)) from None
-    return Snapshot(**{one.name: facts[one.name] for one in fields(Snapshot) if one.name in facts})
+    # Not strict: figures pasted from sysctl's output come as text.
+    snapshot = decode(path, _filled(document), Snapshot, strict=False)
+    for name, types in _SECTIONS.items():
+        section = getattr(snapshot, name)
+        kind: Any = TypedDict(name, types, total=False)  # type: ignore[misc]
+        section.update(decode(path, section, kind, strict=False))
+    if "backend" in snapshot.mlx:
+        snapshot.mlx["backend"] = snapshot.mlx["backend"].lower()
+    return snapshot
 
 
-def _checked(value: Any, expected: Any, name: str) -> Any:
-    if isinstance(expected, dict):
-        if not isinstance(value, dict):
-            raise ValueError(f'"{name}" must be an object, not {value!r:.40}')
-        return {
-            key: _checked(item, expected[key], key) if key in expected else item
-            for key, item in value.items()
-            if item is not None
-        }
-    if expected is int:
-        return _whole_number(value, name)
-    if isinstance(expected, tuple):
-        if (word := str(value).strip().lower()) not in expected:
-            raise ValueError(f'"{name}" must be one of {", ".join(expected)}, not {value!r:.40}')
-        return word
-    if not isinstance(value, expected):
-        raise ValueError(
-            f'"{name}" must be {"text" if expected is str else "true or false"}, not {value!r:.40}'
-        )
+def _filled(value: Any) -> Any:
+    """Return it without nulls, and without spaces around text."""
+    if isinstance(value, dict):
+        return {key: _filled(item) for key, item in value.items() if item is not None}
     return value.strip() if isinstance(value, str) else value
-
-
-def _whole_number(value: Any, name: str) -> int:
-    # Figures pasted from sysctl's output come as text.
-    if isinstance(value, str) and value.strip().isdecimal() and len(value) < 30:
-        value = int(value)
-    if type(value) not in (int, float) or not 0 <= value < 2**64 or value != int(value):
-        raise ValueError(f'"{name}" must be a whole number, not {value!r:.40}')
-    return int(value)

@@ -1,1 +1,1 @@
-"""Intervals, verdicts, steps and the roofline: pure functions, with no I/O and no wording."""
+"""From measurements to findings: pure functions, with no I/O and no wording."""

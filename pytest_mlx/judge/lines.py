@@ -1,12 +1,13 @@
 """Which source lines and Python functions account for a difference between two versions."""
 
 import difflib
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from pytest_mlx.counting.work import FLOAT_BITS, LineWork, Work
-from pytest_mlx.profiling.profile import FunctionTime
+from pytest_mlx.judge.work import Weights
+from pytest_mlx.results.measurement import Measurement
+from pytest_mlx.results.records import Cause, Change, Finding
 
 MOST_NAMED = 3
 _LEAST_SHARE = 0.1  # of the growth of all lines
@@ -14,46 +15,95 @@ _LEAST_GROWTH = 0.2  # of a function: a share of the slowdown, and of its own ti
 _SIMILAR_TEXT = 0.6
 NO_WORK = LineWork("", "")
 
+Lines = dict[str, LineWork]
+Identity = Callable[[str, LineWork], Hashable]
+
 
 class LineChange(NamedTuple):
     key: str  # "path:line"; in the old version only if the line is gone
     before: LineWork  # NO_WORK for a new line
     after: LineWork  # NO_WORK for a line that is gone
 
+    def cause(self, kind: str, size: float = 0.0) -> Cause:
+        path, _, number = self.key.rpartition(":")
+        before, after = (None if line is NO_WORK else line for line in (self.before, self.after))
+        line = after or self.before
+        return Cause(
+            kind,
+            path,
+            int(number) if number.isdecimal() else 0,
+            line.function,
+            source=line.source,
+            size=size,
+            before=before,
+            after=after,
+        )
 
-class Growth(NamedTuple):
-    change: LineChange
-    amount: float
+
+def work_causes(finding: Finding, weights: Weights) -> tuple[Cause, ...]:
+    """Return the lines that have added most work; or, if there is less, that have saved most."""
+    if finding.counts is None or finding.counts[0] == finding.counts[1]:
+        return ()
+    changes = match_lines(*finding.counts)
+    if finding.status == "unknown":  # as after a wait inside a gradient, which ends the count
+        waiting = [line for line in changes if line.after.waits and not line.before.waits]
+        return tuple(line.cause("wait") for line in waiting[:MOST_NAMED])
+
+    cost_of = weights.for_counts(*finding.counts).of_line
+    total = cost_of(finding.counts[0]) + weights.wait_seconds
+    sign = -1 if finding.status == "less" else 1
+    growths = largest_growth(changes, lambda line: sign * cost_of(line))
+    causes = [line.cause("work", sign * amount / total) for line, amount in growths]
+    if sign > 0 and (promoted := first_promoted(changes)):
+        first = promoted.cause("promotion")
+        causes = [first, *(one for one in causes if (one.path, one.line) != (first.path, first.line))]
+    return tuple(causes[:MOST_NAMED])
 
 
-def coverage(work: Work) -> float:
-    """Return the share of the call's operations that have a line."""
-    return _operations(work) / work.operations if work.operations else 1
+def memory_causes(now: Sequence[Measurement], base: Sequence[Measurement], metric: str) -> tuple[Cause, ...]:
+    """Return the lines whose arrays hold more at the peak of a call, or after it."""
+    after, before = (next((one.work for one in side if one.work), Work()) for side in (now, base))
+    changes = match_lines(before, after)
+    if metric == "peak_memory":
+        kind, growths = "memory", largest_growth(changes, lambda line: line.peak_bytes)
+    else:
+        kind, growths = "retained", largest_growth(changes, lambda line: line.retained_bytes)
+    return tuple(line.cause(kind, amount) for line, amount in growths)
+
+
+def python_causes(
+    now: Sequence[Measurement], base: Sequence[Measurement], change: Change
+) -> tuple[Cause, ...]:
+    """Return the Python functions whose own time grew by a good part of the slowdown."""
+    after, before = ([one.functions for one in side if one.functions is not None] for side in (now, base))
+    if not (after and before):
+        return ()
+    old = {function.function: function.seconds for function in before[-1]}  # for one that has changed files
+    old_here = {(function.path, function.function): function.seconds for function in before[-1]}
+    slowdown = change.baseline_seconds * change.estimate
+    causes = []
+    for path, line, function, seconds in after[-1]:
+        was = old_here.get((path, function), old.get(function, 0.0))
+        if seconds - was > _LEAST_GROWTH * max(slowdown, was):
+            causes.append(Cause("python", path, line, function, size=seconds - was, base_seconds=was))
+    return tuple(sorted(causes, key=lambda cause: -cause.size)[:MOST_NAMED])
 
 
 def match_lines(before: Work, after: Work) -> list[LineChange]:
-    """Pair each line with its old self, wherever that stood. Empty if either count has no lines."""
-    if not (coverage(before) and coverage(after)):
+    """Pair each line with its old self, wherever that stood. Empty if a count with work has no lines."""
+    if any(work.operations and not work.by_line for work in (before, after)):
         return []
-    # Two versions' lines may cover different parts of a call, so each is scaled up to its whole. If the
-    # parts are alike, a difference in the rest of the call is none of these lines' doing.
-    alike = _operations(before) == _operations(after)
-    old = _scaled(before, 1 / coverage(before))
-    new = _scaled(after, 1 / coverage(before if alike else after))
-    changes = []
-    identities: list[Callable[[str, LineWork], Hashable]] = [
+    old, new = _by_place(before.by_line), _by_place(after.by_line)
+    identities: list[Identity] = [
         lambda key, line: (_function(key, line), line.source, _figures(line)),
         lambda key, line: (_function(key, line), line.source),
         lambda _, line: (line.source, _figures(line)),  # moved to another function or file
         lambda _, line: _figures(line),  # reworded
     ]
+    changes = []
     for identity in identities:
-        waiting = defaultdict[Hashable, list[str]](list)
-        for key, line in old.items():
-            waiting[identity(key, line)].append(key)
-        for key, line in list(new.items()):
-            if twins := waiting[identity(key, line)]:
-                changes.append(LineChange(key, old.pop(twins.pop(0)), new.pop(key)))
+        while pairs := _in_order(old, new, identity):
+            changes += [LineChange(key, old.pop(twin), new.pop(key)) for key, twin in pairs]
     for _, key, twin in sorted(_edits(old, new), reverse=True):
         if key in new and twin in old:
             changes.append(LineChange(key, old.pop(twin), new.pop(key)))
@@ -61,59 +111,38 @@ def match_lines(before: Work, after: Work) -> list[LineChange]:
     return changes + [LineChange(key, line, NO_WORK) for key, line in old.items()]
 
 
-def largest_growth(changes: Sequence[LineChange], measure: Callable[[LineWork], float]) -> list[Growth]:
+def largest_growth(
+    changes: Sequence[LineChange], measure: Callable[[LineWork], float]
+) -> list[tuple[LineChange, float]]:
     """Return the few lines whose `measure` grew most. A backward pass follows the lines that it mirrors."""
-    grown = [Growth(change, measure(change.after) - measure(change.before)) for change in changes]
-    least = _LEAST_SHARE * sum(max(0, growth.amount) for growth in grown if not growth.change.after.backward)
-    grown.sort(key=lambda growth: -growth.amount)
-    named = [growth for growth in grown if growth.amount > 0 and growth.amount >= least] or grown[:1]
-    named.sort(key=lambda growth: growth.change.after.backward)
-    return [growth for growth in named[:MOST_NAMED] if growth.amount > 0]
+    grown = [(change, measure(change.after) - measure(change.before)) for change in changes]
+    grown = sorted((pair for pair in grown if pair[1] > 0), key=lambda pair: -pair[1])
+    least = _LEAST_SHARE * sum(amount for change, amount in grown if not change.after.backward)
+    named = [pair for pair in grown if pair[1] >= least] or grown[:1]
+    return sorted(named, key=lambda pair: pair[0].after.backward)[:MOST_NAMED]
 
 
 def first_promoted(changes: Sequence[LineChange]) -> LineChange | None:
     """Return the first line to hand on a wider floating type, if some old line now does so."""
-    widened = [
-        change
-        for change in changes
-        if change.before.result_dtype and _bits(change.after) > _bits(change.before)
-    ]
+    widened = [one for one in changes if one.before.result_dtype and _bits(one.after) > _bits(one.before)]
     dtypes = {change.after.result_dtype for change in widened}
     new = [change for change in changes if change.before is NO_WORK and change.after.result_dtype in dtypes]
     return min([*widened, *new], key=lambda change: change.after.result_order, default=None)
 
 
-def slower_functions(
-    before: Sequence[FunctionTime], after: Sequence[FunctionTime], slowdown_seconds: float
-) -> list[tuple[FunctionTime, float]]:
-    """Return the functions whose own time grew by a good part of the slowdown, each with its old time."""
-    old = {function.function: function.seconds for function in before}  # for one that has changed files
-    old_here = {(function.path, function.function): function.seconds for function in before}
-    pairs = [(now, old_here.get((now.path, now.function), old.get(now.function, 0.0))) for now in after]
-    pairs.sort(key=lambda pair: pair[1] - pair[0].seconds)
-    grown = [
-        (now, was) for now, was in pairs if now.seconds - was > _LEAST_GROWTH * max(slowdown_seconds, was)
-    ]
-    return grown[:MOST_NAMED]
+def _by_place(lines: Lines) -> Lines:
+    return {key: lines[key] for key in sorted(lines, key=lambda key: (key.rpartition(":")[0], len(key), key))}
 
 
-def _operations(work: Work) -> int:
-    return sum(line.operations for line in work.by_line.values())
+def _in_order(old: Lines, new: Lines, identity: Identity) -> list[tuple[str, str]]:
+    """Return the keys of the new and old lines that a diff would pair: of twins, the one among old neighbours."""
+    before, after = ([identity(key, line) for key, line in side.items()] for side in (old, new))
+    blocks = difflib.SequenceMatcher(None, before, after, autojunk=False).get_matching_blocks()
+    old_keys, new_keys = list(old), list(new)
+    return [(new_keys[one.b + step], old_keys[one.a + step]) for one in blocks for step in range(one.size)]
 
 
-def _scaled(work: Work, scale: float) -> dict[str, LineWork]:
-    return {
-        key: line._replace(
-            **{
-                name: round(getattr(line, name) * scale) for name in ("operations", "flops", "bytes", "waits")
-            },
-            kinds={kind: round(calls * scale) for kind, calls in line.kinds.items()},
-        )
-        for key, line in work.by_line.items()
-    }
-
-
-def _edits(old: dict[str, LineWork], new: dict[str, LineWork]) -> list[tuple[float, str, str]]:
+def _edits(old: Lines, new: Lines) -> list[tuple[float, str, str]]:
     """Return the similarity and the keys of each new and old line that may be one line, edited."""
     pairs = [
         (difflib.SequenceMatcher(None, line.source, twin.source).ratio(), key, twin_key)

@@ -7,8 +7,16 @@ Times are natural logarithms. A few runs can agree by luck, so their variance is
 import math
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 
+from pytest_mlx.judge.verdicts import Side
+from pytest_mlx.results.measurement import Measurement
+from pytest_mlx.results.records import Anchor, Change
 from pytest_mlx.student_t import t_quantile
+
+RECENT_RUNS = 20
+ANCHOR_RUNS = 10
+_RUNS_OF_AN_IMPROVEMENT = 5
 
 # For each benchmark alone, so that no verdict depends on how many others ran.
 CONFIDENCE = 0.99
@@ -22,6 +30,60 @@ VIRTUAL_NOISE = 0.16
 RUNS_TO_TRUST_A_VM = 10
 # No two slow spells are quite equal.
 SLOW_SPELL_ROOM = 1.1
+
+
+def compare_saved(virtual: bool | None, now: Side, base: Side, tolerance: float) -> Change:
+    """Compare the fastest round with those of the saved runs. Noise only adds time, so it varies least."""
+    statistic = "fastest"
+    if any(
+        len(one.samples) == 1 for one in (*now, *base)
+    ):  # pytest-benchmark's files may have only the median
+        statistic = "median"
+        now, base = ([_median_only(one) for one in side] for side in (now, base))
+    runs, anchor = time_anchor(base, tolerance)
+    recent = runs[-RECENT_RUNS:]
+    times = [min(one.samples) for one in recent]
+    level, commit = statistics.median_high(times), recent[-1].commit
+    if anchor.seconds and anchor.seconds < level:
+        level, commit = anchor.seconds, anchor.commit
+
+    noise = assumed_noise(virtual, [_scatter(one.samples) for one in recent])
+    half_width = margin([math.log(time) for time in times], noise)
+    seconds = min(now[0].samples)
+    estimate, low, high = (seconds / level * math.exp(shift) - 1 for shift in (0, -half_width, half_width))
+    return Change(
+        estimate, low, high, tolerance, level, len(recent), commit, seconds=seconds, statistic=statistic
+    )
+
+
+def time_anchor(base: Side, tolerance: float) -> tuple[Side, Anchor]:
+    """Return the runs since the last improvement, and the time that they are held to."""
+    start = _last_improvement([min(one.samples) for one in base], tolerance)
+    stored = base[-1].anchor
+    if stored and stored.seconds and not start:
+        return base, Anchor(stored.seconds, commit=stored.commit)
+    first = base[start:][:ANCHOR_RUNS]
+    seconds = statistics.median_high(min(one.samples) for one in first)
+    return base[start:], Anchor(seconds, commit=first[-1].commit)
+
+
+def _median_only(one: Measurement) -> Measurement:
+    return replace(one, samples=(statistics.median(one.samples),), anchor=None)
+
+
+def _last_improvement(times: Sequence[float], tolerance: float) -> int:
+    """Return where a faster level began, or 0. Taken for noise, the step would hide a return to the old."""
+    span = _RUNS_OF_AN_IMPROVEMENT
+    for start in range(len(times) - span, span - 1, -1):
+        if max(times[start:]) * (1 + tolerance) < min(times[start - span : start]):
+            return start
+    return 0
+
+
+def _scatter(samples: Sequence[float]) -> float:
+    """Return how far nine in ten rounds were from the fastest, as a logarithm."""
+    ordered = sorted(samples)
+    return math.log(ordered[int(0.9 * (len(ordered) - 1))] / ordered[0])
 
 
 def assumed_noise(virtual: bool | None, scatters: Sequence[float]) -> float:

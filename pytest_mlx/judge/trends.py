@@ -6,11 +6,13 @@ import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from pytest_mlx.judge.steps import SMALLEST_STEP, find_steps, noise_of
-from pytest_mlx.judge.work import WorkChange, against_history
 from pytest_mlx.hardware import HardwareInfo
+from pytest_mlx.judge.lines import work_causes
+from pytest_mlx.judge.steps import SMALLEST_STEP, find_steps, noise_of
+from pytest_mlx.judge.work import compare_work, weights_for
 from pytest_mlx.machine.identity import machine_key
-from pytest_mlx.results.records import Change, Past, Result, Run, same_workload
+from pytest_mlx.results.measurement import Measurement, same_benchmark
+from pytest_mlx.results.records import Change, Finding, Past, Result, Run
 
 SMALLEST_WORK_STEP = 0.01  # a count has no noise, so this only keeps trifles out
 
@@ -34,7 +36,7 @@ class Step:
     until: str | None  # the first that is known to have it
     restart: bool = False  # the workload changed, so nothing can be compared
     work: float | None = None  # in estimated cost
-    counts: WorkChange | None = None  # if `work` comes from two runs, rather than the result's own verdict
+    counts: Finding | None = None  # if `work` comes from two runs, rather than the result's own verdict
     paired_time: float | None = None  # from two sides measured in turns
     memory: str | None = None  # "larger" or "smaller"
     level_time: float | None = None  # between the times of separate runs, which may be noise
@@ -61,7 +63,8 @@ def build_trends(oldest_first: Iterable[Run]) -> list[Trend]:
     for run in oldest_first:
         machine = machine_key(run.hardware)
         for result in () if run.hardware.simulated else run.results:
-            series.setdefault((machine, result.id, result.device), []).append(Past(result, run))
+            if result.seconds or result.work:
+                series.setdefault((machine, result.id, result.device), []).append(Past(result, run))
     return [_trend(*key, points) for key, points in series.items()]
 
 
@@ -89,7 +92,7 @@ def _known_step(points: Sequence[Past], index: int) -> Step | None:
     if previous is None:
         return None
     since, before = previous.run.commit, previous.result
-    if not same_workload(before.workload, result.workload):
+    if not same_benchmark(before, result):
         return Step(index, since, run.commit, restart=True)
     counts = _changed_counts(previous, points[index])
     paired_time = _between(before.change, result.change) if _base(result) and not base else None
@@ -99,7 +102,8 @@ def _known_step(points: Sequence[Past], index: int) -> Step | None:
     # Work that the base does too came with a commit that has no run of its own.
     in_base = base and base != since and abs(result.work_change or 0) < SMALLEST_WORK_STEP
     until = base if in_base and result.work_verdict == "same" else run.commit
-    work, memory = counts.estimate if counts else None, result.memory_verdict if moved else None
+    work = counts.change if counts else None
+    memory = result.memory_verdict if moved else None
     return Step(index, since, until, work=work, counts=counts, paired_time=paired_time, memory=memory)
 
 
@@ -121,13 +125,16 @@ def _step_from_base(point: Past, index: int, base: str) -> Step:
     )
 
 
-def _changed_counts(previous: Past, point: Past) -> WorkChange | None:
+def _changed_counts(previous: Past, point: Past) -> Finding | None:
     before, now = previous.result, point.result
-    if now.work is None or before.work is None or now.work is before.work:
+    if now.work is None or now.work is before.work or previous.run.method != point.run.method:
         return None
-    count_alone = Past(Result(before.id, None, before.device, work=before.work), previous.run)
-    change = against_history(now.work, now.device, point.run, [count_alone], SMALLEST_WORK_STEP)
-    return change if change.verdict in ("more", "less") else None
+    weights = weights_for(now.device, point.run.hardware)
+    after, base = ([Measurement.stored(past, 0)] for past in (point, previous))
+    finding = compare_work(after, base, weights, SMALLEST_WORK_STEP)
+    if finding.status not in ("more", "less"):
+        return None
+    return replace(finding, causes=work_causes(finding, weights))
 
 
 def _between(before: Change | None, now: Change | None) -> float | None:

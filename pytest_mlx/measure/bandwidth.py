@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from pytest_mlx.json_file import MIB
+from pytest_mlx.files import MIB
 from pytest_mlx.measure.cuda_fill import cuda_fill
 from pytest_mlx.measure.device import CannotMeasureError, Target
 from pytest_mlx.measure.graph import pending_operations

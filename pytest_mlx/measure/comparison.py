@@ -1,7 +1,7 @@
 """A against B, interleaved so that whatever the machine does, it does to both."""
 
+import functools
 import math
-import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from pytest_mlx.measure.memory import MemoryUse, clear_caches
 from pytest_mlx.measure.stopping import StoppingRule
 from pytest_mlx.measure.timing import warm_up
+from pytest_mlx.measure.turns import take_turns
 from pytest_mlx.measure.workload import Workload
-from pytest_mlx.student_t import t_quantile
+from pytest_mlx.student_t import t_quantile, trimmed_mean
 
 _TRIMMED_SHARE = 0.2
 _MIN_BLOCKS = 5
@@ -29,12 +30,8 @@ class Comparison:
 
 def estimate_speedup(log_ratios: Sequence[float]) -> Comparison:
     """A trimmed mean and its Tukey-McLaughlin interval, which a few stalls cannot move."""
-    ordered = sorted(log_ratios)
-    cut = int(_TRIMMED_SHARE * len(ordered))
-    kept = ordered[cut : len(ordered) - cut]
-    winsorized = [kept[0]] * cut + kept + [kept[-1]] * cut
-    error = math.sqrt(statistics.variance(winsorized) * (len(ordered) - 1) / (len(kept) * (len(kept) - 1)))
-    centre, half_width = statistics.fmean(kept), t_quantile(0.975, len(kept) - 1) * error
+    centre, error, degrees = trimmed_mean(log_ratios, int(_TRIMMED_SHARE * len(log_ratios)))
+    half_width = t_quantile(0.975, degrees) * error
     return Comparison(math.exp(centre), math.exp(centre - half_width), math.exp(centre + half_width))
 
 
@@ -56,15 +53,15 @@ def compare(
     least = max(_MIN_BLOCKS, rule.min_rounds)
     most = max(least, min(plan.max_rounds for plan in plans) / 2)
 
-    samples: tuple[list[float], list[float]] = ([], [])
+    turns = [functools.partial(side.time_round, count) for side, count in zip(sides, calls, strict=True)]
     log_ratios: list[float] = []
     for _ in range(_MAX_EXTENSIONS):
         deadline = time.perf_counter() + rule.max_seconds
         while len(log_ratios) < least or (time.perf_counter() < deadline and len(log_ratios) < most):
-            # Each side is as often first as second, and a steady drift cancels within the block.
-            for index in (0, 1, 1, 0) if len(log_ratios) % 2 else (1, 0, 0, 1):
-                samples[index].append(max(sides[index].time_round(calls[index]), 1e-9))
-            log_ratios.append(math.log(math.prod(samples[0][-2:]) / math.prod(samples[1][-2:])) / 2)
+            # A steady drift cancels within a block of two rounds.
+            block = take_turns(turns, lambda taken: len(taken[0]) == 2)
+            old, new = (max(math.prod(seconds), 1e-18) for seconds in block)
+            log_ratios.append(math.log(old / new) / 2)
         comparison = estimate_speedup(log_ratios)
         if comparison.high / comparison.speedup - 1 <= _WANTED_HALF_WIDTH:
             break

@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from pytest_mlx.json_file import MIB
+from pytest_mlx.files import MIB
 from pytest_mlx.measure.device import Target
 from pytest_mlx.measure.kernel import Kernel
 

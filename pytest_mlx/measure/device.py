@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
+from pytest_mlx.files import MIB
 from pytest_mlx.hardware import HardwareInfo, available_memory_bytes
 from pytest_mlx.hardware.info import GIB
-from pytest_mlx.json_file import MIB
 
 # Two inputs and three outputs in flight then stay under a quarter of the memory.
 _MEMORY_PER_ARRAY = 26

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
+from pytest_mlx.files import MIB
 from pytest_mlx.hardware.info import GIB
-from pytest_mlx.json_file import MIB
 from pytest_mlx.measure.compute import rows_agree
 from pytest_mlx.measure.device import Target
 from pytest_mlx.measure.kernel import Kernel

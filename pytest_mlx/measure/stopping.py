@@ -50,3 +50,8 @@ def _median_error(samples: Sequence[float]) -> float:
     """Return the standard error of the median, as a fraction."""
     deviation = 2 * relative_spread(samples) / _IQR_PER_SIGMA
     return _MEDIAN_ERROR_FACTOR * deviation / math.sqrt(len(samples))
+
+
+def rounded(value: float) -> float:
+    """Six digits keep stored files small, and are far finer than any timing."""
+    return float(f"{value:.6g}")

@@ -5,10 +5,11 @@ import statistics
 import time
 from dataclasses import dataclass, field, replace
 
-from pytest_mlx.json_file import MIB
+from pytest_mlx.files import MIB
 from pytest_mlx.measure.device import default_device_name
 from pytest_mlx.measure.memory import MemoryUse, clear_caches, measure_growth, measure_memory
 from pytest_mlx.measure.stopping import StoppingRule, relative_spread
+from pytest_mlx.measure.stopping import rounded as rounded
 from pytest_mlx.measure.workload import Workload
 
 _MAX_CALLS_PER_ROUND = 10_000
@@ -110,8 +111,3 @@ def _measure(workload: Workload, rule: StoppingRule | None, memory: MemoryUse | 
         # The other figures stand: by now they would depend on how many calls there was time for.
         memory = replace(memory, leak_bytes=measure_growth(workload)[1])
     return Timing(tuple(samples), plan.calls, plan.warmup_seconds, memory, rates)
-
-
-def rounded(value: float) -> float:
-    """Six digits keep stored files small, and are far finer than any timing."""
-    return float(f"{value:.6g}")

@@ -9,12 +9,13 @@ from pathlib import Path
 
 import pytest
 
-from pytest_mlx.json_file import BadFileError
+from pytest_mlx.files import BadFileError
 from pytest_mlx.options import Options
-from pytest_mlx.paired.repository import GitError, Repository
-from pytest_mlx.paired.sides import Side, find_interpreter
-from pytest_mlx.results.acceptance import FOLDER, read_acceptance
+from pytest_mlx.paired.messages import Side
+from pytest_mlx.paired.sides import find_interpreter
+from pytest_mlx.repository import GitError, Repository
 from pytest_mlx.results.records import Acceptance, parse_time
+from pytest_mlx.results.result_file import ACCEPTED, read_acceptance
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,9 @@ class Base:
     def side(self, folder: Path) -> Side:
         """Return the base as a side. A commit is checked out in the folder."""
         if not (self.repository and self.commit):
-            return Side(f"the base ({self.python})", self.working_tree, self.python)
+            return Side(f"the base ({self.python})", self.working_tree, python=self.python)
         self.repository.check_out(self.commit, tree := folder / self.working_tree.name)
-        return Side(f"the base ({self.commit[:10]})", tree, self.python)
+        return Side(f"the base ({self.commit[:10]})", tree, self.commit, self.python)
 
     def changed(self) -> list[str]:
         return self.repository.changed(self.commit) if self.repository and self.commit else []
@@ -41,7 +42,7 @@ class Base:
 
     def new_acceptances(self, history: Path) -> Iterator[Acceptance]:
         """Yield those that came with the change. Once one is merged, it excuses nothing more."""
-        for file in filter(Path.is_file, sorted(history.resolve().glob(f"{FOLDER}/[!.]*"))):
+        for file in filter(Path.is_file, sorted(history.resolve().glob(f"{ACCEPTED}/[!.]*"))):
             with contextlib.suppress(BadFileError):  # the history names it in a warning
                 if self._lacks(acceptance := read_acceptance(file), file):
                     yield acceptance
@@ -50,7 +51,7 @@ class Base:
         repository, commit = self.repository, self.commit or "HEAD"
         if repository is None:  # the base is an environment, and as old as its interpreter
             return parse_time(acceptance.time).timestamp() >= Path(str(self.python)).lstat().st_mtime
-        if file.is_relative_to(repository.root) and not repository.ignores(file):
+        if file.is_relative_to(repository.root) and not repository.answer("check-ignore", str(file)):
             return file not in repository.files(commit, file.parent)
         # No commit will ever hold it.
         return parse_time(acceptance.time) >= datetime.fromisoformat(repository.describe(commit, "%cI"))

@@ -15,6 +15,7 @@ import sys
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, PathFinder
+from multiprocessing.connection import Connection
 from pathlib import Path
 from types import ModuleType
 from urllib.parse import unquote, urlsplit
@@ -206,14 +207,15 @@ def _declared_names(folder: Path) -> Iterator[str]:
         yield from (table["name"] for table in tables if table.get("name"))
 
 
-def main(job_file: str, channel: str) -> None:
-    job = json.loads(Path(job_file).read_text(encoding="utf-8"))
-    sys.path.insert(0 if job["folder_first"] else len(sys.path), str(Path.cwd()))
-    imports = OwnImports(**job["imports"])
-    imports.install()
-    from pytest_mlx.paired.worker import serve
+def main(channel: str) -> None:
+    with Connection(int(channel)) as connection:
+        folder_first, settings = connection.recv()
+        sys.path.insert(0 if folder_first else len(sys.path), str(Path.cwd()))
+        imports = OwnImports(**settings)
+        imports.install()
+        from pytest_mlx.paired.worker import serve
 
-    serve(job, int(channel), imports.problem)
+        serve(connection, imports.problem)
 
 
 if __name__ == "__main__":

@@ -1,67 +1,82 @@
-"""What the coordinator and a worker say to each other: JSON, on a socket that no test prints to.
+"""What the driver and a worker say to each other, pickled, on a socket that no test prints to.
 
-The coordinator sends a command and waits for its one reply, so only one worker runs at a time.
+The driver sends a command and waits for its one reply, so only one worker runs at a time.
 
-    (start)     -> Collected
-    RunTest     -> Offer, when the test reaches a benchmark; or Finished
-    TakeTurn    -> Timed; or, if the call raises, as for Proceed
-    CheckState  -> Checked
-    Explain     -> Explained
-    Proceed     -> the test's next Offer, or Finished
+    Job         -> Collected
+    RunTest     -> Offer, when the test reaches a benchmark; or Finished. Sent again, it lets the test go on.
+    TakeTurn    -> Turn
+    CHECK_STATE -> whether the turns so far have left work undone. Later ones include it.
+    EXPLAIN     -> the Measurement, with profiles
 
-A worker that has imported the wrong code answers Refused, at any point.
+If a call raises, the test goes on, and the reply is as for RunTest. A worker that has imported the wrong code
+answers Refused, at any point.
 """
 
-import json
-from dataclasses import dataclass, field
+from __future__ import annotations
 
-from pytest_mlx.judge.memory import MemoryFigures
-from pytest_mlx.counting.work import Work
-from pytest_mlx.profiling.profile import FunctionTime, Profile
-from pytest_mlx.results.codec import decode, encode
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
 from pytest_mlx.results.records import METHOD, selects
 
-PROTOCOL = f"2.{METHOD}"  # two installations can be compared only if this is equal
-SLOW_CALL_SECONDS = (
-    1.0  # a call this slow costs more than a process, and warming up is a negligible part of it
-)
+if TYPE_CHECKING:  # MLX must not be imported before the project's conftest.py
+    from pytest_mlx.hardware import HardwareInfo
+    from pytest_mlx.measure.timing import Plan
+    from pytest_mlx.results.measurement import Measurement
+
+PROTOCOL = f"3.{METHOD}"  # two installations can be compared only if this is equal
+# A call this slow costs more than a process, and warming up is a negligible part of it.
+SLOW_CALL_SECONDS = 1.0
+CHECK_STATE, EXPLAIN = "check state", "explain"
 
 
 @dataclass(frozen=True)
-class RunTest:
-    """Each tuple has ids of the test's benchmarks."""
+class Side:
+    name: str  # for messages, like "the base (1a2b3c4d5e)"
+    tree: Path
+    commit: str | None = None  # None for the working tree
+    python: str | None = None  # an environment of its own
+    borrowed: frozenset[Path] = frozenset()  # the benchmarks' paths, if it has the working tree's
+    helpers: tuple[str, ...] = ()  # the modules among the benchmarks' paths that the working tree has edited
+
+
+class Job(NamedTuple):
+    side: Side
+    working_tree: Path
+    scratch: Path
+    arguments: list[str]
+    files: list[str] | None  # to collect; None to obey the arguments
+    optional: list[str]  # further files, which need not be collectable
+    options: dict[str, Any]  # in place of the side's own
+    randomly_seed: int
+    ids: Mapping[str, str]  # the working tree's test ids, by what identifies a test in any process
+    hardware: HardwareInfo | None  # None if its environment has not been probed yet
+
+
+class RunTest(NamedTuple):
+    """Benchmarks are given by id."""
 
     test: str
-    next_test: str | None  # whose fixtures stay alive
-    unwanted: tuple[str, ...] = ()
-    work_known: tuple[str, ...] = ()  # well enough, from the side's earlier processes
-    memory_known: tuple[str, ...] = ()
-    to_explain: tuple[str, ...] = ()
+    next_test: str | None = None  # whose fixtures stay alive
+    known: Mapping[str, Offer] = {}  # from the side's earlier processes: work and memory need no repeat
+    unwanted: Collection[str] = ()
+    long: Mapping[str, bool] = {}  # the first side to get there decides, so that both make as many calls
 
 
-@dataclass(frozen=True)
-class TakeTurn:
+class TakeTurn(NamedTuple):
     calls: int
     refill: bool  # whether a call of its own goes first, to refill the caches
 
 
-@dataclass(frozen=True)
-class CheckState:
-    pass
+class Turn(NamedTuple):
+    seconds: float  # per call
+    refill_seconds: float | None
+    rate_seconds: dict[str, float]  # per item of each rate
 
 
-@dataclass(frozen=True)
-class Explain:
-    pass
-
-
-@dataclass(frozen=True)
-class Proceed:
-    pass
-
-
-@dataclass(frozen=True)
-class Room:
+class Room(NamedTuple):
     """The device's memory as one worker sees it."""
 
     held_bytes: int
@@ -69,105 +84,36 @@ class Room:
     free_counts_others: bool  # Metal gives every process its whole working set
 
 
-@dataclass(frozen=True)
-class Collected:
-    tests: tuple[str, ...]  # those with a benchmark
+class Collected(NamedTuple):
     room: Room
-    versions: dict[str, str] = field(default_factory=dict, hash=False)
-    errors: dict[str, str] = field(default_factory=dict, hash=False)  # by the id of a file or folder
+    hardware: HardwareInfo
+    versions: dict[str, str]
+    ids: dict[str, str]  # as in Job
+    tests: tuple[str, ...]  # those with a benchmark
+    selected: tuple[str, ...]  # those of them that -k, -m and the side's own settings leave
+    errors: dict[str, str]  # by the id of a file or folder
 
     def error_of(self, test: str) -> str | None:
         """Return why a test is missing, if its file or folder could not be collected."""
         return next((text for node, text in self.errors.items() if selects(node, test)), None)
 
 
-@dataclass(frozen=True)
-class CallMemory:
-    """The figures of a MemoryUse, whose module cannot be imported before the project's conftest.py."""
-
-    peak_bytes: int
-    growth_bytes: int = 0
-    leak_bytes: int = 0
-    input_bytes: int | None = None
-    retained_bytes: int | None = None
-    cache_bytes: int | None = None
-    total_bytes: int | None = None
-
-    @property
-    def judged(self) -> MemoryFigures:
-        return MemoryFigures(self.peak_bytes, self.input_bytes, self.retained_bytes)
-
-
-@dataclass(frozen=True)
-class TurnPlan:
-    """What warming up has found."""
-
-    calls: int  # that fill one turn
-    call_seconds: float
-    batchable: bool  # False if each call has a setup, or must find the caches cold
-    max_turns: int  # before memory that grows with each call runs out
-    max_seconds: float  # --benchmark-max-time
-    warmup_seconds: float
-
-
-@dataclass(frozen=True)
-class Offer:
+class Offer(NamedTuple):
     """A benchmark that a worker has reached."""
 
-    id: str
-    device: str
-    workload: dict[str, str] = field(hash=False)
-    tolerance: float | None  # the test's own
-    first_call_seconds: float
-    work: Work | None  # None if it was known
-    memory: CallMemory | None  # likewise
-    plan: TurnPlan | None  # None if nothing is timed
     room: Room
+    measured: Measurement  # without samples
+    plan: Plan | None  # None if nothing is timed
+    batchable: bool = True  # False if each call has a setup, or must find the caches cold
+    max_seconds: float = 0.0  # --benchmark-max-time
     long: bool = False  # by its count
-    only_borrowed_code: bool = False  # no code of the side's own commit has run in it
-    replaced_modules: tuple[str, ...] = ()  # the working tree's, loaded in place of the commit's
-    rate_unit: str | None = None
 
 
-@dataclass(frozen=True)
-class Timed:
-    seconds: float  # per call
-    refill_seconds: float | None = None
-    rate_seconds: dict[str, float] = field(default_factory=dict, hash=False)  # per unit of each rate
-
-
-@dataclass(frozen=True)
-class Checked:
-    unevaluated: bool  # whether the turns so far have left work undone. Later ones include it
-
-
-@dataclass(frozen=True)
-class Explained:
-    functions: tuple[FunctionTime, ...] | None = None
-    profile: Profile | None = None  # with --mlx-profile
-
-
-@dataclass(frozen=True)
-class Finished:
+class Finished(NamedTuple):
     room: Room
     failure: str | None = None
     skipped: str | None = None  # the reason
 
 
-@dataclass(frozen=True)
-class Refused:
+class Refused(NamedTuple):
     reason: str
-
-
-Command = RunTest | TakeTurn | CheckState | Explain | Proceed
-Reply = Collected | Offer | Timed | Checked | Explained | Finished | Refused
-_KINDS = {kind.__name__: kind for kind in (*Command.__args__, *Reply.__args__)}
-
-
-def dump(message: Command | Reply) -> bytes:
-    return json.dumps([type(message).__name__, message], default=encode).encode()
-
-
-def load(data: bytes) -> object:
-    kind, fields = json.loads(data)
-    return decode(_KINDS[kind], fields)

@@ -1,10 +1,11 @@
 """A worker process as the coordinator sees it."""
 
 import contextlib
+import fcntl
 import functools
-import json
 import multiprocessing
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,19 +13,20 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NoReturn, cast
+from typing import Any, NoReturn, cast
 
 import psutil
 
 from pytest_mlx.hardware import HardwareInfo
-from pytest_mlx.paired import launch, messages
-from pytest_mlx.paired.messages import Collected, Command, Finished, Offer, Refused
-from pytest_mlx.paired.sides import Invocation, Side
-from pytest_mlx.results.codec import encode
+from pytest_mlx.paired import launch
+from pytest_mlx.paired.messages import Collected, Finished, Offer, Refused, RunTest, Side
+from pytest_mlx.paired.sides import Invocation
 
 SHARED_RESOURCE = "If a fixture holds a port or a lock, add --mlx-against-turns=process."
 PATIENCE_SECONDS = 120.0  # a side that is idle for this long, and for the time limit, has hung
+_SCRATCH = "pytest-mlx-run-"
 _WORKING_SHARE = 0.01  # of one core; polling a lock takes less
 _POLL_SECONDS = 0.5
 _EXIT_SECONDS = 10
@@ -34,9 +36,9 @@ _OUTPUT_BYTES = 16_000  # room for a whole stack, whose innermost frame comes fi
 class SideError(ValueError):
     """A side cannot be measured. The message names it, and ends with its output."""
 
-    def __init__(self, side: Side, test: str | None, summary: str, details: str) -> None:
-        super().__init__(f"{summary} {details}".strip())
-        self.side, self.test, self.summary = side, test, summary
+    def __init__(self, side: Side, test: str | None, message: str) -> None:
+        super().__init__(message)
+        self.side, self.test = side, test
 
 
 @contextlib.contextmanager
@@ -48,74 +50,72 @@ def scratch_folder() -> Iterator[Path]:
                 if signal.getsignal(number) == signal.SIG_DFL:
                     signal.signal(number, signal.default_int_handler)
                     stack.callback(signal.signal, number, signal.SIG_DFL)
-        yield Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pytest-mlx-"))).resolve()
+        _remove_abandoned_folders()
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix=_SCRATCH))
+        stack.enter_context(_locked(folder))
+        yield Path(folder).resolve()
 
 
+def _remove_abandoned_folders() -> None:
+    """A run that was killed has left its folder, and its lock has ended with it."""
+    for folder in Path(tempfile.gettempdir()).glob(f"{_SCRATCH}*"):
+        # An empty one may be about to get its lock.
+        with contextlib.suppress(OSError, StopIteration):
+            next(folder.iterdir())
+            with _locked(folder):
+                shutil.rmtree(folder)
+
+
+@contextlib.contextmanager
+def _locked(folder: str | Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+@dataclass
 class Launcher:
     """Starts workers."""
 
-    def __init__(
-        self,
-        invocation: Invocation,
-        scratch: Path,
-        limit_seconds: float = 0,
-        while_waiting: Callable[[], None] = lambda: None,
-        hardware: HardwareInfo | None = None,
-    ) -> None:
-        """`hardware` is this environment's. Without it, the first worker probes the machine."""
-        self.invocation, self.scratch, self._while_waiting = invocation, scratch, while_waiting
-        self._patience_seconds = max(limit_seconds, PATIENCE_SECONDS)
-        self._jobs: dict[Side, Path] = {}
-        if hardware:
-            self._hardware_file(None).write_text(json.dumps(hardware, default=encode), encoding="utf-8")
+    invocation: Invocation
+    scratch: Path
+    limit_seconds: float = 0
+    while_waiting: Callable[[], None] = lambda: None
+    hardware: dict[str | None, HardwareInfo] = field(default_factory=dict)  # by interpreter, once probed
 
     def __call__(self, side: Side) -> "WorkerProcess":
         invocation = self.invocation
         folder, rootdir = (invocation.place(one, side) for one in (invocation.folder, invocation.rootdir))
         for needed in (folder, rootdir):  # the change may have added them
             needed.mkdir(parents=True, exist_ok=True)
-        if side not in self._jobs:
-            scratch = Path(tempfile.mkdtemp(prefix="worker-", dir=self.scratch))
-            job = invocation.job(side, scratch) | {"hardware": str(self._hardware_file(side.python))}
-            self._jobs[side] = scratch / "job.json"
-            self._jobs[side].write_text(json.dumps(job), encoding="utf-8")
+        scratch = self.scratch / f"worker-{abs(hash(side))}"
+        scratch.mkdir(exist_ok=True)
+        imports = invocation.folder_first, invocation.imports(side)
+        job = invocation.job(side, scratch, self.hardware.get(side.python))
         # Else the order of a set, and so perhaps the work, differs between the sides.
         environ = {"PYTHONHASHSEED": "0", **invocation.environ, "PWD": str(folder)}
-        return WorkerProcess(
-            side, self._jobs[side], folder, environ, self._patience_seconds, self._while_waiting
-        )
-
-    def of(self, invocation: Invocation, limit_seconds: float = 0) -> "Launcher":
-        return Launcher(
-            invocation, self.scratch, limit_seconds or self._patience_seconds, self._while_waiting
-        )
-
-    def _hardware_file(self, python: str | None) -> Path:
-        return self.scratch / ("other-hardware.json" if python else "hardware.json")
+        worker = WorkerProcess(side, folder, environ, self)
+        worker.send(imports, job)
+        return worker
 
 
 class WorkerProcess:
     """A context manager: on leaving it, the worker and whatever it started are gone."""
 
-    def __init__(
-        self,
-        side: Side,
-        job_file: Path,
-        folder: Path,
-        environ: Mapping[str, str],
-        patience_seconds: float,
-        while_waiting: Callable[[], None],
-    ) -> None:
-        self.side = side
+    def __init__(self, side: Side, folder: Path, environ: Mapping[str, str], launcher: Launcher) -> None:
+        self.side, self._launcher = side, launcher
         self.state: Collected | Offer | Finished | None = None  # where it waits, by its own last word
-        self._patience_seconds, self._while_waiting = patience_seconds, while_waiting
+        self._patience_seconds = max(launcher.limit_seconds, PATIENCE_SECONDS)
         self._test: str | None = None
         self._is_busy = True
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         self._channel, theirs = multiprocessing.Pipe()
         with theirs:
             self._process = subprocess.Popen(
-                [side.python or sys.executable, "-uP", launch.__file__, job_file, str(theirs.fileno())],
+                [side.python or sys.executable, "-uP", launch.__file__, str(theirs.fileno())],
                 cwd=folder,
                 env=environ,
                 stdin=subprocess.DEVNULL,
@@ -148,14 +148,20 @@ class WorkerProcess:
     @functools.cached_property
     def collected(self) -> Collected:
         """Wait for the worker's first message."""
-        return cast(Collected, self._reply())
+        collected = cast(Collected, self._reply())
+        self._launcher.hardware[self.side.python] = collected.hardware
+        return collected
 
-    def ask(self, command: Command) -> object:
-        if isinstance(command, messages.RunTest):
-            self._test = command.test
+    def send(self, *messages: object) -> None:
         self._is_busy = True
         with contextlib.suppress(ConnectionError):  # _reply() finds out why
-            self._channel.send_bytes(messages.dump(command))
+            for message in messages:
+                self._channel.send(message)
+
+    def ask(self, command: object) -> Any:
+        if isinstance(command, RunTest):
+            self._test = command.test
+        self.send(command)
         return self._reply()
 
     def _reply(self) -> object:
@@ -164,7 +170,7 @@ class WorkerProcess:
         while not self._channel.poll(_POLL_SECONDS):
             if self._process.poll() is not None:
                 self._ended()
-            self._while_waiting()
+            self._launcher.while_waiting()
             if used is None:
                 used = self._cpu_seconds()
             elif time.monotonic() > deadline:
@@ -173,7 +179,7 @@ class WorkerProcess:
                     self._hung()
                 deadline = time.monotonic() + self._patience_seconds
         try:
-            reply = messages.load(self._channel.recv_bytes())
+            reply = self._channel.recv()
         except (EOFError, ConnectionError):
             self._ended()
         self._is_busy = False
@@ -219,7 +225,7 @@ class WorkerProcess:
         return f"running {self._test}" if self._test else "collecting its tests"
 
     def _fail(self, what: str, details: str = "") -> NoReturn:
-        raise SideError(self.side, self._test, f"{self.side.name} {what}", details)
+        raise SideError(self.side, self._test, f"{self.side.name} {what} {details}".strip())
 
     def _last_output(self) -> str:
         size = os.fstat(file := self._output.fileno()).st_size

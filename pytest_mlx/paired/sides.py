@@ -1,33 +1,24 @@
 """The two sides of a comparison: each one's files, interpreter and pytest command."""
 
-import filecmp
 import functools
 import os
 import subprocess
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from pytest_mlx.options import INITIAL_ENVIRON, SUITE_ID, get_options
+from pytest_mlx.hardware import HardwareInfo
+from pytest_mlx.options import INITIAL_ENVIRON, SUITE_ID, get_options, is_built_in
 from pytest_mlx.paired import layout
-from pytest_mlx.paired.messages import PROTOCOL
-from pytest_mlx.paired.repository import Repository
+from pytest_mlx.paired.messages import PROTOCOL, Job, Side
+from pytest_mlx.repository import Repository
 
 _CHECK = "from pytest_mlx.paired.messages import PROTOCOL; import pytest, mlx.core; print(PROTOCOL)"
 _CHECK_SECONDS = 60
-
-
-@dataclass(frozen=True)
-class Side:
-    name: str  # for messages, like "the base (1a2b3c4d5e)"
-    tree: Path
-    python: str | None = None  # an environment of its own
-    borrowed: frozenset[Path] = frozenset()  # the benchmarks' paths, if it has the working tree's
-    replaced: tuple[str, ...] = ()  # the helper modules among them of which its commit has another version
 
 
 @dataclass(frozen=True)
@@ -40,13 +31,12 @@ class Invocation:
     arguments: tuple[str, ...]
     test_paths: Collection[str]  # those of the arguments that name tests
     environ: Mapping[str, str]  # from before the change's conftest.py, whose settings are not the base's
-    device: str | None = None  # the run's, so that neither side can choose another
-    files: tuple[Path, ...] | None = None  # to collect, whatever -k and -m say; None to obey the arguments
-    suite: bool = False
+    options: Mapping[str, Any] = field(default_factory=dict)  # in which the sides must not differ
+    files: tuple[Path, ...] | None = None  # to collect; None to obey the arguments
+    optional: tuple[Path, ...] = ()  # further files, to see whether a side has benchmarks in them
+    ids: Mapping[str, str] = field(default_factory=dict)  # see Job
     has_cache: bool = False  # pytest's, in which the sides must not write
     folder_first: bool = False  # on sys.path, as under `python -m pytest`
-    count_only: bool = False
-    profile: bool = False
     source_folders: tuple[Path, ...] = ()  # see --mlx-against-source
     helpers: tuple[Path, ...] = ()  # see --mlx-against-helpers
     randomly_seed: int = 0  # for pytest-randomly
@@ -62,47 +52,57 @@ class Invocation:
         files, (rootdir,) = self._from_root(self.files or ()), self._from_root([self.rootdir])
         return layout.benchmark_paths(files, rootdir).union(self._from_root(self.helpers))
 
+    def edited_helpers(self, repository: Repository, commit: str) -> tuple[str, ...]:
+        """Return the modules among the benchmarks' paths of which a commit has another version."""
+        files, paths = self._from_root([*(self.files or ()), *self.optional]), self.benchmark_paths()
+        helpers = []
+        for name in repository.changed(commit):
+            file = Path(name)
+            is_helper = file.suffix == ".py" and file not in files and file.name != "conftest.py"
+            # git also lists a file that was only touched.
+            if (
+                is_helper
+                and layout.is_within(file, paths)
+                and repository.git("diff-index", "-p", commit, "--", name)
+            ):
+                helpers.append(name)
+        return tuple(helpers)
+
     def with_benchmarks(self, repository: Repository, commit: str, folder: Path, name: str) -> Side:
         """Check out a commit in a folder, with the working tree's benchmarks in place of its own."""
         repository.check_out(commit, tree := folder / self.working_tree.name)
         files, paths = self._from_root(self.files or ()), self.benchmark_paths()
-        replaced = tuple(
-            changed
-            for changed in repository.changed(commit)
-            if (file := Path(changed)).suffix == ".py" and layout.is_within(file, paths)
-            if file not in files and file.name != "conftest.py"
-            if (tree / file).is_file() and (self.working_tree / file).is_file()
-            if not filecmp.cmp(tree / file, self.working_tree / file, shallow=False)
-        )
         # A test file counts even if git ignores it.
         layout.replace_paths(tree, paths, self.working_tree, [*repository.working_files(), *files])
-        return Side(name, tree, borrowed=frozenset(paths), replaced=replaced)
+        return Side(
+            name, tree, commit, borrowed=frozenset(paths), helpers=self.edited_helpers(repository, commit)
+        )
 
-    def job(self, side: Side, scratch: Path) -> dict[str, object]:
-        """Return what launch.py and the worker need to know."""
-        files = [file for one in self.files or () if (file := self.place(one, side)).exists()]
+    def job(self, side: Side, scratch: Path, hardware: HardwareInfo | None) -> Job:
+        files, optional = (
+            [str(file) for one in paths if (file := self.place(one, side)).exists()]
+            for paths in (self.files or (), self.optional)
+        )
         arguments = [
             f"--rootdir={self.place(self.rootdir, side)}",
             *[f"--override-ini=cache_dir={scratch / 'cache'}"] * self.has_cache,
             "--assert=plain",  # pytest's import hook would go ahead of ours
             "--capture=no",  # so that a crash leaves its output behind
-            *map(str, files[:1]),  # by which pytest finds its settings, if the user's paths are all new
+            *[*files, *optional][:1],  # by which pytest finds its settings, if the user's paths are all new
             *(self._argument(word, side) for word in self.arguments),
         ]
-        return {
-            "arguments": arguments,
-            "files": None if self.files is None else list(map(str, files)),
-            "suite": self.suite,
-            "device": self.device,
-            "scratch": str(scratch),
-            "folder_first": self.folder_first,
-            "count_only": self.count_only,
-            "profile": self.profile,
-            "randomly_seed": self.randomly_seed,
-            "borrowed": list(map(str, side.borrowed)),
-            "replaced": side.replaced,
-            "imports": self.imports(side),
-        }
+        return Job(
+            side,
+            self.working_tree,
+            scratch,
+            arguments,
+            None if self.files is None else files,
+            optional,
+            dict(self.options),
+            self.randomly_seed,
+            self.ids,
+            hardware,
+        )
 
     def imports(self, side: Side) -> dict[str, Any]:
         """Return the arguments of a side's OwnImports."""
@@ -173,21 +173,19 @@ def invocation_of(
         arguments=(*shared, *map(str, started.args)),
         test_paths=config.getoption("file_or_dir"),
         environ=config.stash.get(INITIAL_ENVIRON, os.environ),
-        device=device,
+        options={
+            "device": device,
+            "count_only": options.count_only,
+            "profile": options.profile,
+            "suite": "on" if any(map(is_built_in, items)) else "off",
+        },
         files=tuple(dict.fromkeys(item.path for item in items if not is_built_in(item))),
-        suite=any(map(is_built_in, items)),
         has_cache=hasattr(config, "cache"),
         folder_first=getattr(sys.modules["__main__"].__spec__, "parent", None) == "pytest",
-        count_only=options.count_only,
-        profile=options.profile,
         source_folders=options.against_source,
         helpers=options.against_helpers,
         randomly_seed=config.getoption("randomly_seed", 0),
     )
-
-
-def is_built_in(item: pytest.Item) -> bool:
-    return item.nodeid.startswith(f"{SUITE_ID}::")
 
 
 def find_interpreter(given: Path) -> str:

@@ -1,105 +1,84 @@
 """A worker's stand-in for the judge: it times a benchmark only on its turns, and gives no verdict."""
 
 import hashlib
-import pickle
-from collections.abc import Callable
-from dataclasses import asdict, replace
+import os
+import sys
+import threading
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from types import FrameType
+from typing import TYPE_CHECKING
 
 import mlx.core as mx
 import pytest
 
+from pytest_mlx import measure
 from pytest_mlx.bench.benchmark import Benchmark
-from pytest_mlx.bench.explain import profile_lines
+from pytest_mlx.bench.environment import loaded_files, mlx_settings
+from pytest_mlx.bench.measure import profile_lines
 from pytest_mlx.bench.session import Benchmarking
 from pytest_mlx.counting.work import Work
-from pytest_mlx.measure.kernel import kernel_memory
 from pytest_mlx.measure.memory import clear_caches
-from pytest_mlx.measure.timing import Plan, Timing, warm_up
+from pytest_mlx.measure.timing import Plan, warm_up
+from pytest_mlx.paired.layout import is_within
 from pytest_mlx.paired.messages import (
+    CHECK_STATE,
+    EXPLAIN,
     SLOW_CALL_SECONDS,
-    CallMemory,
-    Checked,
-    CheckState,
-    Explain,
-    Explained,
     Offer,
-    Reply,
     Room,
-    RunTest,
     TakeTurn,
-    Timed,
-    TurnPlan,
+    Turn,
 )
-from pytest_mlx.paired.own_code import OwnCodeWatch
 from pytest_mlx.profiling.functions import slowest_functions
+from pytest_mlx.results.measurement import Measurement, to_results
+from pytest_mlx.results.records import Result
 
-_MOST_TURNS = 100_000
+if TYPE_CHECKING:
+    from pytest_mlx.paired.worker import Worker
+
 _LEAST_SECONDS = 1e-9
 
 
-class Coordinator(Protocol):
-    command: RunTest  # the one being carried out
-
-    def exchange(self, reply: Reply) -> object:
-        """Send a reply, and return the next command; None once there are no more."""
-
-
-class _Note(NamedTuple):
-    """What a worker leaves for its side's later ones, to spare them the calls."""
-
-    work: Work
-    plan: Plan
-
-
 class TurnTaker:
-    def __init__(
-        self, session: Benchmarking, coordinator: Coordinator, watch: OwnCodeWatch, folder: Path
-    ) -> None:
-        """`folder` lasts from one of this side's workers to the next. All sides share its parent."""
-        self._session, self._coordinator, self._watch, self._folder = session, coordinator, watch, folder
+    def __init__(self, session: Benchmarking, worker: "Worker") -> None:
+        self._session, self._worker, self._side = session, worker, worker.job.side
+        self.calls = CallWatch()
+        session.known_work = self._known_work
+        session.in_working_tree = lambda text: text.replace(
+            str(self._side.tree), str(worker.job.working_tree)
+        )
 
-    def __call__(self, benchmark: Benchmark, time: Callable[[], Timing]) -> tuple[Timing, None]:
-        only_borrowed_code = self._watch.stop()
-        command, benchmark_id = self._coordinator.command, self._id(benchmark.id, benchmark.item)
-        note, samples = self._note(benchmark_id), list[float]()
-        if note and benchmark_id in command.unwanted:
-            plan = note.plan
+    def __call__(self, benchmark: Benchmark) -> list[Result]:
+        command, workload = self._worker.command, benchmark.workload
+        measured = self._described(benchmark)
+        known = command.known.get(measured.id)
+        workload.long = command.long.get(measured.id, workload.long)
+        if known and (measured.id in command.unwanted or not benchmark.rule):
+            plan, memory = known.plan, known.measured.memory
+        elif benchmark.rule:
+            plan = self._warmed_up(benchmark, known.plan if known else None)
+            memory = plan.memory
         else:
-            known = note.plan if note and benchmark_id in command.memory_known else None
-            benchmark.workload.long = self._is_long(benchmark_id, benchmark.workload.long)
-            plan = self._plan(benchmark, time, known)
-            _file(self._folder, benchmark_id).write_bytes(pickle.dumps(_Note(benchmark.work, plan)))
-        if benchmark_id not in command.unwanted:
-            offer = Offer(
-                id=benchmark_id,
-                device=benchmark.target.name,
-                workload=benchmark.identity,
-                tolerance=benchmark.options.tolerance,
-                first_call_seconds=benchmark.first.seconds,
-                work=None if benchmark_id in command.work_known else benchmark.work,
-                memory=None if benchmark_id in command.memory_known else CallMemory(**asdict(plan.memory)),
-                plan=_turn_plan(benchmark, plan) if self._session.timing else None,
-                room=self.room(),
-                long=benchmark.workload.long,
-                only_borrowed_code=only_borrowed_code,
-                replaced_modules=self._watch.replaced_modules(),
-                rate_unit=benchmark.options.rate_unit,
-            )
-            samples = self._take_turns(benchmark, offer)
-        if self._session.timing and not samples:  # the test may read its result
-            samples = [max(plan.call_seconds, _LEAST_SECONDS)]
-        if not command.work_known:
-            self._watch.start()
-        return Timing(tuple(samples), plan.calls, plan.warmup_seconds, plan.memory), None
+            plan, memory = None, benchmark.measure().memory
+        measured = replace(measured, memory=memory, warmup_seconds=plan.warmup_seconds if plan else None)
 
-    def known_work(self, benchmark: str, item: pytest.Item) -> Work | None:
-        """Return an earlier worker's count, unless memory is to be measured after the same calls as there."""
-        command, benchmark_id = self._coordinator.command, self._id(benchmark, item)
-        is_known = benchmark_id in command.work_known and benchmark_id in command.memory_known
-        note = self._note(benchmark_id) if is_known or benchmark_id in command.unwanted else None
-        return note.work if note else None
+        samples: tuple[float, ...] = ()
+        if measured.id not in command.unwanted:
+            # What an earlier process has measured is no further evidence.
+            news = replace(measured, work=None, memory=None) if known else measured
+            max_seconds = benchmark.rule.max_seconds if benchmark.rule else 0
+            samples = self._take_turns(
+                benchmark, Offer(self.room(), news, plan, workload.batchable, max_seconds, workload.long)
+            )
+        if plan and not samples:  # the test may read its result
+            samples = (max(plan.call_seconds, _LEAST_SECONDS),)
+        self.watch()
+        return to_results(replace(measured, samples=samples))
+
+    def watch(self) -> None:
+        if self._side.borrowed and not self._worker.command.known:
+            self.calls.start()
 
     def room(self) -> Room:
         target, cached = self._session.current_target(), mx.get_cache_memory()
@@ -107,69 +86,104 @@ class TurnTaker:
         held, free = mx.get_active_memory() + cached, target.free_bytes() - cached
         return Room(held, free, free_counts_others=not target.hardware.max_working_set_gb)
 
-    def _plan(self, benchmark: Benchmark, time: Callable[[], Timing], known: Plan | None) -> Plan:
-        """Warm up. Measure the memory too, unless an earlier worker's plan has it."""
-        workload, rule = benchmark.workload, benchmark.rule
-        if not self._session.timing:
-            return known or Plan(0, 0.0, 0, 0.0, time().memory)
-        if known and known.call_seconds >= SLOW_CALL_SECONDS and not rule.min_warmup_seconds:
-            return replace(known, warmup_seconds=0.0)  # the first call was its warm-up
-        clear_caches()
-        if known or benchmark.built_in:
-            return warm_up(workload, rule, known.memory if known else kernel_memory(workload))
-        plan = warm_up(workload, rule)
-        return warm_up(workload, rule) if workload.watch_state() else plan
-
-    def _take_turns(self, benchmark: Benchmark, offer: Offer) -> list[float]:
-        workload, samples = benchmark.workload, list[float]()
-        reply: Reply = offer
-        while True:
-            match self._coordinator.exchange(reply):
-                case TakeTurn(calls, refill):
-                    refill_seconds = workload.time_round(1) if refill else None
-                    samples.append(max(workload.time_round(calls), _LEAST_SECONDS))
-                    reply = Timed(samples[-1], refill_seconds, workload.rate_seconds)
-                case CheckState():
-                    reply = Checked(workload.watch_state())
-                case Explain():
-                    reply = Explained() if benchmark.built_in else self._explained(benchmark)
-                case None:
-                    pytest.exit("the coordinator has gone")
-                case _:
-                    return samples
-
-    def _explained(self, benchmark: Benchmark) -> Explained:
-        is_slow = benchmark.workload.call_seconds >= SLOW_CALL_SECONDS
-        functions = slowest_functions(benchmark.workload, least_calls=1 if is_slow else 2)
-        return Explained(
-            functions, profile_lines(self._session, benchmark) if self._session.options.profile else None
-        )
+    def _known_work(self, benchmark: str, item: pytest.Item) -> Work | None:
+        known = self._worker.command.known.get(self._id(benchmark, item))
+        return known.measured.work if known else None
 
     def _id(self, benchmark: str, item: pytest.Item) -> str:
         """Return a benchmark's id as it is in the working tree."""
-        return self._coordinator.command.test + benchmark.removeprefix(item.nodeid)
+        return self._worker.command.test + benchmark.removeprefix(item.nodeid)
 
-    def _note(self, benchmark_id: str) -> _Note | None:
-        file = _file(self._folder, benchmark_id)
-        return pickle.loads(file.read_bytes()) if file.exists() else None
+    def _described(self, benchmark: Benchmark) -> Measurement:
+        side, benchmark_id = self._side, self._id(benchmark.counted.id, benchmark.item)
+        files = self.calls.stop()
+        shared = [name for name in side.helpers if str(side.tree / name) in (files or loaded_files())]
+        own = (
+            Path(file).relative_to(side.tree) for file in files or () if Path(file).is_relative_to(side.tree)
+        )
+        if files and not shared and all(is_within(file, side.borrowed) for file in own):
+            shared = [benchmark_id.partition("::")[0]]
+        settings = mlx_settings(os.environ, self._withheld)
+        return replace(
+            benchmark.counted,
+            id=benchmark_id,
+            commit=side.commit,
+            conditions=settings,
+            shared_code=tuple(shared),
+        )
 
-    def _is_long(self, benchmark_id: str, by_own_count: bool) -> bool:
-        """The first side to get here decides, so that all take their peaks from as many calls."""
-        if not (file := _file(self._folder.parent, benchmark_id)).exists():
-            file.write_text("long" if by_own_count else "short")
-        return file.read_text() == "long"
+    def _withheld(self, value: str) -> str:
+        """Return what tells a value from the other side's, and means nothing outside this run."""
+        salted = f"{self._worker.job.scratch.parent}{self._session.in_working_tree(value)}"
+        return f"set (#{hashlib.sha256(os.fsencode(salted)).hexdigest()[:4]})"
+
+    def _warmed_up(self, benchmark: Benchmark, known: Plan | None) -> Plan:
+        """Warm up. Measure the memory too, unless that is known."""
+        workload, rule = benchmark.workload, benchmark.rule
+        assert rule is not None
+        if known and known.call_seconds >= SLOW_CALL_SECONDS and not rule.min_warmup_seconds:
+            return replace(known, warmup_seconds=0.0)  # the first call was its warm-up
+        clear_caches()
+        if memory := known.memory if known else benchmark.counted.memory:
+            return warm_up(workload, rule, memory)
+        plan = warm_up(workload, rule)
+        return warm_up(workload, rule) if workload.watch_state() else plan
+
+    def _take_turns(self, benchmark: Benchmark, offer: Offer) -> tuple[float, ...]:
+        workload, samples = benchmark.workload, list[float]()
+        reply: object = offer
+        while True:
+            command = self._worker.exchange(reply)
+            if isinstance(command, TakeTurn):
+                refill_seconds = workload.time_round(1) if command.refill else None
+                samples.append(max(workload.time_round(command.calls), _LEAST_SECONDS))
+                reply = Turn(samples[-1], refill_seconds, workload.rate_seconds)
+            elif command == CHECK_STATE:
+                reply = workload.watch_state()
+            elif command == EXPLAIN:
+                reply = offer.measured if benchmark.built_in else self._explained(benchmark, offer.measured)
+            elif command is None:
+                pytest.exit("the driver has gone")
+            else:
+                return tuple(samples)
+
+    def _explained(self, benchmark: Benchmark, measured: Measurement) -> Measurement:
+        is_slow = benchmark.workload.call_seconds >= SLOW_CALL_SECONDS
+        measured = replace(measured, functions=slowest_functions(benchmark.workload, 1 if is_slow else 2))
+        if self._session.options.profile:
+            return replace(measured, profile=profile_lines(self._session, benchmark))
+        return measured
 
 
-def _file(folder: Path, benchmark_id: str) -> Path:
-    return folder / hashlib.sha256(benchmark_id.encode(errors="backslashreplace")).hexdigest()
+class CallWatch:
+    """A profile function that notes which files run in a benchmark that a commit has borrowed."""
+
+    def __init__(self) -> None:
+        self._files: set[str] | None = None
+
+    def start(self) -> None:
+        if sys.getprofile() is None:
+            self._files = set()
+            threading.setprofile(self._see)
+            sys.setprofile(self._see)
+
+    def stop(self) -> set[str] | None:
+        """Return the files; None if it has not watched."""
+        files, self._files = self._files, None
+        if files is not None:
+            threading.setprofile(None)
+            sys.setprofile(None)
+        return files
+
+    def _see(self, frame: FrameType, event: str, _: object) -> None:
+        if self._files is None:  # in a thread that outlives the watch
+            sys.setprofile(None)
+        elif event == "call" and frame.f_code.co_filename not in self._files and _is_timed(frame):
+            self._files.add(frame.f_code.co_filename)
 
 
-def _turn_plan(benchmark: Benchmark, plan: Plan) -> TurnPlan:
-    return TurnPlan(
-        calls=plan.calls,
-        call_seconds=plan.call_seconds,
-        batchable=benchmark.workload.batchable,
-        max_turns=int(min(plan.max_rounds, _MOST_TURNS)),
-        max_seconds=benchmark.rule.max_seconds,
-        warmup_seconds=plan.warmup_seconds,
-    )
+def _is_timed(frame: FrameType | None) -> bool:
+    """Tell the benchmark's calls from those that build its inputs. Another thread's may be either."""
+    while frame and not frame.f_code.co_filename.startswith(tuple(measure.__path__)):
+        frame = frame.f_back
+    return frame is not None or threading.current_thread() is not threading.main_thread()

@@ -8,9 +8,9 @@ import re
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
 
-from pytest_mlx.judge.work import steady_figure
+from pytest_mlx.judge.work import known_figure
 from pytest_mlx.machine.description import describe
-from pytest_mlx.report.formatting import per_second
+from pytest_mlx.report.formatting import memory_figures, per_second
 from pytest_mlx.report.work_text import describe_unknown
 from pytest_mlx.results.records import Result, Run
 
@@ -18,27 +18,18 @@ BENCHER_MAX_NAME_BYTES = 1024
 _NANOSECONDS = 1e9
 _COUNTS = ("operations", "flops", "bytes", "waits")
 _RESULT_COLUMNS = (
-    "id",
-    "device",
-    "outcome",
-    "verdict",
-    "memory_verdict",
-    "seconds",
-    "spread",
-    "bandwidth_gbs",
-    "efficiency",
-    "gflops",
-    "tokens_per_second",
-    "peak_memory_bytes",
-)
-# They come after the others, which so keep their places.
-_LATER_COLUMNS = (
-    "rate_of",
-    "unit",
-    "items_per_second",
-    "input_memory_bytes",
-    "retained_memory_bytes",
-    "cache_memory_bytes",
+    *("id", "test", "group", "rate_of", "device", "outcome", "verdict", "work_verdict", "memory_verdict"),
+    *(
+        "seconds",
+        "spread",
+        "bandwidth_gbs",
+        "efficiency",
+        "gflops",
+        "tokens_per_second",
+        "items_per_second",
+        "unit",
+    ),
+    *(f"{figure}_memory_bytes" for figure in ("peak", "total", "input", "retained", "cache")),
 )
 
 
@@ -74,10 +65,7 @@ def bencher(results: Iterable[Result]) -> str:
             "gflops": result.gflops,
             "tokens-per-second": result.tokens_per_second,
             "items-per-second": result.items_per_second,
-            "peak-memory": result.peak_memory_bytes,
-            "input-memory": result.input_memory_bytes,
-            "retained-memory": result.retained_memory_bytes,
-            "cache-memory": result.cache_memory_bytes,
+            **{f"{name}-memory": size for name, size in memory_figures(result).items()},
             **{f"work-{name}": count for name, count in _counts(result).items()},
         }
         measures = {name: {"value": value} for name, value in others.items() if value is not None}
@@ -92,36 +80,23 @@ def spreadsheet(runs: Sequence[Run]) -> str:
     parameters = dict.fromkeys(name for run in runs for result in run.results for name in result.parameters)
     writer.writerow(
         (
-            "time",
-            "commit",
-            "branch",
-            "machine",
-            "mlx_version",
+            *("time", "commit", "branch", "machine", "mlx_version"),
             *_RESULT_COLUMNS,
-            "change",
-            "change_low",
-            "change_high",
-            "work_verdict",
-            *(f"work_{name}" for name in _COUNTS),
-            "test",
-            "group",
-            *_LATER_COLUMNS,
-            "work_compared",
-            "work_unknown",
+            *("change", "change_low", "change_high"),
+            *(f"work_{name}" for name in (*_COUNTS, "compared", "unknown")),
             *(f"param_{name}" for name in parameters),
         )
     )
     for run in runs:
-        version = run.versions.get("MLX", run.hardware.mlx_version)
-        origin = (run.time, run.commit, run.branch, describe(run.hardware), version)
+        origin = (run.time, run.commit, run.branch, describe(run.hardware), run.versions.get("MLX"))
         for result in run.results:
             figures = (getattr(result, name) for name in _RESULT_COLUMNS)
             change = (result.change and getattr(result.change, name) for name in ("estimate", "low", "high"))
-            work = (result.work_verdict, *_counts(result).values())
-            later = (getattr(result, name) for name in ("test", "group", *_LATER_COLUMNS))
             unknown = (" ".join(result.work_compared), result.work and describe_unknown(result.work))
             sweep = (_parameter(result, name) for name in parameters)
-            writer.writerow(map(_inert, (*origin, *figures, *change, *work, *later, *unknown, *sweep)))
+            writer.writerow(
+                map(_inert, (*origin, *figures, *change, *_counts(result).values(), *unknown, *sweep))
+            )
     return output.getvalue()
 
 
@@ -133,7 +108,7 @@ def _parameter(result: Result, name: str) -> str | Decimal:
 
 def _counts(result: Result) -> dict[str, int | None]:
     """Another tool cannot be told that a figure is unknown or varies, so it gets none then."""
-    return {name: steady_figure(result.work, name) for name in _COUNTS}
+    return {name: known_figure(result.work, name) for name in _COUNTS}
 
 
 def _time(result: Result) -> dict[str, float]:

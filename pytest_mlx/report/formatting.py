@@ -1,10 +1,12 @@
 """Figures as people read them."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from pytest_mlx.judge.work import estimates
-from pytest_mlx.results.records import Result
+from pytest_mlx.results.records import Result, Run, parse_time
 
+_NAMED = 2
 _BINDING_SHARE = 0.1
 _DENSE_FLOPS_PER_BYTE = 10  # from here on, FLOP/s say more than GB/s
 _LEAST_ESTIMATE = 0.001  # a smaller rate would be shown with one digit or none
@@ -32,13 +34,6 @@ def time_per_call(result: Result) -> str:
     return "" if result.seconds is None or result.rate_of else duration(result.seconds)
 
 
-def time_or_rate(result: Result, seconds: float | None) -> str:
-    """Return one of a benchmark's times, such as its base's; for a rate, as a rate."""
-    if not seconds:
-        return ""
-    return str(Rate(1 / seconds, per_second(result))) if result.rate_of else duration(seconds)
-
-
 def per_second(result: Result) -> str:
     """Return the unit of its items' rate, like "images/s"."""
     return f"{one_line(result.unit or '')}/s"
@@ -54,6 +49,7 @@ def size(size_bytes: float) -> str:
 def memory_figures(result: Result) -> dict[str, int | None]:
     return {
         "peak": result.peak_memory_bytes,
+        "total": result.total_memory_bytes,
         "input": result.input_memory_bytes,
         "retained": result.retained_memory_bytes,
         "cache": result.cache_memory_bytes,
@@ -117,6 +113,36 @@ def one_line(text: str) -> str:
     return "".join(one if one.isprintable() else repr(one)[1:-1] for one in text)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def flops(count: float) -> str:
+    for unit, scale in (("TFLOP", 1e12), ("GFLOP", 1e9), ("MFLOP", 1e6)):
+        if count >= scale:
+            return f"{significant(count / scale)} {unit}"
+    return f"{count:,.0f} FLOP"
+
+
 def with_precision(name: str, result: Result) -> str:
     """Label the float32 matmul ceiling when it is really TF32's."""
     return f"{name} (TF32)" if result.kind == "matmul" and result.tf32 else name
+
+
+def name_of(result: Result) -> str:
+    """Return the id on one line; a built-in benchmark's without its file."""
+    text = result.id.rpartition("::")[2] if result.kind else result.id
+    return with_precision(one_line(text), result)
+
+
+def some_of(ids: Sequence[str]) -> str:
+    """Like "test_a, test_b and 3 more"."""
+    names = ", ".join(one_line(one.split("::", 1)[-1]) for one in ids[:_NAMED])
+    return f"{names} and {len(ids) - _NAMED} more" if len(ids) > _NAMED else names
+
+
+def moment(run: Run) -> str | None:
+    if not run.time:
+        return None
+    time = parse_time(run.time)
+    return f"{time:%Y-%m-%d %H:%M} {time.tzname()}"

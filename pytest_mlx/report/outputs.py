@@ -5,11 +5,15 @@ from pathlib import Path
 
 from pytest_mlx.files import write_atomically
 from pytest_mlx.options import Options
-from pytest_mlx.report.annotations import annotations
+from pytest_mlx.report.formatting import one_line
 from pytest_mlx.report.markdown import render_markdown
-from pytest_mlx.results.records import Run
+from pytest_mlx.report.summary import summarize
+from pytest_mlx.report.wording import plain
+from pytest_mlx.results.records import BETTER, Run
 
 MAX_SUMMARY_BYTES = 2**20  # GitHub drops a step's whole summary above this
+_MESSAGE = str.maketrans({"%": "%25", "\n": "%0A"})
+_PROPERTY = _MESSAGE | str.maketrans({":": "%3A", ",": "%2C"})
 
 
 def write_reports(
@@ -33,6 +37,26 @@ def write_reports(
         for command in annotations(run):
             echo(command)
     return errors
+
+
+def annotations(run: Run) -> list[str]:
+    """Return a workflow command for each alert, on the line responsible, or else on the line of its test."""
+    commands = []
+    for entry in summarize(run).alerts:
+        properties: dict[str, object] = {"title": entry.title}
+        if result := entry.result:
+            # In a trade, the lines that saved work are causes too.
+            savings = [cause for one in result.findings if one.status in BETTER for cause in one.causes]
+            place = next((cause for cause in result.causes if cause.file and cause not in savings), result)
+            properties = {"file": place.file, "line": place.file and place.line} | properties
+        named = ",".join(
+            f"{key}={one_line(str(value)).translate(_PROPERTY)}" for key, value in properties.items() if value
+        )
+        level = "error" if result and result.outcome == "failed" else "warning"
+        commands.append(
+            f"::{level} {named}::" + "\n".join(plain([entry.id, *entry.lines])).translate(_MESSAGE)
+        )
+    return commands
 
 
 def _write_html(path: Path, run: Run, history: Path) -> None:

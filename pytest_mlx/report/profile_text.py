@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from pytest_mlx.counting.work import LineWork
 from pytest_mlx.judge import profiles
 from pytest_mlx.judge.profiles import LineTime, Total
-from pytest_mlx.counting.work import LineWork
 from pytest_mlx.profiling.profile import Profile
 from pytest_mlx.report.formatting import Rate, duration, one_line, percent, size
 from pytest_mlx.results.records import Result

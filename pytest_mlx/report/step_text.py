@@ -1,15 +1,13 @@
 """A step of a trend in words: what changed, at which commit, and why."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from pytest_mlx.judge.differences import condition_differences, version_differences
 from pytest_mlx.judge.trends import Step, Trend
-from pytest_mlx.judge.work import is_steady
+from pytest_mlx.judge.verdicts import differences
 from pytest_mlx.report.formatting import one_line, signed_percent
-from pytest_mlx.report.line_text import describe_cause, work_causes
-from pytest_mlx.report.verdict_text import describe_difference
-from pytest_mlx.report.work_text import describe_reason
-from pytest_mlx.results.records import Cause, Past
+from pytest_mlx.report.wording import describe_cause, worded
+from pytest_mlx.results.measurement import Measurement
+from pytest_mlx.results.records import Past, Result
 
 
 def describe_step(trend: Trend, step: Step) -> str:
@@ -44,19 +42,16 @@ def _commits(step: Step, point: Past) -> str:
     return f"uncommitted changes to {until}" if edited else f"commit {until}" + (" again" if since else "")
 
 
-def _first_line(causes: Sequence[Cause]) -> list[str]:
-    return [describe_cause(cause) + (f": {cause.source}" if cause.source else "") for cause in causes[:1]]
-
-
 def _causes(step: Step, previous: Past | None, point: Past) -> Iterator[str]:
     result, run = point
     if step.restart:
         yield "the workload changed"
-    elif step.counts:
-        yield from filter(None, [*_first_line(work_causes(step.counts)), describe_reason(step.counts)])
     elif step.is_proven:
-        yield from filter(None, [*_first_line(result.causes), result.work_reason])
-    elif previous and result.work and is_steady(result.work) and result.work == previous.result.work:
+        explained = worded(Result(result.id, None, findings=(step.counts,))) if step.counts else result
+        for cause in explained.causes[:1]:
+            yield describe_cause(cause) + (f": {cause.source}" if cause.source else "")
+        yield from filter(None, [explained.work_reason])
+    elif previous and result.work and result.work.complete and result.work == previous.result.work:
         yield "the work is the same"
     if step.memory and result.memory_reason:
         yield result.memory_reason
@@ -66,7 +61,7 @@ def _causes(step: Step, previous: Past | None, point: Past) -> Iterator[str]:
         return
     if result.against and result.against.commit == step.since and result.verdict == "same":
         yield "measured in turns, the two commits take the same time"
-    versions = version_differences(previous.run.versions, run.versions)
-    yield from map(describe_difference, (*versions, *condition_differences(previous.run, run)))
+    for texts in differences(Measurement.stored(previous, 0), Measurement.stored(point, 0)).values():
+        yield from texts
     if previous.run.method != run.method:
         yield "pytest-mlx's measuring method changed"

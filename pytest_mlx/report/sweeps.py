@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pytest_mlx.report import findings
+from pytest_mlx.report import summary
 from pytest_mlx.report.formatting import Rate, one_line, rates, significant, time_unit
 from pytest_mlx.results.records import Result
 
@@ -40,7 +40,7 @@ class Sweep:
     def figures(self, time: str = "Time", ratio: str = "Ratio") -> dict[str, list[str]]:
         """Times in one unit, each over the shortest of them, and rates in one unit."""
         # A test that failed its own assertions may be fast because it is wrong.
-        credible = list(filter(findings.is_credible, self.results)) or self.results
+        credible = list(filter(summary.is_credible, self.results)) or self.results
         columns = {}
         if shortest := min((one.seconds for one in credible if one.seconds), default=None):
             unit, scale = time_unit(shortest)
@@ -55,7 +55,7 @@ class Sweep:
 
     def table(self) -> dict[str, list[str]]:
         """The figures, and then the other columns of any table of results."""
-        usual = findings.table(self.results)
+        usual = summary.table(self.results)
         return self.figures() | {name: cells for name, cells in usual.items() if name not in ("Time", "Rate")}
 
     def rate_unit(self) -> str | None:
@@ -74,7 +74,7 @@ class Sweep:
         for row, (label, result) in enumerate(zip(columns.pop(across), self.results, strict=True)):
             others = [(name, cells[row]) for name, cells in columns.items() if cells[row]]
             name = ", ".join(f"{name}={text}" if text[0].isdigit() else text for name, text in others)
-            if findings.is_credible(result) and (number := _number(label)) is not None:
+            if summary.is_credible(result) and (number := _number(label)) is not None:
                 lines.setdefault(name, Line(name, [])).points.append((number, label, result))
         for line in lines.values():
             line.points.sort(key=lambda point: point[0])

@@ -10,24 +10,25 @@ import pytest
 
 from pytest_mlx.machine.description import describe
 from pytest_mlx.profiling.profile import Profile
-from pytest_mlx.report import findings, line_text, profile_text, work_text
+from pytest_mlx.report import profile_text, summary, wording, work_text
 from pytest_mlx.report.formatting import (
     binding_limit,
     duration,
     memory_figures,
     one_line,
     percent,
-    rate,
     rates,
     size,
-    time_per_call,
+    some_of,
     with_precision,
 )
 from pytest_mlx.report.sweeps import split_sweeps
-from pytest_mlx.report.text_table import Columns, lay_out
 from pytest_mlx.results.records import Result, Run
 
+Columns = dict[str, list[str]]  # the cells under each heading
 Lines = Iterator[tuple[str, str | None]]  # each with its colour
+_GAP = "  "
+_LEAST_NAME_WIDTH = 16
 _PROFILE_ROWS = 5
 _WIDTH = 80  # of prose
 _TITLES = {
@@ -38,7 +39,10 @@ _TITLES = {
     "quantized": "quantized matvec",
     "operator": "operators",
 }
-_COLOURS = {"faster": "green", "inconclusive": "yellow", "slower": "red"}
+_COLOURS = {"faster": "green", "inconclusive": "yellow", "unknown": "yellow"}
+# The headings of the summary's columns that fit a terminal.
+_TIMED = {"Time": "median", "Rate": "rate"}
+_COUNTED = {"Operations": "operations", "FLOPs": "FLOPs", "Bytes": "bytes", "Peak memory": "peak memory"}
 
 
 def write_summary(
@@ -47,25 +51,8 @@ def write_summary(
     reporter.ensure_newline()
     reporter.section("mlx")
     width, verbose = reporter.config.get_terminal_writer().fullwidth, reporter.verbosity > 0
-    for line, colour in summary_lines(run, width, verbose) if run.results else ():
+    for line, colour in summary_lines(run, width, verbose):
         reporter.write_line(line, **({colour: True} if colour else {}))
-    changed = "; ".join(findings.differences(run))
-    for text in (
-        findings.base(run),
-        changed and f"changed since the baseline: {changed}",
-        work_text.describe_estimates(run, every_rate=verbose),
-        findings.untimed(run),
-        findings.rate_changes(run),
-        findings.cached(run),
-        findings.sensitivity(run),
-        run.judging,
-    ):
-        for line in _wrapped(one_line(text or "")):
-            reporter.write_line(line)
-    if run.vanished:
-        reporter.write_line("vanished (no longer in the project):", yellow=True)
-        for result_id in run.vanished:
-            reporter.write_line(f"  {one_line(result_id)}")
     for note in notes:
         for line in _wrapped(one_line(note)):
             reporter.write_line(line, yellow=note.startswith("warning"))
@@ -74,11 +61,14 @@ def write_summary(
 
 
 def summary_lines(run: Run, width: int, verbose: bool) -> Lines:
-    devices = " and ".join(sorted({result.device or "?" for result in run.results}))
-    yield from ((line, None) for line in _wrapped(f"{describe(run.hardware)}; run on the {devices.upper()}"))
-    room = None if verbose else width
+    found = summary.summarize(run)
+    if devices := sorted({result.device for result in run.results if result.device}):
+        yield from _prose(f"{describe(run.hardware)}; run on the {' and '.join(devices).upper()}")
+    # pytest has shown the failures.
+    passing = [entry for entry in found.alerts if not (entry.result and entry.result.outcome == "failed")]
+    yield from _entries(passing, "yellow")
     if suite := [one for kind in _TITLES for one in run.results if one.kind == kind]:
-        heading, *rows = _table(suite, {"": _names(suite)}, _time_and_rate(suite), None)
+        heading, *rows = _table(suite, {"": _names(suite)}, _columns(suite, _TIMED), None)
         yield heading, None
         for index, (result, row) in enumerate(zip(suite, rows, strict=True)):
             if not index or result.kind != suite[index - 1].kind:
@@ -86,26 +76,46 @@ def summary_lines(run: Run, width: int, verbose: bool) -> Lines:
                 yield _TITLES[result.kind or ""] + arrays, "bold"
             yield from _rows([result], [row], verbose)
     alone, sweeps = split_sweeps(run.results)
-    tables = [("your benchmarks", alone, {"": _names(alone)}, _time_and_rate(alone))] if alone else []
+    tables = [("your benchmarks", alone, {"": _names(alone)}, _columns(alone, _TIMED))] if alone else []
     for sweep in sweeps:
         tables.append((sweep.title, sweep.results, sweep.parameters(), sweep.figures("median", "ratio")))
     for title, results, names, figures in tables:
-        heading, *rows = _table(results, names, figures, room)
+        heading, *rows = _table(results, names, figures, None if verbose else width)
         yield from ((title, "bold"), (heading, None))
         yield from _rows(results, rows, verbose)
-    if not verbose:
-        yield from ((line, None) for note in _shared_notes(run) for line in _wrapped(note))
+    yield from _entries(found.remarks, None)
     for result in run.results:
+        if result.speedup and result.speedup_low and result.speedup_high:
+            interval = f"{result.speedup_low:.2f} to {result.speedup_high:.2f}"
+            yield from _prose(f"{some_of([result.id])}: speedup {result.speedup:.2f}x ({interval})")
         if result.profile:
             yield f"profile of {one_line(result.id)}", "bold"
             yield from ((line, None) for line in _profile_lines(result, result.profile, width, verbose))
+    for note in found.notes:
+        yield from _prose(note)
+
+
+def _entries(entries: Sequence[summary.Entry], colour: str | None) -> Lines:
+    """Say each thing once, after the benchmarks that it is about."""
+    about: dict[tuple[str, ...], list[str]] = {}
+    for entry in entries:
+        about.setdefault((entry.title, *wording.plain(entry.lines)), []).append(entry.id)
+    for (title, *lines), ids in about.items():
+        names = [f"{title.lower()}: {one_line(one)}" for one in ids] if title else [f"{some_of(ids)}:"]
+        yield from ((name, colour) for name in names)
+        for line in lines:
+            yield from ((part, None) for part in _wrapped(line, indent="  "))
+
+
+def _prose(text: str) -> Lines:
+    return ((line, None) for line in _wrapped(one_line(text)))
 
 
 def _profile_lines(result: Result, profile: Profile, width: int, verbose: bool) -> Iterator[str]:
     yield from _wrapped(" ".join(profile_text.describe_profile(profile)), indent="  ")
     for table in profile_text.profile_tables(result, profile_text.ROWS if verbose else _PROFILE_ROWS):
         yield f"  {table.title}"
-        for row in lay_out({}, table.figures, table.texts, None):
+        for row in _lay_out({}, table.figures, table.texts, None):
             yield f"  {row}" if verbose or len(row) + 2 <= width else f"  {row[: width - 5]}..."
 
 
@@ -119,73 +129,36 @@ def _names(results: Sequence[Result]) -> list[str]:
     ]
 
 
-def _time_and_rate(results: Sequence[Result]) -> Columns:
-    return {"median": list(map(time_per_call, results)), "rate": list(map(rate, results))}
+def _columns(results: Sequence[Result], headings: dict[str, str]) -> Columns:
+    return {
+        headings[heading]: cells for heading, cells in summary.table(results).items() if heading in headings
+    }
 
 
 def _table(results: Sequence[Result], names: Columns, figures: Columns, width: int | None) -> list[str]:
-    shares = ["" if one.efficiency is None else percent(one.efficiency) for one in results]
-    remarks = {
-        "verdict": list(map(_verdict, results)),
-        "change (interval)": list(map(_change, results)),
-        "change": list(map(findings.work_change, results)),
-    }
-    return lay_out(names, figures | {"peak": shares} | _counts(results), remarks, width)
-
-
-def _counts(results: Sequence[Result]) -> Columns:
-    """Return the columns that stand in for the times of benchmarks that were only counted."""
-    if any(result.seconds is not None for result in results):
-        return {}
-    rows = [
-        work_text.work_columns(result.work) | {"peak memory": size(result.peak_memory_bytes or 0)}
-        for result in results
-    ]
-    return {heading: [row[heading] for row in rows] for heading in rows[0]}
+    remarks = {"verdict": list(map(_verdict, results)), "change (interval)": list(map(_change, results))}
+    figures = figures | _columns(results, {"Of peak": "peak"})
+    if not any(result.seconds for result in results):
+        figures |= _columns(results, _COUNTED)
+        remarks |= _columns(results, {"Work change": "change"})
+    return _lay_out(names, figures, remarks, width)
 
 
 def _rows(results: Sequence[Result], rows: Sequence[str], verbose: bool) -> Lines:
     for result, row in zip(results, rows, strict=True):
-        yield row, "red" if result.outcome == "failed" else _COLOURS.get(result.verdict or "")
+        yield row, "red" if result.outcome == "failed" else _COLOURS.get(_verdict(result))
         if verbose:
-            details = "; ".join(_details(result))
-            details = "; ".join(
-                filter(None, [details, *(note for note in _notes(result) if note not in details)])
-            )
-            yield from ((line, None) for line in _wrapped(details, indent="    "))
+            yield from ((line, None) for line in _wrapped("; ".join(_details(result)), indent="    "))
 
 
 def _verdict(result: Result) -> str:
-    if result.seconds is None and (result.outcome == "passed" or findings.is_regression(result)):
-        return findings.untimed_verdict(result)
-    failed_otherwise = result.outcome != "passed" and result.verdict != "slower"
-    return result.outcome.upper() if failed_otherwise else result.verdict or ""
+    first = next(iter(wording.verdicts(result)), "")
+    return first.upper() if first == result.outcome else first
 
 
 def _change(result: Result) -> str:
     change = result.change
     return f"{change.estimate:+.0%} ({change.low:+.0%}, {change.high:+.0%})" if change else ""
-
-
-def _shared_notes(run: Run) -> list[str]:
-    """Each note once, with the benchmarks that it is about, unless a failure's message has said the same."""
-    about: dict[str, list[Result]] = {}
-    for result in run.results:
-        unexplained = result.work_reason and result.work_reason not in (result.failure or "")
-        for note in _notes(result) if unexplained or not result.failure else ():
-            about.setdefault(note, []).append(result)
-    return [f"{findings.some_of(results)}: {note}" for note, results in about.items()]
-
-
-def _notes(result: Result) -> Iterator[str]:
-    """What is news even without -v."""
-    if result.speedup and result.speedup_low and result.speedup_high:
-        yield f"speedup {result.speedup:.2f}x ({result.speedup_low:.2f} to {result.speedup_high:.2f})"
-    notes = findings.memory_change(result), work_text.describe_verdict(result), result.reason
-    yield from map(one_line, filter(None, notes))
-    yield from map(line_text.describe_cause, result.causes[:1])
-    if result.work and not result.work_reason and result.kind is None:
-        yield from map(one_line, filter(None, [work_text.describe_unknown(result.work)]))
 
 
 def _details(result: Result) -> Iterator[str]:
@@ -228,3 +201,28 @@ def _wrapped(text: str, indent: str = "") -> list[str]:
         break_long_words=False,
         break_on_hyphens=False,
     )
+
+
+def _lay_out(names: Columns, figures: Columns, remarks: Columns, width: int | None) -> list[str]:
+    """Return the headings' line, then the rows. Figures are aligned right, and empty columns left out.
+
+    To fit `width`, the first column of names is shortened, but never so that two read alike.
+    """
+    parts = ((names, str.ljust), (figures, str.rjust), (remarks, str.ljust))
+    columns = [
+        ([heading, *cells], pad) for part, pad in parts for heading, cells in part.items() if any(cells)
+    ]
+    widths = [max(map(len, cells)) for cells, _ in columns]
+    if width is not None:
+        room = width - sum(widths[1:]) - len(_GAP) * len(widths)
+        widths[0] = min(widths[0], max(room, _LEAST_NAME_WIDTH))
+        columns[0] = _shortened(columns[0][0], widths[0]), columns[0][1]
+    padded = [[pad(cell, one) for cell in cells] for (cells, pad), one in zip(columns, widths, strict=True)]
+    return [(_GAP + _GAP.join(row)).rstrip() for row in zip(*padded, strict=True)]
+
+
+def _shortened(names: list[str], width: int) -> list[str]:
+    """A test's name ends with what is most its own."""
+    short = {name: name if len(name) <= width else "..." + name[3 - width :] for name in names}
+    uses = Counter(short.values())
+    return [short[name] if uses[short[name]] == 1 else name for name in names]

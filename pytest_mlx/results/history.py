@@ -1,75 +1,74 @@
-"""One machine's saved runs, of which only those that a verdict needs are read."""
+"""The history: finding stored runs, putting them in order, and reading only those that a verdict needs."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import os
+import re
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, TypeVar
 
-from pytest_mlx.json_file import BadFileError
+from pytest_mlx.files import BadFileError
 from pytest_mlx.machine.identity import hardware_key, machine_key
-from pytest_mlx.results.listing import Entry, Warn, list_runs, read_acceptances, regular_file
-from pytest_mlx.results.records import Acceptance, Past, Result, Run, same_workload
-from pytest_mlx.results.result_file import decode_header, decode_result, read_document
+from pytest_mlx.results.records import Acceptance, Past, Run, parse_time
+from pytest_mlx.results.result_file import ACCEPTED, StoredRun, decode_result, read_acceptance, read_stored
+
+T = TypeVar("T")
+Warn = Callable[[str], None]
 
 # A benchmark that this many runs in a row of its machine do not have, counts as new.
 MAX_ABSENT_RUNS = 200
 _RECENT_RUNS = 5
+_CLOCK_SLACK = timedelta(minutes=10)  # two runners' clocks may differ a little
+_NAME = re.compile(r"(\d{8}T\d{12}Z)-([0-9a-f]{10})-[0-9a-f]{12}\.json")
 
 
-@dataclass(frozen=True)
-class StoredRun:
+class Entry(NamedTuple):
+    """Entries sort by age, the oldest first. A run that is dated in the future counts as the oldest."""
+
+    credible_date: bool
+    stamp: str
     path: Path
-    run: Run  # without its results, which are decoded only when they are asked for
-    results: dict[str, Any]
-
-
-def read_stored(path: Path) -> StoredRun:
-    document = read_document(path)
-    run = decode_header(path, document)
-    if not all(isinstance(one, dict) and isinstance(one.get("id"), str) for one in document["results"]):
-        raise BadFileError(path, 'is damaged: a result has no "id"')
-    return StoredRun(path, run, {one["id"]: one for one in document["results"]})
-
-
-def read_newest_first(entries: Iterable[Entry], warn: Warn) -> Iterator[StoredRun]:
-    for entry in sorted(entries, reverse=True):
-        try:
-            yield read_stored(regular_file(Path(entry.path)))
-        except BadFileError as error:
-            warn(f"{error}; skipped")
+    hardware_key: str
 
 
 class History:
+    """One machine's saved runs."""
+
     def __init__(
         self, newest_first: Iterator[StoredRun], acceptances: Sequence[Acceptance], warn: Warn
     ) -> None:
         self._unread, self.acceptances, self._warn = newest_first, acceptances, warn
         self._read: list[StoredRun] = []
 
-    def past(self, result_id: str, device: str | None, workload: Mapping[str, str]) -> Iterator[Past]:
-        """Yield the stored results of this benchmark and workload, the newest first.
-
-        pytest-benchmark's files record neither device nor workload, so a device of None matches any.
-        """
+    def past(self, result_id: str) -> Iterator[Past]:
+        """Yield the stored results with this id, the newest first."""
         absent = 0
         seen = set()
         for stored in self.runs():
-            result = self._decode(stored, result_id)
-            if result is None or not _comparable(result, device, workload):
-                if (absent := absent + 1) >= MAX_ABSENT_RUNS:
-                    return
-            elif not stored.run.time or (stored.run.time, result.seconds) not in seen:  # else it is a copy
+            absent += 1
+            if result_id in stored.results:
                 absent = 0
+                try:
+                    result = decode_result(stored.path, stored.results[result_id])
+                except BadFileError as error:
+                    self._warn(f"{error}; skipped")
+                    continue
+                is_copy = stored.run.time and (stored.run.time, result.seconds) in seen
                 seen.add((stored.run.time, result.seconds))
-                yield Past(result, stored.run)
+                if not (is_copy or result.raised):
+                    yield Past(result, stored.run)
+            if absent >= MAX_ABSENT_RUNS:
+                return
 
     def recent_ids(self, with_rates: bool = True) -> set[str]:
         """Return the benchmarks of the last few runs, less those that a saved run has listed as vanished."""
         ids: set[str] = set()
         for stored in reversed(list(itertools.islice(self.runs(), _RECENT_RUNS))):
             ids = ids.difference(stored.run.vanished)
-            ids.update(key for key, raw in stored.results.items() if with_rates or not raw.get("rate_of"))
+            measured = {key: raw for key, raw in stored.results.items() if raw.get("device")}
+            ids.update(key for key, raw in measured.items() if with_rates or not raw.get("rate_of"))
         return ids
 
     def runs(self) -> Iterator[StoredRun]:
@@ -78,20 +77,6 @@ class History:
             if index >= len(self._read):
                 return
             yield self._read[index]
-
-    def _decode(self, stored: StoredRun, result_id: str) -> Result | None:
-        try:
-            return (
-                decode_result(stored.path, stored.results[result_id]) if result_id in stored.results else None
-            )
-        except BadFileError as error:
-            self._warn(f"{error}; skipped")
-            return None
-
-
-def _comparable(result: Result, device: str | None, workload: Mapping[str, str]) -> bool:
-    alike = result.device == device and same_workload(result.workload, workload)
-    return alike or None in (result.device, device)
 
 
 def open_history(folder: Path, run: Run, warn: Warn) -> History:
@@ -108,3 +93,72 @@ def open_history(folder: Path, run: Run, warn: Warn) -> History:
         and stored.run.time != run.time
     )
     return History(others, read_acceptances(folder, warn), warn)
+
+
+def file_name(run: Run) -> str:
+    """The time and machine are in the name, so that other machines' and old files need not be opened."""
+    return f"{_stamp(parse_time(run.time))}-{hardware_key(run.hardware)}-{uuid.uuid4().hex[:12]}.json"
+
+
+def in_order(run: Run) -> tuple[bool, datetime]:
+    """Return the key that sorts runs as their entries sort."""
+    time = parse_time(run.time)
+    return time <= datetime.now(UTC) + _CLOCK_SLACK, time
+
+
+def list_runs(folder: Path, warn: Warn) -> list[Entry]:
+    horizon = _stamp(datetime.now(UTC) + _CLOCK_SLACK)
+    entries = []
+    for path in _files(folder, warn, accepted=False):
+        if named := _NAME.fullmatch(path.name):
+            stamp, key = named.groups()
+        elif stored := _read(read_stored, path, warn):
+            stamp, key = _stamp(parse_time(stored.run.time)), hardware_key(stored.run.hardware)
+        else:
+            continue
+        entries.append(Entry(stamp <= horizon, stamp, path, key))
+    if future := [entry.path for entry in entries if not entry.credible_date]:
+        warn(future_warning(future[0], len(future) - 1))
+    return sorted(entries)
+
+
+def future_warning(path: Path, others: int = 0) -> str:
+    more = f", like {others} more" if others else ""
+    return f"{path}: is dated in the future{more}, so it counts as the oldest run; check that machine's clock"
+
+
+def read_newest_first(entries: Iterable[Entry], warn: Warn) -> Iterator[StoredRun]:
+    return filter(None, (_read(read_stored, entry.path, warn) for entry in sorted(entries, reverse=True)))
+
+
+def read_acceptances(folder: Path, warn: Warn) -> list[Acceptance]:
+    paths = _files(folder, lambda message: None, accepted=True)  # list_runs names a bad folder
+    return list(filter(None, (_read(read_acceptance, path, warn) for path in paths)))
+
+
+def _read(read: Callable[[Path], T], path: Path, warn: Warn) -> T | None:
+    """Read a file that was found in a folder, where a bad one costs only itself."""
+    try:
+        if not path.is_file():  # reading a pipe would wait for ever
+            raise BadFileError(path, "is not a regular file")
+        return read(path)
+    except BadFileError as error:
+        warn(f"{error}; skipped")
+        return None
+
+
+def _files(folder: Path, warn: Warn, accepted: bool) -> Iterator[Path]:
+    """Yield the acceptances under a folder, or else all other files that are not hidden."""
+    for name, folders, files in os.walk(
+        folder, onerror=lambda error: warn(f"{error.filename}: cannot be read ({error.strerror}); skipped")
+    ):
+        parent = Path(name)
+        folders[:] = sorted(one for one in folders if not one.startswith("."))
+        if accepted == (parent.name == ACCEPTED and parent != folder):
+            yield from (parent / one for one in sorted(files) if not one.startswith("."))
+
+
+def _stamp(moment: datetime) -> str:
+    if 1 < moment.year < 9999:
+        moment = moment.astimezone(UTC)
+    return f"{moment.year:04}{moment:%m%dT%H%M%S%f}Z"

@@ -3,19 +3,16 @@
 from pathlib import Path
 from typing import Any
 
+from pytest_mlx.files import BadFileError
 from pytest_mlx.hardware.chips import parse_chip
 from pytest_mlx.hardware.info import UNKNOWN_CHIP
-from pytest_mlx.json_file import BadFileError
 from pytest_mlx.results.records import FORMAT
-
-
-def is_pytest_benchmark(document: dict[str, Any]) -> bool:
-    return "format" not in document and isinstance(document.get("benchmarks"), list)
 
 
 def from_pytest_benchmark(path: Path, document: dict[str, Any]) -> dict[str, Any]:
     try:
         machine, commit = document.get("machine_info") or {}, document.get("commit_info") or {}
+        python = machine.get("python_version")
         return {
             "format": FORMAT,
             "hardware": _hardware(machine),
@@ -24,7 +21,7 @@ def from_pytest_benchmark(path: Path, document: dict[str, Any]) -> dict[str, Any
             "commit": _known(commit.get("id")),
             "branch": _known(commit.get("branch")),
             "dirty": commit.get("dirty"),
-            "versions": {"Python": machine.get("python_version")},
+            "versions": {"Python": python} if python else {},
         }
     except (AttributeError, KeyError, TypeError, ZeroDivisionError) as error:
         raise BadFileError(path, f"is a damaged pytest-benchmark file ({error!r})") from None

@@ -1,22 +1,24 @@
 """What a run records. These classes are the result file's format: add fields, never change one."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from pytest_mlx.counting.work import Work
+from pytest_mlx.counting.work import LineWork, Work
 from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.profiling.profile import FunctionTime, Profile
 
 FORMAT = 1
-# How benchmarks are measured. Raise it when times, peaks or counts of unchanged code may move.
-# 1: control workloads between rounds, large inputs moved about, and peaks that counted MLX running ahead.
-# 2: peak memory alone, and sorting counted as a copy.
-METHOD = 3
+# How benchmarks are measured. Raise it when times, memory or counts of unchanged code may move.
+METHOD = 4
 EVERYTHING = "*"  # among an acceptance's ids
-IN_FULL = " in full"  # ends the name of a fact about a workload that method 1 did not record
 IMPOSSIBLE_SHARE = 1.05  # an efficiency above this is a measuring error
+
+# The metrics that are compared with a baseline, and the statuses of those that differ from it.
+TIMES = ("time", "rate")
+MEMORY = ("peak_memory", "total_memory", "retained_memory", "leak")
+COMPARED = (*TIMES, "work", *MEMORY, "comparison")  # the last stands for all of them
+WORSE, BETTER = ("slower", "more", "larger"), ("faster", "less", "smaller")
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,9 @@ class Change:
     versions: tuple[str, ...] = ()  # what differs from the baseline, like "MLX 0.32.4 -> 0.32.5"
     conditions: tuple[str, ...] = ()  # likewise for settings, power and load
     seconds: float | None = None  # this run's time, of the same kind as baseline_seconds
-    statistic: str | None = None  # that kind: "fastest" round or "median"
+    statistic: str | None = None  # that kind: "fastest" round, "median" or "mean"
+    paired: bool = False  # whether the sides were measured in turns
+    median: float | None = None  # the change in the median, if the mean is what was judged
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,7 @@ class Anchor:
     retained_memory_bytes: int | None = None
     work: Work | None = None  # the cheapest count so far, unless that is the result's own
     work_commit: str | None = None
+    total_memory_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -68,22 +73,57 @@ class Against:
 class Cause:
     """A source line that accounts for a change."""
 
-    kind: str  # "promotion", "work", "python" or "memory"
+    kind: str  # "edit", "promotion", "work", "wait", "python", "memory" or "retained"
     path: str  # relative to the folder that it is imported from
     line: int
     function: str
-    amount: str  # like "17% more work"
+    amount: str = ""  # like "17% more work"
     source: str = ""  # the line's text
     detail: str = ""  # like "new: 1 ArgSort"
     file: str | None = None  # from the repository's root; None for a file outside it
+    # The judge gives these, from which `amount` and `detail` are worded.
+    size: float = 0.0  # a share of the call's cost, bytes or seconds; below 0 for a saving
+    before: LineWork | None = None
+    after: LineWork | None = None
+    base_seconds: float = 0.0
+    leads_to: str = ""  # for an edit, the costly line that it calls or feeds
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What is known of one metric of one benchmark. docs/reference.md lists the metrics and statuses."""
+
+    metric: str
+    status: str
+    now: float | None = None
+    base: float | None = None  # the baseline's figure, or the limit
+    interval: Change | None = None  # of a time or a rate
+    causes: tuple[Cause, ...] = ()
+    fails: bool = False
+    name: str = ""  # a rate's; among a run's own findings, a benchmark's id
+    unit: str | None = None  # what a rate counts
+    tolerance: float | None = None
+    commit: str | None = None  # the baseline's
+    why: str = ""  # a word for why it is unknown, or for what made it fail
+    details: tuple[str, ...] = ()  # names, errors and other text that goes with it
+    counts: tuple[Work, Work] | None = None  # the baseline's and this one, until they have been worded
+
+    @property
+    def change(self) -> float | None:
+        """The figure against the baseline's: 0.1 is 10% more."""
+        return self.now / self.base - 1 if self.now is not None and self.base else None
+
+    @property
+    def is_regression(self) -> bool:
+        """Whether it fails against its baseline, so that an acceptance would excuse it."""
+        return self.fails and self.metric in COMPARED and self.status != "new"
 
 
 @dataclass(frozen=True)
 class Result:
-    """One benchmark in one run. A figure that does not apply is None.
+    """One benchmark in one run, as it is stored and shown. A figure that does not apply is None.
 
-    A rate that the function measures itself is a result too, with `rate_of` set. Its `seconds` and `samples`
-    are the inverse of the rate, so that it is judged like any time. It has no work or memory of its own.
+    Each of its rates has a row of its own, with `rate_of` set, in which `seconds` is the inverse of the rate.
     """
 
     id: str
@@ -95,7 +135,8 @@ class Result:
     name: str | None = None  # a built-in benchmark's short name, like "triad" or "float16"
     file: str | None = None  # from the repository's root, or else from the rootdir
     line: int | None = None  # counted from 1
-    workload: dict[str, str] = field(default_factory=dict, hash=False)  # when it changes, history starts anew
+    workload: dict[str, str] = field(default_factory=dict, hash=False)
+    code: str | None = None  # a digest of the benchmark's own code
     test: str | None = None  # the id without its parameters, if it has any
     parameters: dict[str, str] = field(default_factory=dict, hash=False)  # as short text, like "float16"
     group: str | None = None  # from pytest-benchmark's marker
@@ -128,6 +169,7 @@ class Result:
     tf32: bool | None = None  # whether this float32 matmul, or the one behind ceiling_gflops, ran as TF32
 
     peak_memory_bytes: int | None = None  # the rise during a call
+    total_memory_bytes: int | None = None  # all that is held for it at that peak, weights included
     input_memory_bytes: int | None = None  # the arrays that a call is given, weights included
     retained_memory_bytes: int | None = None  # still in use after a call, while its output lives
     cache_memory_bytes: int | None = None  # MLX's buffer cache after a call that began with it empty
@@ -139,29 +181,43 @@ class Result:
     control_spread: dict[str, float] = field(default_factory=dict, hash=False)
     control_response: dict[str, tuple[float, ...]] = field(default_factory=dict, hash=False)
 
-    tolerance: float | None = None  # the test's own, if it has one
-    verdict: str | None = None  # "new", "same", "faster", "slower" or "inconclusive"
-    reason: str | None = None  # why, where the verdict needs explaining
-    change: Change | None = None
-    against: Against | None = None  # set if the verdicts come from a paired run, not from the history
-    memory_verdict: str | None = None  # "new", "same", "smaller" or "larger"
-    baseline_memory_bytes: int | None = None  # the baseline's peak
-    memory_reason: str | None = None  # which figures grew or shrank, as a sentence
     work: Work | None = None
-    work_verdict: str | None = None  # "new", "same", "less" or "more"
+    first_work: Work | None = None  # the first call's, if it differs
+    functions: tuple[FunctionTime, ...] | None = None  # in a saved run, to explain a later slowdown
+    profile: Profile | None = None  # with --mlx-profile
+
+    tolerance: float | None = None  # the test's own, if it has one
+    against: Against | None = None  # set if the verdicts come from a paired run, not from the history
+    anchor: Anchor | None = None
+    acceptances: tuple[str, ...] = ()  # those that this benchmark has honoured on this machine
+    findings: tuple[Finding, ...] = ()
+
+    # These are filled from the findings, by report.wording.worded.
+    verdict: str | None = None  # on time
+    reason: str | None = None  # what a reader must know beside the verdicts
+    change: Change | None = None
+    memory_verdict: str | None = None
+    baseline_memory_bytes: int | None = None  # the baseline's peak
+    memory_reason: str | None = None  # which figures grew or shrank
+    work_verdict: str | None = None
     work_change: float | None = None  # in estimated cost: 0.1 is 10% more
     work_compared: tuple[str, ...] = ()  # which of "operations", "flops" and "bytes" the verdict rests on
     work_reason: str | None = None  # how the work differs, or why some of it was not compared
     causes: tuple[Cause, ...] = ()  # of a change in work, time or memory; the likeliest first
-    functions: tuple[FunctionTime, ...] | None = None  # in a saved run, to explain a later slowdown
-    profile: Profile | None = None  # with --mlx-profile
-    anchor: Anchor | None = None
-    acceptances: tuple[str, ...] = ()  # those that this benchmark has honoured on this machine
-    failure: str | None = None  # the message of the gate that failed it
+    failure: str | None = None  # the message with which it failed its test
 
     speedup: float | None = None  # of the candidate over the baseline, from mlx_benchmark.compare
     speedup_low: float | None = None
     speedup_high: float | None = None
+
+    @property
+    def is_regression(self) -> bool:
+        return any(finding.is_regression for finding in self.findings)
+
+    @property
+    def raised(self) -> bool:
+        """Whether its test ended in an error, which leaves it without figures."""
+        return any(finding.metric == "error" for finding in self.findings)
 
 
 @dataclass(frozen=True)
@@ -187,6 +243,7 @@ class Run:
     requirements: Requirements = Requirements()
     vanished: tuple[str, ...] = ()  # ids that the history has and the project no longer does
     method: int = 1  # see METHOD
+    findings: tuple[Finding, ...] = ()  # on the whole run, and on benchmarks that have no result
 
 
 class Past(NamedTuple):
@@ -205,14 +262,6 @@ class Acceptance:
 
     def covers(self, result_id: str) -> bool:
         return any(selects(one, result_id) for one in self.ids)
-
-
-def same_workload(one: Mapping[str, str], other: Mapping[str, str]) -> bool:
-    """A fact "in full" counts only if both have it, so that older runs still serve as a baseline."""
-    return one == other or all(
-        one.get(name) == other.get(name) or (name.endswith(IN_FULL) and (name in one) != (name in other))
-        for name in {*one, *other}
-    )
 
 
 def selects(given: str, result_id: str) -> bool:

@@ -1,86 +1,116 @@
-"""The result file: a Run as JSON."""
+"""The result file, a Run as JSON; and acceptances, small files that say a change is intended."""
 
-import functools
 import json
-from dataclasses import replace
+import re
+import uuid
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from pytest_mlx.files import (
+    MIB,
+    BadFileError,
+    check_format,
+    decode,
+    read_json_object,
+    to_json,
+    write_atomically,
+)
 from pytest_mlx.hardware.info import UNKNOWN_CHIP
-from pytest_mlx.json_file import MIB, BadFileError, check_format, read_json_object
-from pytest_mlx.results.codec import decode, encode
-from pytest_mlx.results.pytest_benchmark_import import from_pytest_benchmark, is_pytest_benchmark
-from pytest_mlx.results.records import FORMAT, Result, Run, parse_time
+from pytest_mlx.results.pytest_benchmark_import import from_pytest_benchmark
+from pytest_mlx.results.records import FORMAT, Acceptance, Result, Run, now, parse_time
+from pytest_mlx.results.upgrade import upgrade
 
 MAX_FILE_BYTES = 64 * MIB
+ACCEPTED = "accepted"  # the history's folder of acceptances
 # Nothing real is outside these, and inside them no ratio or square of two times overflows.
-_SECONDS = (1e-15, 1e9)
-_MAX_COUNT = 10**30
-ENDING = "\n ]\n}\n"
-_dumps = functools.partial(json.dumps, allow_nan=False, default=encode)
+_LEAST_SECONDS, _MOST_SECONDS = 1e-15, 1e9
+_NO_HARDWARE = {"chip_name": UNKNOWN_CHIP} | dict.fromkeys(
+    ("total_memory_gb", "memory_bandwidth_gbs", "gpu_cores")
+)
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    """A file that has been parsed. Its results are decoded only when they are asked for."""
+
+    path: Path
+    run: Run  # without its results
+    results: dict[str, Any]  # by id
+
+    def whole(self) -> Run:
+        return replace(
+            self.run, results=tuple(decode_result(self.path, raw) for raw in self.results.values())
+        )
 
 
 def dump_run(run: Run) -> str:
     """One line a key and a result: compact, yet readable in a diff."""
     document = dict(vars(run))
-    results = ",\n".join(map(dump_result, document.pop("results")))
+    results = ",\n".join(f"  {to_json(result)}" for result in document.pop("results"))
     head = {"format": FORMAT, "time": document.pop("time"), **document}
-    lines = "".join(f' "{key}": {_dumps(value)},\n' for key, value in head.items())
-    return f'{{\n{lines} "results": [\n{results}{ENDING}'
-
-
-def dump_result(result: Result) -> str:
-    return "  " + _dumps(result)
+    lines = "".join(f' "{key}": {to_json(value)},\n' for key, value in head.items())
+    return f'{{\n{lines} "results": [\n{results}\n ]\n}}\n'
 
 
 def read_run(path: Path) -> Run:
-    """Read a result file of our own. Raises BadFileError, which names the file and the cause."""
-    return decode_run(path, read_json_object(path, MAX_FILE_BYTES))
+    """Read a result file, or pytest-benchmark's JSON. Raises BadFileError."""
+    return read_stored(path).whole()
 
 
-def read_document(path: Path) -> dict[str, Any]:
-    """Parse a result file, or convert pytest-benchmark's JSON to one."""
+def read_stored(path: Path) -> StoredRun:
     document = read_json_object(path, MAX_FILE_BYTES)
-    return from_pytest_benchmark(path, document) if is_pytest_benchmark(document) else document
-
-
-def decode_run(path: Path, document: dict[str, Any]) -> Run:
-    run = decode_header(path, document)
-    return replace(run, results=tuple(decode_result(path, one) for one in document["results"]))
-
-
-def decode_header(path: Path, document: dict[str, Any]) -> Run:
-    """Return the run without its results."""
+    if "format" not in document and isinstance(document.get("benchmarks"), list):
+        document = from_pytest_benchmark(path, document)
     check_format(path, document, "result file", FORMAT)
-    if not isinstance(document.get("hardware"), dict) or not isinstance(document.get("results"), list):
+    hardware, results = document.get("hardware"), document.get("results")
+    if not isinstance(hardware, dict) or not isinstance(results, list):
         raise BadFileError(path, 'is not a result file: it needs "hardware" and "results"')
-    hardware = {"chip_name": UNKNOWN_CHIP, **document["hardware"]}
-    try:
-        run = decode(Run, {**document, "hardware": hardware, "results": []})
-        parse_time(run.time)
-    except ValueError as error:
-        raise BadFileError(path, f"is damaged: {error}") from None
+    if not all(isinstance(one, dict) and isinstance(one.get("id"), str) for one in results):
+        raise BadFileError(path, 'is damaged: a result has no "id"')
+    run = decode(path, document | {"hardware": _NO_HARDWARE | hardware, "results": []}, Run)
+    _check_time(path, run.time)
+    # Each of these was once stored in only one of its two places.
     if "os_version" not in hardware and "macOS" in run.versions:
         run = replace(run, hardware=replace(run.hardware, os_version=run.versions["macOS"]))
-    if "MLX" not in run.versions and run.hardware.mlx_version:
-        run = replace(run, versions={**run.versions, "MLX": run.hardware.mlx_version})
-    return run
+    if run.hardware.mlx_version:
+        run.versions.setdefault("MLX", run.hardware.mlx_version)
+    return StoredRun(path, run, {one["id"]: one for one in results})
 
 
 def decode_result(path: Path, raw: object) -> Result:
-    try:
-        result = decode(Result, raw)
-    except ValueError as error:
-        raise BadFileError(path, f'is damaged: "results": {error}') from None
-    if isinstance(raw, dict) and "seconds" not in raw:  # an untimed result has null
-        raise BadFileError(path, 'is damaged: "results": "seconds" is missing')
-    times = [result.seconds, *result.samples, result.anchor.seconds if result.anchor else None]
-    if not all(time is None or _SECONDS[0] < time < _SECONDS[1] for time in times):
-        raise BadFileError(
-            path, f"is damaged: {result.id!r:.80} has a time that is zero, negative or out of range"
-        )
-    for work in filter(None, [result.work, result.anchor.work if result.anchor else None]):
-        rows = [(work.operations, work.flops, work.bytes, work.waits), *work.by_operation.values()]
-        if not all(0 <= one < _MAX_COUNT for row in rows for one in row if isinstance(one, int)):
+    result = decode(path, raw, Result)
+    anchor = result.anchor
+    for time in (result.seconds, *result.samples, anchor.seconds if anchor else None):
+        if time is not None and not _LEAST_SECONDS < time < _MOST_SECONDS:
+            raise BadFileError(
+                path, f"is damaged: {result.id!r:.80} has a time that is zero, negative or out of range"
+            )
+    for work in (result.work, anchor and anchor.work):
+        if work and min(work.operations, work.flops, work.bytes, work.waits) < 0:
             raise BadFileError(path, f"is damaged: {result.id!r:.80} has a count that is out of range")
-    return result
+    return upgrade(result)
+
+
+def write_acceptance(history: Path, ids: tuple[str, ...], reason: str) -> Path:
+    time = now()
+    name = f"{re.sub(r'[-:]', '', time[:19])}-{uuid.uuid4().hex[:12]}"
+    path = history / ACCEPTED / f"{name}.json"
+    document = {"format": FORMAT, **vars(Acceptance(name, ids, reason, time))}
+    write_atomically(path, json.dumps(document, indent=1) + "\n")
+    return path
+
+
+def read_acceptance(path: Path) -> Acceptance:
+    document = read_json_object(path, MIB)
+    check_format(path, document, "acceptance file", FORMAT)
+    acceptance = decode(path, {"name": path.stem} | document, Acceptance)
+    _check_time(path, acceptance.time)
+    return acceptance
+
+
+def _check_time(path: Path, time: str | None) -> None:
+    try:
+        parse_time(time)
+    except ValueError as error:
+        raise BadFileError(path, f"is damaged: {error}") from None

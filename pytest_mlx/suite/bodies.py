@@ -7,20 +7,23 @@ import pytest
 
 from pytest_mlx.bench.benchmark import Benchmark, BuiltIn
 from pytest_mlx.bench.benchmark_options import BenchmarkOptions
-from pytest_mlx.bench.failures import bandwidth_failure
 from pytest_mlx.bench.measure import measure
 from pytest_mlx.bench.session import Benchmarking
 from pytest_mlx.compat import pytest_benchmark
 from pytest_mlx.compat.items import skip_at_test
 from pytest_mlx.counting.count import count_kernel
+from pytest_mlx.judge.limits import bandwidth_limit
+from pytest_mlx.judge.verdicts import slow_conditions
 from pytest_mlx.measure.device import CannotMeasureError, measuring_on
 from pytest_mlx.measure.kernel import (
     KernelError,
     WrongOutputError,
     kernel_errors,
+    kernel_memory,
     start_kernel,
     stopping_rule,
 )
+from pytest_mlx.report.wording import explain, plain
 from pytest_mlx.results.records import IMPOSSIBLE_SHARE, Result
 from pytest_mlx.selection.outcomes import hardware_reason
 from pytest_mlx.suite.cases import SuiteCase
@@ -66,28 +69,29 @@ class Suite:
         if (best := self._best()) is None:
             pytest.fail("no bandwidth kernel could run, or fit in the memory that is free", pytrace=False)
         recorder, name = self._session.recorder, f"the best kernel, {best[0]},"
-        failure = bandwidth_failure(
-            name, best[1], self.floors.best, self.floors.peak, recorder.run.conditions
-        )
-        self._passed = failure is None
+        failures = bandwidth_limit(name, best[1], self.floors.best, self.floors.peak)
+        self._passed = not failures
         recorder.judged_without_result = True
         self._describe()
-        if failure:
-            pytest.fail(failure, pytrace=False)
+        if failures:
+            lines = explain([*failures, *slow_conditions(recorder.run.conditions)])
+            pytest.fail("\n".join(plain(lines)), pytrace=False)
 
     def _benchmark(self, case: SuiteCase, item: pytest.Item, fixture: Any) -> Benchmark:
         kernel = case.build()
         workload, first = start_kernel(kernel)
         sizes = {"bytes": kernel.bytes, "flops": kernel.flops, "array bytes": kernel.array_bytes}
+        identity = {name: str(value) for name, value in sizes.items() if value}
+        counted = self._session.measurement(
+            item.nodeid, self._target, first, identity, count_kernel(kernel.run)
+        )
         return Benchmark(
-            id=item.nodeid,
+            counted=replace(counted, memory=kernel_memory(workload)),
             item=item,
             fixture=fixture,
             target=self._target,
             workload=workload,
             first=first,
-            work=count_kernel(kernel.run),
-            identity={name: str(value) for name, value in sizes.items() if value},
             options=BenchmarkOptions(bytes=kernel.bytes, flops=kernel.flops),
             rule=stopping_rule(kernel, self._target),
             # Arrays that fit in a cache are not bound by the memory's peak.

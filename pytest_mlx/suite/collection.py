@@ -8,10 +8,9 @@ from typing import Any
 
 import pytest
 
-from pytest_mlx.bench.session import is_benchmark
 from pytest_mlx.bench.start import benchmarking
 from pytest_mlx.compat.items import reparse_id
-from pytest_mlx.options import SUITE_ID, get_options
+from pytest_mlx.options import SUITE_ID, get_options, is_benchmark, is_built_in
 from pytest_mlx.suite import bodies as suite_module
 from pytest_mlx.suite.cases import cases
 
@@ -88,7 +87,7 @@ class SuiteCollection:
     # Another plugin may have shuffled them, and the floor's test must come after the kernels.
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        ours = [index for index, item in enumerate(session.items) if item.nodeid.startswith(f"{SUITE_ID}::")]
+        ours = [index for index, item in enumerate(session.items) if is_built_in(item)]
         ordered = sorted(
             (session.items[index] for index in ours), key=lambda item: self._names.index(item.name)
         )

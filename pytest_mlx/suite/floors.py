@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from pytest_mlx.bench.ceilings import Peak
 from pytest_mlx.hardware import HardwareInfo
+from pytest_mlx.judge.limits import Peak
 from pytest_mlx.report.formatting import percent, significant
+from pytest_mlx.report.wording import describe_peak
 
 # Healthy Apple GPUs reach 73 to 96% of peak; their CPUs, and VMs, may reach only a third.
 BEST_FLOOR = 0.6
@@ -44,8 +45,8 @@ def describe_bandwidth(floors: Floors, best: tuple[str, float] | None, passed: b
     peak = floors.peak
     found = f"best bandwidth {significant(best[1])} GB/s ({best[0]})" if best else "bandwidth"
     if best and peak:
-        found += f", {percent(best[1] / peak.gbs)} of {peak.describe(peak.gbs)}"
-    if peak and peak.uncertain:
+        found += f", {percent(best[1] / peak.gbs)} of {describe_peak(peak.gbs, peak.source)}"
+    if peak and peak.floor_gbs != peak.gbs:
         found += f"; the bin is uncertain, so floors use {peak.floor_gbs:g} GB/s"
     if floors.best is None or passed is None:
         return f"{found}. No minimum is enforced: {floors.why_none or 'test_best_bandwidth did not run'}"

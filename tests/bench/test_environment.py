@@ -2,11 +2,10 @@ import subprocess
 
 import pytest
 
-from pytest_mlx.judge.differences import condition_differences
-from pytest_mlx.bench.environment import start_run
+from pytest_mlx.bench.environment import publishable, start_run
 from pytest_mlx.hardware.gpu_load import parse_ioreg_load
-from pytest_mlx.report.verdict_text import known_slowdown_causes
-from tests.judge.series import MAC, run
+from pytest_mlx.judge.verdicts import slow_conditions
+from tests.judge.series import MAC
 
 
 def git(folder, *arguments):
@@ -46,12 +45,10 @@ def test_no_repository_and_no_git(repository, tmp_path, monkeypatch):
     assert start_run(MAC, repository, {}).commit is None
 
 
-@pytest.mark.parametrize(("value", "known"), [("1", ["Metal's validation layer is on"]), ("0", [])])
+@pytest.mark.parametrize(("value", "known"), [("1", ["validation"]), ("0", [])])
 def test_settings_that_distort_timings_are_recorded(tmp_path, value, known):
-    assert (
-        known_slowdown_causes(start_run(MAC, tmp_path, {"METAL_DEVICE_WRAPPER_TYPE": value}).conditions)
-        == known
-    )
+    conditions = start_run(MAC, tmp_path, {"METAL_DEVICE_WRAPPER_TYPE": value}).conditions
+    assert [one.status for one in slow_conditions(conditions)] == known
 
 
 def test_libraries_are_recorded(tmp_path, monkeypatch, hardware):
@@ -71,21 +68,10 @@ def test_only_mlxs_own_variables_are_stored_with_their_values(tmp_path):
     assert stored == {"MLX_MAX_OPS_PER_BUFFER": "4", **dict.fromkeys(others, "set")}
 
 
-@pytest.mark.parametrize(
-    ("before", "after", "old_method", "named"),
-    [
-        ({}, {"MLX_X": "1"}, 2, ["MLX_X"]),
-        ({}, {"MLX_X": "1", "MLX_ENABLE_TF32": "0"}, 1, ["MLX_ENABLE_TF32"]),
-        ({"MLX_X": "private"}, {"MLX_X": "set", "MLX_Y": "set"}, 2, ["MLX_Y"]),
-        ({"power": "ac", "load": "0.1"}, {"power": "battery", "load": "0.4"}, 2, ["power"]),
-        ({"GPU load": "2%"}, {"GPU load": "40%", "load": "9"}, 2, ["GPU load"]),
-    ],
-)
-def test_only_known_changes_of_conditions_are_named(before, after, old_method, named):
-    found = condition_differences(
-        run(1, conditions=before, method=old_method), run(2, conditions=after, method=2)
-    )
-    assert [one.name for one in found] == named
+def test_an_error_is_stored_without_the_environments_secrets(tmp_path, monkeypatch):
+    monkeypatch.setenv("HUB_TOKEN", "abcdefghijklmnop")
+    error = f"OSError: {tmp_path}/weights: 401 for abcdefghijklmnop\nthe rest"
+    assert publishable(error, tmp_path) == "OSError: weights: 401 for $HUB_TOKEN"
 
 
 def test_a_macs_gpu_load_is_read_from_the_registry():

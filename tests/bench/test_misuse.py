@@ -3,7 +3,7 @@
 import os
 import shlex
 
-from pytest_mlx.report.verdict_text import accept_command
+from pytest_mlx.report.wording import accept_command
 from pytest_mlx.results.records import Acceptance
 from tests.projects import QUICK
 

@@ -1,14 +1,14 @@
 import dataclasses
 import functools
 from pathlib import Path
+from types import SimpleNamespace
 
 import mlx.core as mx
 import pytest
 from mlx import nn
 
 from pytest_mlx.bench.benchmark_options import BenchmarkOptions
-from pytest_mlx.bench.workload_identity import identify
-from pytest_mlx.results.records import same_workload
+from pytest_mlx.bench.workload_identity import identify, own_code
 
 
 @dataclasses.dataclass
@@ -58,7 +58,7 @@ def identity(parameter=None, argument=None):
     ],
 )
 def test_other_parameters_are_another_workload(one, other):
-    assert not same_workload(identity(one), identity(other))
+    assert identity(one) != identity(other)
 
 
 @pytest.mark.parametrize(
@@ -78,20 +78,54 @@ def test_what_differs_between_processes_does_not_count(one, other):
     assert identity(one) == identity(other)
 
 
-@pytest.mark.parametrize(
-    ("value", "stored"),
-    [
-        (lambda a: a, "<lambda>"),
-        (times(2), "times.<locals>.scale"),
-        (Plain(0.5), f"<{__name__}.Plain object at >{{}}"),
-        (nn.RMSNorm(4), "{'weight': float32[4]}"),
-    ],
-)
-def test_a_run_of_the_first_method_is_still_the_same_workload(value, stored):
-    assert same_workload(identity(value), {"parameter case": stored})
-    assert not same_workload(identity(value), {"parameter case": "1"})
-
-
 def test_input_shapes_count_but_a_models_do_not():
     assert identity(argument=[mx.ones(2)]) != identity(argument=[mx.ones(3)])
     assert identity(argument=nn.Linear(2, 2)) == identity(argument=nn.Linear(3, 3))
+
+
+SOURCE = """
+import pytest
+from lib import f, unused
+SIZE, NAMES = 8, ()
+
+@pytest.fixture
+def weights():
+    return make(SIZE)
+
+def make(size):
+    return [0] * size
+
+def test_it(weights, scale):
+    f(weights, 1)  # a comment
+
+def test_other():
+    unused(1)
+"""
+CONFTEST = "import pytest\n@pytest.fixture\ndef scale():\n    return 2\n"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_same"),
+    [
+        ("a comment", "another", True),
+        ("unused(1)", "unused(2)", True),
+        ("f, unused", "f, g, unused", True),
+        ("f(weights, 1)", "f(weights, 2)", False),
+        ("8, ()", "4, ()", False),
+        ("[0] * size", "[0]", False),
+        ("return 2", "return 3", False),
+        ("import f,", "import g as f,", False),
+        ("def test_it", "@pytest.mark.skip\ndef test_it", False),
+    ],
+)
+def test_a_benchmarks_own_code_is_what_it_uses(tmp_path, old, new, is_same):
+    def digest(name, edit):
+        (folder := tmp_path / name).mkdir()
+        (folder / "test_it.py").write_text(edit(SOURCE))
+        (folder / "conftest.py").write_text(edit(CONFTEST))
+        place = {"path": folder / "test_it.py", "config": SimpleNamespace(rootpath=folder)}
+        return own_code(
+            SimpleNamespace(nodeid="test_it.py::test_it[a]", fixturenames=["weights", "scale"], **place)
+        )
+
+    assert (digest("base", str) == digest("change", lambda text: text.replace(old, new))) == is_same

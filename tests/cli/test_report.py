@@ -48,7 +48,7 @@ def test_markdown_has_each_machines_latest_run_once():
     [
         (["gone.json"], "gone.json: "),
         (["empty"], "no runs in empty"),
-        (["--html=empty"], "empty: cannot be written (it is a folder)"),
+        (["--html=empty"], "empty: cannot be written (it is a folder, a device or a pipe)"),
         (["--html=.mlx-bench/1.json"], "would be overwritten"),
         ([".mlx-bench/1.json", "--markdown=.mlx-bench/1.json"], "would be overwritten"),
     ],

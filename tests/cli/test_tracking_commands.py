@@ -5,10 +5,9 @@ from pathlib import Path
 import pytest
 
 from pytest_mlx.cli import main
-from pytest_mlx.results.acceptance import read_acceptance
-from pytest_mlx.results.listing import file_name
+from pytest_mlx.results.history import file_name
 from pytest_mlx.results.records import Anchor, selects
-from pytest_mlx.results.result_file import dump_run
+from pytest_mlx.results.result_file import dump_run, read_acceptance
 from tests.judge.series import GUEST, ID, MAC, result, run
 
 
@@ -38,16 +37,16 @@ def save(tmp_path):
     ("new", "flags", "status", "text"),
     [
         (result(1.02), [], 0, "same"),
-        (result(1.5), [], 1, "1.00 s -> 1.50 s, +50.0%"),
+        (result(1.5), [], 1, "now 1.50 s; baseline 1.00 s"),
         (result(0.5), [], 0, "faster"),
         (result(1.15), [], 0, "only a change over 20% counts"),
         (result(1.15), ["--tolerance=10%"], 1, "slower"),
         (result(1.5), ["--tolerance=60"], 0, "same"),
-        (result(1.5, tolerance=0.6), [], 0, "same"),
+        (result(1.5, tolerance=0.6), [], 1, "the baseline's 20% applies"),
         (result(1.5, acceptances=("one",)), [], 0, "it was accepted"),
         (result(2, control_seconds={"compute": 2}), [], 1, "slower"),
         (result(peak_memory_bytes=10**9), [], 1, "peak memory is larger"),
-        (result(9, workload={"bytes": "9"}), [], 0, "workload changed"),
+        (result(9, workload={"bytes": "9"}), [], 0, "workload was changed"),
         (result(9, id="renamed"), [], 0, f"vanished     {ID}"),
         (result(), ["--tolerance=0.05"], 2, "ambiguous"),
     ],
@@ -60,18 +59,7 @@ def test_compare(command, save, new, flags, status, text):
 def test_two_files_are_compared_with_each_other_and_not_with_an_anchor(command, save):
     same = result(2, samples=(2,), anchor=Anchor(1, peak_memory_bytes=10**7))
     status, output = command("compare", *(save(run(index, same, method=2)) for index in (1, 2)))
-    assert (status, "2.00 s -> 2.00 s" in output) == (0, True), output
-
-
-def test_a_workload_that_is_now_recorded_in_full_keeps_its_history(command, save):
-    brief = {"parameter f": "<lambda>"}
-    for index in range(3):
-        save(run(index, result(workload=brief)))
-    new = save(run(3, result(2, workload=brief | {"parameter f in full": "lambda a: a"}), method=2))
-    assert command("compare", ".mlx-bench", new)[0] == 1
-    assert "restart" not in command("history")[1]
-    save(run(4, result(workload=brief | {"parameter f in full": "lambda a: -a"}), method=2))
-    assert "restart" in command("history")[1]
+    assert (status, "now 2.00 s; baseline 2.00 s" in output) == (0, True), output
 
 
 def test_compare_with_a_history_sees_smaller_changes(command, save):
@@ -223,7 +211,7 @@ def test_a_slowdown_of_everything_is_slower_and_names_what_changed(command, save
     new = run(9, *results(2.7), hardware=hardware, mlx="0.33", conditions={"MLX_ENABLE_TF32": "0"})
     status, output = command("compare", ".mlx-bench", save(new, "new"))
     assert (status, output.count("slower   ")) == (1, 2)
-    assert "MLX 0.32.5 -> 0.33\nMLX_ENABLE_TF32 unset -> 0\n" in output
+    assert "MLX 0.32.5 -> 0.33; MLX_ENABLE_TF32 unset -> 0" in output
 
 
 def test_compare_takes_the_projects_tolerance_and_names_a_damaged_acceptance(command, save, tmp_path):

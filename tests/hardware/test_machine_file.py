@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pytest_mlx.files import BadFileError
 from pytest_mlx.hardware.detect import detect
 from pytest_mlx.hardware.snapshot import SYSCTL_TYPES, read_machine_file
-from pytest_mlx.json_file import BadFileError
 
 MACHINES = Path(__file__).parents[1] / "data" / "machines"
 SAMPLE = MACHINES / "m4-max-32-cores.json"
@@ -47,12 +47,12 @@ def test_figures_pasted_as_text_and_keys_of_a_later_release(tmp_path):
         (b'{"format": true}', '"format" is True'),
         (b'{"format": 2}', "format 2, newer"),
         (b'{"format": 1, "results": []}', "is a result file"),
-        (b'{"format": 1, "sysctl": []}', '"sysctl" must be an object'),
-        (b'{"format": 1, "system": 3}', '"system" must be text'),
-        (b'{"format": 1, "gpu_core_count": -1}', '"gpu_core_count" must be a whole number'),
-        (b'{"format": 1, "gpu_core_count": true}', '"gpu_core_count" must be a whole number'),
-        (b'{"format": 1, "gpu": {"memory_size": NaN}}', '"memory_size" must be a whole number'),
-        (b'{"format": 1, "mlx": {"backend": "vulkan"}}', '"backend" must be one of'),
+        (b'{"format": 1, "sysctl": []}', "`object`.*sysctl"),
+        (b'{"format": 1, "system": 3}', "`str.*system"),
+        (b'{"format": 1, "gpu_core_count": -1}', "`int.*gpu_core_count"),
+        (b'{"format": 1, "gpu_core_count": true}', "`int.*gpu_core_count"),
+        (b'{"format": 1, "gpu": {"memory_size": NaN}}', '"memory_size" must be a finite number'),
+        (b'{"format": 1, "mlx": {"backend": "vulkan"}}', "metal.cuda.cpu.*backend"),
         (b'{"format": 1}' + b" " * 2**20, "limit of 1 MiB"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

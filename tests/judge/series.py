@@ -6,13 +6,12 @@ import random
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
-from pytest_mlx.judge.baseline import find_baseline
-from pytest_mlx.judge.history_verdict import judge
-from pytest_mlx.judge.reasons import TIME_REASONS, reasons_to_fail
-from pytest_mlx.bench.failures import verdict_gates
 from pytest_mlx.bench.history_judge import measure_until_settled
+from pytest_mlx.counting.work import OperationWork, Work
 from pytest_mlx.hardware import HardwareInfo
-from pytest_mlx.report.verdict_text import with_verdict
+from pytest_mlx.judge.baseline import find_saved
+from pytest_mlx.report.wording import worded
+from pytest_mlx.results.measurement import Measurement
 from pytest_mlx.results.records import METHOD, Past, Result, Run
 
 MAC = HardwareInfo("M3 Max", 64, 400, 40, backend="metal", virtual=False, cpu_cores=16, model="Mac15,9")
@@ -28,6 +27,12 @@ def result(seconds=1.0, **fields):
 def run(index, *results, hardware=MAC, mlx="0.32.5", **fields):
     time = (datetime(2026, 1, 1, tzinfo=UTC) + timedelta(hours=index)).isoformat()
     return Run(hardware, results, time, commit=f"c{index:04}", versions={"MLX": mlx}, **fields)
+
+
+def matmuls(count, **fields):
+    one = OperationWork(count, count * 10**9, count * 10**8, ("float16",))
+    work = Work(one.calls, one.flops, one.bytes, 0, frozenset(one.dtypes), {"Matmul": one}, repeatable=True)
+    return replace(work, **fields)
 
 
 def steady(generator):
@@ -69,7 +74,19 @@ class Series:
             self.step(save=True, **fields)
 
     def step(
-        self, slowdown=1.0, /, *, save=False, tolerance=0.05, fail_on=(), method=METHOD, timed=True, **fields
+        self,
+        slowdown=1.0,
+        /,
+        *,
+        save=False,
+        tolerance=0.05,
+        own_tolerance=None,
+        fail_on=(),
+        method=METHOD,
+        mlx="0.32.5",
+        timed=True,
+        limits=(),
+        **fields,
     ):
         """`slowdown` may be a list, with a value for each measurement."""
         works = list(slowdown) if isinstance(slowdown, list) else [slowdown] * 3
@@ -79,19 +96,23 @@ class Series:
             fastest = works.pop(0) * next(self._speeds)
             median = fastest * next(self._scatters)
             times = {"seconds": median, "samples": (fastest, median, median)} if timed else {"seconds": None}
-            return result(**times, **fields)
+            return Measurement.stored(
+                Past(result(**times, **fields, tolerance=own_tolerance), this), tolerance
+            )
 
-        def judged(found):
-            verdict = judge(found, this, baseline, tolerance)
-            found = with_verdict(found, verdict, this)
-            return found, reasons_to_fail(found, verdict_gates(verdict, fail_on, this))
+        def is_slow(measured):
+            return any(
+                one.metric == "time" and one.is_regression
+                for one in saved.results(measured, fail_on)[0].findings
+            )
 
-        this = run(len(self.past), hardware=self.hardware, method=method)
-        baseline = find_baseline(reversed(self.past), self.acceptances)
-        best = measure_until_settled(measure, lambda found: bool(TIME_REASONS & set(judged(found)[1])), 0)
-        found, reasons = judged(best)
-        if reasons:
-            found = replace(found, outcome="failed", failure="failed")
+        this = run(len(self.past), hardware=self.hardware, method=method, mlx=mlx)
+        first = measure()
+        saved = find_saved(lambda _: reversed(self.past), self.acceptances, first, this, tolerance)
+        (found,) = saved.results(measure_until_settled(first, measure, is_slow, 0), fail_on)
+        found = worded(replace(found, tolerance=own_tolerance, findings=(*found.findings, *limits)))
+        if found.failure:
+            found = replace(found, outcome="failed")
         if save:
             self.past.append(Past(found, this))
         return found

@@ -9,8 +9,11 @@ from dataclasses import replace
 import pytest
 
 from pytest_mlx.judge.baseline import find_baseline
+from pytest_mlx.judge.limits import memory_limit
 from pytest_mlx.judge.prediction import CONFIDENCE, margin
-from pytest_mlx.report.verdict_text import describe_change, describe_sensitivity
+from pytest_mlx.report.summary import summarize
+from pytest_mlx.report.wording import describe
+from pytest_mlx.results.measurement import Measurement
 from pytest_mlx.results.records import Acceptance, Past
 from tests.judge.series import (
     GUEST,
@@ -28,6 +31,10 @@ from tests.judge.series import (
 SEEDS = range(20)
 EVERY_NOISE = pytest.mark.parametrize("noise", [steady, long_tailed, two_speed, drifting])
 EITHER_MACHINE = pytest.mark.parametrize("hardware", [MAC, GUEST], ids=["bare", "virtual"])
+
+
+def notes_on(found):
+    return " ".join(summarize(run(0, found)).notes)
 
 
 def printed_seconds(text):
@@ -55,7 +62,7 @@ def test_a_verdict_agrees_with_its_interval_and_its_two_times(noise):
                 abs(change.estimate) <= tolerance and change.high < 2 * tolerance
             )
             assert change.seconds / change.baseline_seconds == pytest.approx(1 + change.estimate)
-            now, before = printed_seconds(describe_change(found))
+            now, before = printed_seconds(describe(found.findings[0]))
             assert now / before == pytest.approx(1 + change.estimate, rel=0.01)
     assert seen == {"slower", "faster", "same", "inconclusive"}
 
@@ -152,13 +159,13 @@ def test_a_lasting_improvement_is_held(runs):
 def test_a_virtual_machine_is_taken_to_be_noisy_until_ten_runs_show_otherwise():
     young, old = (Series(saved, hardware=GUEST) for saved in (5, 10))
     assert [one.step(1.1).verdict for one in (Series(5), young, old)] == ["slower", "inconclusive", "slower"]
-    assert "--mlx-against" in describe_sensitivity([young.step().change])
-    assert describe_sensitivity([old.step().change]) is None
+    assert "--mlx-against" in notes_on(young.step())
+    assert "--mlx-against" not in notes_on(old.step())
 
 
 def test_the_stated_sensitivity_is_the_change_that_fails():
     series = Series(6, hardware=GUEST)
-    least = int(re.search(r"slowdown of (\d+)%", describe_sensitivity([series.step().change]))[1]) / 100
+    least = int(re.search(r"slowdown of (\d+)%", notes_on(series.step()))[1]) / 100
     assert [series.step((1 + least) * one).verdict for one in (0.97, 1.03)] == ["inconclusive", "slower"]
 
 
@@ -183,13 +190,29 @@ def test_three_inconclusive_runs_fail_on_bare_metal_unless_only_the_interval_is_
     assert [one.outcome for one in found] == ["passed", "passed", third]
 
 
-def test_a_history_of_the_first_method_is_a_baseline_that_fails_no_unchanged_code():
+def test_a_new_method_starts_a_new_baseline_and_says_so():
     series = Series(12, method=1)
-    assert series.step(1.3).verdict == "slower"
-    assert series.step(peak_memory_bytes=3 * 10**8).memory_verdict == "new"
-    later = [series.step(1.15, save=True, peak_memory_bytes=12 * 10**7) for _ in range(40)]
-    assert {one.outcome for one in later} == {"passed"}
-    assert series.step(1.15 * 1.08).verdict == "slower"
+    first = series.step(3, save=True, fail_on=["new"], peak_memory_bytes=3 * 10**8)
+    assert (first.verdict, first.memory_verdict, first.outcome) == ("new", "new", "passed")
+    assert "another version of pytest-mlx" in first.reason
+    assert series.step(4).verdict == "slower"
+
+
+def test_a_run_that_failed_only_a_limit_is_no_baseline_even_if_its_time_was_inconclusive():
+    series = Series(3, hardware=GUEST)
+    over = series.step(save=True, limits=memory_limit(10**8, 0, 1), peak_memory_bytes=9 * 10**7)
+    assert (over.verdict, over.outcome, over.is_regression) == ("inconclusive", "failed", False)
+    assert series.step().change.baseline_runs == 3
+
+
+def test_a_wider_tolerance_counts_only_once_a_saved_run_has_it():
+    series = Series(10)
+    loosened = series.step(1.5, own_tolerance=0.9)
+    assert (loosened.verdict, loosened.change.tolerance) == ("slower", 0.05)
+    assert "widened to 90%" in loosened.failure
+    series.step(save=True, own_tolerance=0.9)
+    assert series.step(1.5, own_tolerance=0.9).verdict == "same"
+    assert series.step(1.5).verdict == "slower"
 
 
 def test_runs_without_samples_are_compared_by_their_medians():
@@ -230,4 +253,4 @@ def test_memory_cannot_creep_either(step):
 
 def test_a_benchmark_that_has_never_passed_does_not_read_its_whole_past():
     endless = (Past(result(verdict="new", outcome="failed"), run(-index)) for index in itertools.count())
-    assert find_baseline(endless).timed == ()
+    assert find_baseline(endless, [], Measurement(ID, 0.05, "gpu", samples=(1,)), run(0)).timed == ()

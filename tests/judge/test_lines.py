@@ -1,10 +1,14 @@
 import random
 
-from pytest_mlx.judge import lines
-from pytest_mlx.judge.work import Weights, WorkChange
+import pytest
+
 from pytest_mlx.counting.work import LineWork, Work
+from pytest_mlx.judge import lines
+from pytest_mlx.judge.work import Weights, compare_work
 from pytest_mlx.profiling.profile import FunctionTime
-from pytest_mlx.report import line_text
+from pytest_mlx.report.wording import plain, worded
+from pytest_mlx.results.measurement import Measurement
+from pytest_mlx.results.records import Change, Finding, Result
 
 WEIGHTS = Weights(1e9, 1e9, 1e-6, 1e-5)
 
@@ -13,17 +17,24 @@ def line(source, size=1000, function="f", kind="Add", **more):
     return LineWork(function, source, 1, 0, size * 1000, kinds={kind: 1}, **more)
 
 
-def work(*body, first=1, path="m.py", calls=1):
+def work(*body, first=1, path="m.py"):
     return Work(
-        operations=calls * sum(one.operations for one in body),
-        bytes=calls * sum(one.bytes for one in body),
+        operations=sum(one.operations for one in body),
+        bytes=sum(one.bytes for one in body),
         by_line={f"{path}:{number}": one for number, one in enumerate(body, first)},
         repeatable=True,
     )
 
 
+def in_words(found):
+    return worded(Result("test", None, findings=(Finding("note", "", causes=found),))).causes
+
+
 def causes(before, after):
-    return line_text.work_causes(WorkChange(after, before, WEIGHTS, 0.05))
+    finding = compare_work(
+        [Measurement("test", 0, work=after)], [Measurement("test", 0, work=before)], WEIGHTS, 0.05
+    )
+    return in_words(lines.work_causes(finding, WEIGHTS))
 
 
 def test_code_that_has_only_moved_or_been_reworded_shows_no_difference():
@@ -40,9 +51,9 @@ def test_code_that_has_only_moved_or_been_reworded_shows_no_difference():
 def test_a_new_line_is_named_with_its_share_and_its_operations():
     old = [line("a = f(x)", 600), line("b = g(a)", 400)]
     new = line("inverse = mx.argsort(order)", 170, kind="ArgSort")
-    assert line_text.describe_causes(causes(work(*old), work(old[0], new, old[1], first=214))) == [
-        "17% more work at m.py:215, in f",
-        "    inverse = mx.argsort(order)      new: 1 ArgSort",
+    assert plain(causes(work(*old), work(old[0], new, old[1], first=214))) == [
+        "  17% more work at m.py:215, in f",
+        "      inverse = mx.argsort(order)      new: 1 ArgSort",
     ]
     (saving,) = causes(work(old[0], new, old[1]), work(*old))
     assert (saving.amount, saving.detail) == ("14% less work", "gone: 1 ArgSort")
@@ -70,14 +81,11 @@ def test_a_backward_pass_comes_after_the_line_that_it_mirrors():
     assert [cause.function for cause in found] == ["f", "f (backward pass)"]
 
 
-def test_parts_of_long_calls_are_scaled_to_the_whole():
-    before = work(line("layer(x)"), calls=10)
-    (cause,) = causes(before, work(line("layer(x)"), line("y = exp(x)", 200), calls=10))
-    assert (cause.source, cause.amount) == ("y = exp(x)", "about 20% more work")
-
-
-def test_work_added_after_the_part_that_lines_cover_blames_none_of_them():
-    assert causes(work(line("layer(x)"), calls=10), work(line("layer(x)"), calls=12)) == ()
+@pytest.mark.parametrize(("order", "number"), [("pqp", 1), ("qpp", 3), ("pqrp", 1)])
+def test_of_two_twin_lines_the_added_one_is_blamed(order, number):
+    old = order[1:] if number == 1 else order[:-1]
+    (cause,) = causes(work(*(line(text) for text in old), first=2), work(*(line(text) for text in order)))
+    assert (cause.line, cause.detail) == (number, "new: 1 Add")
 
 
 def test_a_count_from_before_lines_were_stored_names_none():
@@ -91,5 +99,6 @@ def test_only_functions_that_explain_the_slowdown_are_named():
         FunctionTime("b.py", 1, "moved", 0.004),
         FunctionTime("a.py", 20, "table", 0.005),
     ]
-    (cause,) = line_text.python_causes(before, after, 0.005)
+    now, base = ([Measurement("test", 0, functions=functions)] for functions in (after, before))
+    (cause,) = in_words(lines.python_causes(now, base, Change(0.5, 0.4, 0.6, 0.05, 0.01, 4)))
     assert (cause.function, cause.amount) == ("table", "up to 5.00 ms more Python")

@@ -1,16 +1,16 @@
-"""The verdict on peak, input and retained memory, and what a failure says of it."""
+"""The verdict on peak, total and retained memory, and what a failure says of it."""
 
 import pytest
 
-from pytest_mlx.judge.memory import MemoryFigures
 from tests.judge.series import Series
 
 MIB = 2**20
-USUAL = {f"{name}_memory_bytes": 100 * MIB for name in MemoryFigures._fields}
+FIGURES = ("peak", "total", "retained")
+USUAL = {f"{name}_memory_bytes": 100 * MIB for name in FIGURES}
 
 
 @pytest.mark.parametrize("timed", [True, False])
-@pytest.mark.parametrize("name", MemoryFigures._fields)
+@pytest.mark.parametrize("name", FIGURES)
 def test_each_figure_is_judged_and_named(name, timed):
     series = Series(saved=1, **USUAL)
     found = [
@@ -26,12 +26,17 @@ def test_the_cache_is_not_judged():
     assert series.step(cache_memory_bytes=100 * MIB).memory_verdict == "same"
 
 
+def test_a_leak_fails_until_the_baseline_has_it():
+    assert Series(saved=3).step(leak_bytes_per_call=4096).failure.startswith("memory leak: 4 KiB more")
+    assert Series(saved=3, leak_bytes_per_call=4096).step(leak_bytes_per_call=4096).memory_verdict == "same"
+
+
 def test_a_figure_that_the_baseline_lacks_is_not_growth_from_nothing():
     assert Series(saved=12).step(**USUAL).memory_verdict == "same"
     assert Series(saved=12, method=2).step(peak_memory_bytes=10**10).memory_verdict == "new"
 
 
-@pytest.mark.parametrize("name", MemoryFigures._fields)
+@pytest.mark.parametrize("name", FIGURES)
 def test_small_steps_cannot_add_up(name):
     series = Series(saved=11, **USUAL)
     for number in range(300):
@@ -45,9 +50,10 @@ def test_small_steps_cannot_add_up(name):
 def test_a_trade_is_stated_as_one():
     series = Series(saved=10, **USUAL)
     assert (
-        series.step(0.62, **USUAL | {"peak_memory_bytes": 124 * MIB}).reason == "38% faster; 24% more memory"
+        series.step(0.62, **USUAL | {"peak_memory_bytes": 124 * MIB}).reason
+        == "38% faster; 24% more peak memory"
     )
-    traded = series.step(1.5, **USUAL | {"input_memory_bytes": 25 * MIB})
-    assert traded.reason.startswith("75% less input memory; ")
+    traded = series.step(1.5, **USUAL | {"total_memory_bytes": 25 * MIB})
+    assert traded.reason.startswith("75% less total memory; ")
     assert traded.reason.endswith("% slower")
     assert series.step(1.5, **USUAL | {"peak_memory_bytes": 124 * MIB}).reason is None

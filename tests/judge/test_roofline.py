@@ -1,6 +1,6 @@
 import pytest
 
-from pytest_mlx.judge.roofline import DispatchCost, find_rates, find_roofline
+from pytest_mlx.judge.roofline import DispatchCost, with_roofline
 from pytest_mlx.report.formatting import binding_limit
 from pytest_mlx.results.records import Result
 
@@ -18,8 +18,9 @@ from pytest_mlx.results.records import Result
     ],
 )
 def test_the_bound_is_the_limit_that_takes_longest(seconds, declared, operations, bound, share):
-    rates = find_rates(seconds, *map(declared.get, ("bytes", "flops", "tokens")), None)
-    found = find_roofline(seconds, rates, operations, 100, 1000, DispatchCost(8e-5, 3e-6))
+    gbs, gflops = (declared.get(name, 0) / seconds / 1e9 for name in ("bytes", "flops"))
+    result = Result("id", seconds, bandwidth_gbs=gbs, gflops=gflops)
+    found = with_roofline(result, 100, 1000, DispatchCost(8e-5, 3e-6).of_call(operations))
     assert (found.bound, found.ceiling_efficiency) == (bound, pytest.approx(share))
 
 

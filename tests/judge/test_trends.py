@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_mlx.judge.trends import build_trends
 from pytest_mlx.counting.work import LineWork, OperationWork, Work
+from pytest_mlx.judge.trends import build_trends
 from pytest_mlx.report.step_text import describe_step
 from pytest_mlx.results.records import Against, Cause, Change
 from pytest_mlx.results.result_file import dump_run

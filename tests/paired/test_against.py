@@ -9,8 +9,9 @@ import xml.etree.ElementTree as ET
 import pytest
 
 from pytest_mlx.paired.base import Base
-from pytest_mlx.paired.repository import Repository
-from pytest_mlx.paired.sides import Invocation, Side
+from pytest_mlx.paired.messages import Side
+from pytest_mlx.paired.sides import Invocation
+from pytest_mlx.repository import Repository
 from tests.paired.sources import AGAINST, FAST, SLOW, STEP
 
 TESTS = (
@@ -90,8 +91,8 @@ def test_path_arguments_lead_to_the_sides_own_files_except_for_data(tmp_path):
         f"--models={working}/models": f"--models={working}/models",
         "-k weights": "-k weights",
     }
-    job = Invocation(working, working, working, tuple(expected), (), {}).job(base, tmp_path)
-    assert job["arguments"][-len(expected) :] == list(expected.values())
+    job = Invocation(working, working, working, tuple(expected), (), {}).job(base, tmp_path, None)
+    assert job.arguments[-len(expected) :] == list(expected.values())
 
 
 def test_a_value_that_names_a_new_file_reaches_the_base_as_typed(project, git):

@@ -11,7 +11,8 @@ import pytest
 from markupsafe import _speedups
 
 from pytest_mlx.paired import launch
-from pytest_mlx.paired.sides import Invocation, Side
+from pytest_mlx.paired.messages import Side
+from pytest_mlx.paired.sides import Invocation
 
 SCRIPT = """
 import json, runpy, site, sys
@@ -79,7 +80,7 @@ class Layout:
         invocation = Invocation(
             self.working, self.project, self.working, (), (), {}, source_folders=self.source_folders
         )
-        settings = invocation.imports(Side(side, tree, "python" if own_environment else None))
+        settings = invocation.imports(Side(side, tree, python="python" if own_environment else None))
         command = [sys.executable, "-ISBc", SCRIPT, launch.__file__, self.site, json.dumps(settings), code]
         return tuple(json.loads(subprocess.run(command, cwd=tree, stdout=subprocess.PIPE, check=True).stdout))
 

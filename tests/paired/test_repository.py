@@ -2,7 +2,7 @@ import shlex
 
 import pytest
 
-from pytest_mlx.paired.repository import GitError, Repository
+from pytest_mlx.repository import GitError, Repository
 from tests.paired.conftest import Git
 
 

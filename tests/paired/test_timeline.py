@@ -2,8 +2,8 @@
 
 import pytest
 
-from pytest_mlx.judge.trends import build_trends
 from pytest_mlx.cli import main
+from pytest_mlx.judge.trends import build_trends
 from pytest_mlx.paired.commits import Commits
 from pytest_mlx.results.sources import load_for_trends
 from tests.paired.sources import FAST, SLOW, STEP

@@ -9,10 +9,10 @@ import mlx.core as mx
 import pytest
 from mlx import nn
 
-from pytest_mlx.judge import profiles
 from pytest_mlx.counting.count import count_workload
 from pytest_mlx.counting.work import Site
 from pytest_mlx.hardware import detect_hardware
+from pytest_mlx.judge import profiles
 from pytest_mlx.measure.workload import Workload
 from pytest_mlx.profiling.functions import EvaluationClock, slowest_functions
 from pytest_mlx.profiling.profile import Profile, Stack

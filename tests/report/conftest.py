@@ -11,6 +11,7 @@ from pytest_mlx.counting.work import OperationWork, Work
 from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.report.page import render_html
 from pytest_mlx.results.records import Against, Change, Result, Run
+from pytest_mlx.results.upgrade import upgrade
 
 BROWSERS = ("chromium-headless-shell", "chromium", "google-chrome")  # the first starts much sooner
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
@@ -29,15 +30,20 @@ AWKWARD_NAMES = (
 )
 
 
+def stored(*arguments, **fields):
+    """A result whose findings follow from its keys."""
+    return upgrade(Result(*arguments, **fields))
+
+
 def kernel(name, gbs, kind="bandwidth", **fields):
     figures = {"bandwidth_gbs": gbs, "peak_bandwidth_gbs": 400, "efficiency": gbs / 400, **fields}
-    return Result(
+    return stored(
         f"suite::test_{kind}[{name}]", 1 / gbs, "gpu", kind=kind, name=name, verdict="same", **figures
     )
 
 
 def slowed(name):
-    return Result(
+    return stored(
         name,
         0.003,
         "gpu",
@@ -65,7 +71,7 @@ def run():
             kernel("1MiB", 90.0, "sweep", array_bytes=2**20),
             kernel("64MiB", 340.0, "sweep", array_bytes=2**26),
             Result("suite::test_matmul[float16]", 0.01, "gpu", kind="matmul", name="float16", gflops=12000.0),
-            Result("tests/test_model.py::test_steady", 0.002, "gpu", verdict="new"),
+            stored("tests/test_model.py::test_steady", 0.002, "gpu", verdict="new"),
             slowed("tests/test_model.py::test_slowed"),
         ),
         time="2026-03-01T12:00:00+00:00",
@@ -110,7 +116,7 @@ def crowded_runs(run):
 
     def attention(length, index, dtype):
         matmul = OperationWork(1, length * 10**9, 10**8)
-        return Result(
+        return stored(
             f"test_ops.py::test_scaled_dot_product_attention[{length}-dtype{index}]",
             length * 0.001 / (1 + index),
             "gpu",
@@ -121,7 +127,7 @@ def crowded_runs(run):
 
     results = [attention(n, *dtype) for dtype in enumerate(["float32", "float16"]) for n in range(1, 14)]
     wide = Change(0.1, 0.06, 3.0, 0.05, 0.001, 4)
-    paired = replace(results[0], verdict="slower", change=wide, against=Against("base"))
+    paired = upgrade(replace(results[0], verdict="slower", change=wide, against=Against("base")))
     runs = [
         replace(run, time=f"2026-03-0{day}T12:00:00+00:00", results=(*run.results[:5], first, *results[1:]))
         for day, first in enumerate([results[0], results[0], paired], 1)

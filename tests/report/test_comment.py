@@ -3,11 +3,13 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_mlx.counting.work import FIGURES, Work
-from pytest_mlx.report.comment import Runner, render_comment
 from pytest_mlx.report.formatting import one_line
-from pytest_mlx.results.records import Cause, Change, Result
-from tests.report.conftest import AWKWARD_NAMES
+from pytest_mlx.report.markdown import Runner, render_comment, render_markdown
+from pytest_mlx.report.outputs import annotations
+from pytest_mlx.report.page import render_html
+from pytest_mlx.report.terminal import summary_lines
+from pytest_mlx.results.records import Against, Cause, Change, Finding, Result
+from tests.report.conftest import AWKWARD_NAMES, stored
 from tests.report.test_markdown import OUR_TAGS, parsed, rows
 
 
@@ -16,55 +18,60 @@ def comment(*runners):
 
 
 def test_changes_come_first_with_their_cause_and_the_rest_is_folded(run, other_machine):
-    rate = Result("test_generate::decode", 0.01, rate_of="test_generate", unit="tokens", verdict="faster")
-    rate = replace(rate, change=Change(-0.5, -0.6, -0.4, 0.05, 0.02, 4))
-    slowed = replace(run.results[-1], work_verdict="more", work_change=0.4, work_reason="1 more Matmul")
-    slowed = replace(slowed, memory_verdict="larger", peak_memory_bytes=2048, memory_reason="the peak grew")
+    faster = {
+        "verdict": "faster",
+        "change": Change(-0.5, -0.6, -0.4, 0.05, 0.02, 4),
+        "against": Against("base"),
+    }
+    rate = stored("test_generate::decode", 0.01, rate_of="test_generate", unit="tokens", **faster)
     cause = Cause(
         "work", "model.py", 7, "step", "40% more work", "x = x @ x", "new: 1 Matmul", "src/model.py"
     )
-    slowed = replace(slowed, causes=(cause,), input_memory_bytes=2**30)
-    first = replace(run, results=(*run.results[:2], rate, slowed))
-    page = parsed(comment(Runner("a", "1", first), Runner("b", "0", other_machine)))
+    more = stored("test_step", None, "gpu", "failed", work_verdict="more", work_change=0.4, causes=(cause,))
+    first = replace(run, results=(*run.results[:2], rate, more))
+    page = parsed(comment(Runner("b", "0", other_machine), Runner("a", "1", first)))
     assert page.findtext("h2") == "MLX benchmarks: 1 regression, 1 faster, 3 same on 2 runners"
-    assert [row[1:] for row in rows(page)[:2]] == [
-        [
-            "slower, more work, larger memory, failed",
-            "2.00 ms",
-            "3.00 ms",
-            "+50.0% (+40.0% to +60.0%)",
-            "more, +40.0%",
-            "larger: peak 2 KiB, input 1 GiB",
-        ],
-        ["faster", "50.0 tokens/s", "100.0 tokens/s", "-50.0% (-60.0% to -40.0%)", "", ""],
+    assert rows(page)[:2] == [
+        ["test_step", "", "", "+40.0%", "more work, failed"],
+        ["test_generate::decode", "50.0 tokens/s", "-50.0% (-60.0% to -40.0%)", "", "faster"],
     ]
-    assert [text.strip() for text in page.find("ul/li").itertext() if text.strip()] == [
-        slowed.id,
+    assert [text.strip() for text in page.find("ul/li").itertext() if text.strip()][-5:] == [
         "src/model.py:7",
         ", in",
         "step",
         ": 40% more work (new: 1 Matmul)",
         "x = x @ x",
-        "1 more Matmul",
-        "the peak grew",
     ]
     assert [len(rows(folded)) for folded in page.iter("details")] == [2, 1]
 
 
-def test_a_count_says_what_it_could_not_judge(run):
-    def counted(name, verdict, compared=()):
-        return Result(
-            name, None, work=Work(9), work_verdict=verdict, work_compared=compared, memory_verdict="same"
-        )
-
-    results = counted("whole", "same", FIGURES), counted("part", "same", FIGURES[:1]), counted("varies", None)
-    page = parsed(comment(Runner("a", "0", replace(run, results=results))))
-    assert rows(page) == [
-        ["varies", "inconclusive", "unknown", "same"],
-        ["whole", "same", "same", "same"],
-        ["part", "same", "same (partly counted)", "same"],
-    ]
-    assert [summary.text for summary in page.iter("summary")] == ["1 inconclusive", "2 same"]
+def test_what_was_not_compared_is_named_above_the_rest_in_every_report(run):
+    raised = Result(
+        "test_broken",
+        None,
+        outcome="failed",
+        findings=(Finding("error", "raised", fails=True, details=("ValueError: shapes",)),),
+    )
+    unknown = Result("test_varies", None, findings=(Finding("work", "unknown", why="varies"),))
+    skipped = Finding("gate", "skipped", name="test_skipped", details=("flaky",))
+    run = replace(
+        run, results=(run.results[5], raised, unknown), vanished=("test_dropped",), findings=(skipped,)
+    )
+    text = comment(Runner("a", "1", run))
+    assert "MLX benchmarks: 1 failed, 1 not compared, 1 new, 1 skipped, 1 dropped" in text
+    page = render_html([run]).partition("<main>")[2]
+    for report in (text, render_markdown([run]), page, "\n".join([*annotations(run), "test_steady"])):
+        for words in (
+            "test_broken",
+            "ValueError: shapes",
+            "test_varies",
+            "test_skipped",
+            "flaky",
+            "test_dropped",
+        ):
+            assert report.index(words) < report.index("test_steady")
+    terminal = "\n".join(line for line, _ in summary_lines(run, 80, verbose=False))
+    assert terminal.index("test_varies") < terminal.index("test_dropped") < terminal.index("test_steady")
 
 
 @pytest.mark.parametrize("status", ["1", "2", "stopped", "unreadable"])
@@ -75,9 +82,11 @@ def test_a_runner_that_failed_is_not_passed_over(other_machine, status):
 
 
 def test_names_and_causes_stay_text(awkward_run):
-    results = [replace(result, work_reason=f"{result.id} @team #12") for result in awkward_run.results]
-    causes = [Cause("work", name, 1, name, name, f"{name} @team", name) for name in AWKWARD_NAMES]
-    results = [replace(result, causes=(cause,)) for result, cause in zip(results, causes, strict=True)]
+    results = []
+    for result, name in zip(awkward_run.results, AWKWARD_NAMES, strict=True):
+        cause = Cause("work", name, 1, name, name, f"{name} @team", name)
+        finding = Finding("work", name, causes=(cause,), fails=True, details=(f"{name} @team #12",))
+        results.append(replace(result, findings=(finding,)))
     hardware = replace(awkward_run.hardware, chip_name="M1 @team <b>")
     text = comment(Runner("@team", "2", replace(awkward_run, results=tuple(results), hardware=hardware)))
     page = parsed(text)
@@ -89,10 +98,10 @@ def test_names_and_causes_stay_text(awkward_run):
 
 @pytest.mark.parametrize("runners", [1, 300])
 def test_it_fits_githubs_limit_and_keeps_the_regression(run, runners):
-    many = [Result(f"test_{'x' * 900}[{number}]", 1.0, verdict="same") for number in range(900)]
+    many = [stored(f"test_{'x' * 900}[{number}]", 1.0, verdict="same") for number in range(900)]
     steady = [Runner("a", "0", replace(run, results=tuple(many[at::runners]))) for at in range(runners)]
     text = comment(*steady, Runner("b", "1", run))
     assert 60_000 < len(text) < 65_500
     assert "test_slowed" in text
-    assert "more results do not fit" in text
+    assert "to fit the size limit" in text
     assert text.count("<details>") == text.count("</details>")

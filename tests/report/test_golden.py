@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from pytest_mlx.cli import main
-from pytest_mlx.report.comment import Runner, render_comment
+from pytest_mlx.report.markdown import Runner, render_comment
 from pytest_mlx.report.terminal import summary_lines
 from pytest_mlx.results.result_file import dump_run, read_run
 

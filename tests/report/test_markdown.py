@@ -8,8 +8,11 @@ from markdown_it import MarkdownIt
 from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.report.formatting import one_line
 from pytest_mlx.report.markdown import render_markdown
-from pytest_mlx.results.records import Requirements, Result, Run
+from pytest_mlx.report.summary import best_bandwidth
+from pytest_mlx.results.records import Finding, Requirements, Result, Run
+from tests.report.conftest import stored
 
+FAILS = (Finding("time", "slower", fails=True),)
 OUR_TAGS = {
     "body",
     "blockquote",
@@ -50,7 +53,6 @@ def test_hardware_then_regressions_then_figures(run):
         "1 regression, 1 new",
         "test_slowed",
         "0.32.4",
-        "352.0 GB/s",
         "| Benchmark",
     ]
     places = [text.index(landmark) for landmark in landmarks]
@@ -67,24 +69,18 @@ def test_with_no_peak_there_is_no_share(run):
 
 
 def test_an_impossible_rate_is_not_the_best(run):
-    wrong = replace(
-        run.results[0], bandwidth_gbs=900, efficiency=2.25, outcome="failed", failure="measuring error"
-    )
-    assert "Best bandwidth: **352.0 GB/s**" in render_markdown(
-        [replace(run, results=(wrong, *run.results[1:]))]
-    )
+    wrong = replace(run.results[0], bandwidth_gbs=900, efficiency=2.25, outcome="failed", findings=FAILS)
+    assert best_bandwidth(replace(run, results=(wrong, *run.results[1:]))).bandwidth_gbs == 352
 
 
 def test_a_rate_within_the_suites_margin_stays_the_best_when_a_gate_fails_it(run):
-    best = replace(run.results[0], bandwidth_gbs=408, efficiency=1.02, outcome="failed", failure="slower")
-    assert "Best bandwidth: **408.0 GB/s**" in render_markdown(
-        [replace(run, results=(best, *run.results[1:]))]
-    )
+    best = replace(run.results[0], bandwidth_gbs=408, efficiency=1.02, outcome="failed", findings=FAILS)
+    assert best_bandwidth(replace(run, results=(best, *run.results[1:]))) == best
 
 
 def test_what_weakens_the_figures_is_said(run):
     hardware = replace(run.hardware, min_bandwidth_gbs=300, simulated=True, power_source="battery")
-    unsure = Result("test_hot", 1.0, verdict="inconclusive", reason="the machine was slow")
+    unsure = stored("test_hot", 1.0, verdict="inconclusive", reason="the machine was slow")
     text = render_markdown(
         [replace(run, hardware=hardware, results=(unsure,), complete=False, vanished=("test_old",))]
     )
@@ -116,7 +112,7 @@ def test_names_stay_text(awkward_run):
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.text("`|\\<>&*_[]()!#;~\n\ra", min_size=1, max_size=8))
 def test_any_name_comes_back_from_its_cell(name):
-    page = rendered(Run(HardwareInfo("M1", 8, 68.25, 8), (Result(name, 1.0, verdict="new"),)))
+    page = rendered(Run(HardwareInfo("M1", 8, 68.25, 8), (stored(name, 1.0, verdict="new"),)))
     ((first, _, last),) = rows(page)
     assert (first, last) == (one_line(name).strip(), "new")
 
@@ -126,4 +122,4 @@ def test_a_size_limit_keeps_the_regressions(run):
     text = render_markdown([replace(run, results=(*many, *run.results))], max_bytes=4000)
     assert 3900 < len(text.encode()) <= 4000
     assert "test_slowed" in text
-    assert text.endswith("to fit the size limit._\n")
+    assert text.endswith("to fit the size limit._\n\n")

@@ -6,9 +6,9 @@ from urllib.parse import unquote
 import pytest
 
 from pytest_mlx.options import get_options
-from pytest_mlx.report.annotations import annotations
 from pytest_mlx.report.formatting import one_line
-from pytest_mlx.report.outputs import MAX_SUMMARY_BYTES, write_reports
+from pytest_mlx.report.outputs import MAX_SUMMARY_BYTES, annotations, write_reports
+from pytest_mlx.results.records import Finding
 from pytest_mlx.results.result_file import dump_run
 
 
@@ -62,11 +62,13 @@ def test_a_regression_is_annotated_on_its_line_under_github_actions_only(write, 
     assert write(run, "--mlx-bench") == ([], [])
     _, (command,) = write(run, "--mlx-bench", GITHUB_ACTIONS="true")
     assert command.startswith("::error file=tests/test_model.py,line=12,title=Slower (+50")
-    assert "::tests/test_model.py::test_slowed%0A2.00 ms -> 3.00 ms" in command
+    assert "::tests/test_model.py::test_slowed%0Aslower: +50.0%25" in command
 
 
 def test_an_expected_failure_is_a_warning_and_a_built_in_has_no_file(run):
-    result = replace(run.results[0], outcome="xfailed", memory_verdict="larger")
+    result = replace(
+        run.results[0], outcome="xfailed", findings=(Finding("peak_memory", "larger", fails=True),)
+    )
     (command,) = annotations(replace(run, results=(result,)))
     assert command.startswith("::warning title=Larger memory%2C expected to fail::")
 
@@ -79,7 +81,7 @@ def test_names_stay_text_in_annotations(awkward_run):
         properties = dict(pair.split("=", 1) for pair in head.removeprefix("error ").split(","))
         assert (unquote(properties["file"]), properties["line"]) == (r"a,line=1::b\n.py", "12")
         assert command.isprintable()
-        assert unquote(message).split("\n") == list(map(one_line, [result.id, *result.failure.split("\n")]))
+        assert unquote(message).split("\n")[0] == one_line(result.id)
 
 
 def test_a_real_run_writes_every_report(pytester, monkeypatch):

@@ -68,11 +68,11 @@ def test_csv_has_a_column_for_each_parameter(sweep_run, run):
 def test_a_benchmark_takes_one_line_unless_verbose(run):
     names = [f"t.py::test_{start}_{'x' * 60}_{end}" for start, end in ("a1", "b1", "c2")]
     run = replace(run, results=tuple(replace(run.results[-1], id=name) for name in names))
-    a, b, c = lines(run)[3:]
+    a, b, c = lines(run)[3:6]
     assert ("test_a_" in a, "test_b_" in b) == (True, True)  # shortened, they would read alike
     assert (c.split()[0][:3], c.split()[0][-2:], len(c)) == ("...", "_2", 80)
-    assert "test_c_" in lines(run, width=200)[-1]
-    assert "spread 1.0%" in lines(run, verbose=True)[-1]
+    assert "test_c_" in lines(run, width=200)[5]
+    assert "spread 1.0%" in lines(run, verbose=True)[4]
 
 
 def test_a_rate_above_the_peak_points_to_cold(run):

@@ -9,15 +9,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pytest_mlx.files import BadFileError, write_atomically
 from pytest_mlx.judge.baseline import find_baseline
-from pytest_mlx.files import write_atomically
-from pytest_mlx.json_file import BadFileError
 from pytest_mlx.machine.identity import machine_key
+from pytest_mlx.report.markdown import render_markdown
 from pytest_mlx.results import history as history_module
-from pytest_mlx.results.history import open_history
-from pytest_mlx.results.listing import file_name
-from pytest_mlx.results.result_file import decode_run, dump_run, read_run
-from pytest_mlx.results.run_writer import RunWriter
+from pytest_mlx.results.history import file_name, open_history
+from pytest_mlx.results.measurement import Measurement, same_benchmark
+from pytest_mlx.results.result_file import dump_run, read_run
 from pytest_mlx.results.sources import load_for_trends, load_runs
 from tests.judge.series import GUEST, ID, MAC, Series, result, run
 
@@ -30,7 +29,8 @@ def store(folder, *runs):
 
 
 def past_of(folder, like, warn=pytest.fail, hardware=MAC):
-    return open_history(folder, run(-1, hardware=hardware), warn).past(like.id, like.device, like.workload)
+    found = open_history(folder, run(-1, hardware=hardware), warn).past(like.id)
+    return [past for past in found if same_benchmark(past.result, like)]
 
 
 def times(folder, warnings=None, like=None):
@@ -128,11 +128,12 @@ def test_a_long_history_is_barely_read(tmp_path, monkeypatch):
     for index in range(1000):
         one = run(index, result(), hardware=replace(MAC, virtual=bool(index % 2)))
         (tmp_path / file_name(one)).write_text(dump_run(one))
-    opened, read = [], history_module.read_document
-    monkeypatch.setattr(history_module, "read_document", lambda *given: opened.append(1) or read(*given))
+    opened, read = [], history_module.read_stored
+    monkeypatch.setattr(history_module, "read_stored", lambda *given: opened.append(1) or read(*given))
     history = open_history(tmp_path, run(-1), pytest.fail)
-    assert len(find_baseline(history.past(ID, "gpu", {})).timed) == len(opened) == 30
-    assert not find_baseline(history.past("new", "gpu", {})).timed
+    now = Measurement(ID, 0.05, "gpu", samples=(1,))
+    assert len(find_baseline(history.past(ID), [], now, run(-1)).timed) == len(opened) == 30
+    assert not find_baseline(history.past("new"), [], now, run(-1)).timed
     assert len(opened) == history_module.MAX_ABSENT_RUNS
 
 
@@ -162,15 +163,19 @@ JSON = st.recursive(
 
 @settings(derandomize=True, max_examples=300, deadline=None)
 @given(st.data(), JSON)
-def test_any_value_in_any_field_is_refused_or_can_be_written_again(data, value):
+def test_any_value_in_any_field_is_refused_or_can_be_written_again(tmp_path_factory, data, value):
+    path = tmp_path_factory.getbasetemp() / "generated-run.json"
     document = json.loads(dump_run(run(1, Series().step())))
     section = data.draw(st.sampled_from([document, document["hardware"], document["results"][0]]))
     section[data.draw(st.sampled_from(sorted(section)))] = value
+    path.write_text(json.dumps(document))
     try:
-        decoded = decode_run(Path("run.json"), document)
+        decoded = read_run(path)
     except BadFileError:
         return
-    assert decode_run(Path("run.json"), json.loads(dump_run(decoded))) == decoded
+    path.write_text(dump_run(decoded))
+    assert read_run(path) == decoded
+    assert render_markdown([decoded]).startswith("## MLX on")
 
 
 def holds(new, old):
@@ -218,29 +223,8 @@ def test_a_run_is_not_in_its_own_history(tmp_path):
     assert times(tmp_path) == [1]
 
 
-def test_a_growing_file_is_always_whole_and_is_not_written_anew(tmp_path):
-    path, results = tmp_path / "run.json", [result(id=f"é{index}") for index in range(5)]
-    writer, inodes = RunWriter(path), set()
-    for count, one in enumerate(results, 1):
-        writer.add(one, run(1, *results[:count]))
-        inodes.add(path.stat().st_ino)
-        assert read_run(path) == run(1, *results[:count], complete=False)
-    assert len(inodes) == 1
-    writer.add(result(2, id="é4"), run(1, *results[:4], result(2, id="é4")))
-    assert [one.seconds for one in read_run(path).results] == [1, 1, 1, 1, 2]
-
-
-def test_a_disk_that_fills_up_keeps_the_finished_results(tmp_path, monkeypatch):
-    writer, write = RunWriter(tmp_path / "run.json"), os.pwrite
-    writer.add(result(), run(1, result()))
-    monkeypatch.setattr(os, "pwrite", lambda file, data, offset: write(file, data[:10], offset))
-    with pytest.raises(OSError, match="full"):
-        writer.add(result(id="b"), run(1, result(), result(id="b")))
-    assert read_run(writer.path).results == (result(),)
-
-
 def test_trends_keep_only_each_benchmarks_latest_result_whole(tmp_path):
-    first, other, last = (result(n, id=name, samples=(n,), verdict="same") for n, name in enumerate("aba", 1))
+    first, other, last = (result(n, id=name, samples=(n,)) for n, name in enumerate("aba", 1))
     store(tmp_path, run(1, first, other), run(2, last))
     old, new = load_for_trends([tmp_path], pytest.fail)
     assert (old.results[1], new.results[0]) == (other, last)

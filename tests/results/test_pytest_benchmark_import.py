@@ -2,14 +2,14 @@ import json
 
 import pytest
 
-from pytest_mlx.results.sources import load_run
+from pytest_mlx.results.result_file import read_run
 
 
 def imported(tmp_path, data=None, **fields):
     stats = {"median": 0.01, "iqr": 0.001, "rounds": 3, "iterations": 1, "data": data}
     document = {"machine_info": {}, "benchmarks": [{"fullname": "t.py::t[8-x0]", "stats": stats, **fields}]}
     (path := tmp_path / "theirs.json").write_text(json.dumps(document))
-    (result,) = load_run(path).results
+    (result,) = read_run(path).results
     return result
 
 

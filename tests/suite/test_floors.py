@@ -1,9 +1,11 @@
 import pytest
 
-from pytest_mlx.bench.ceilings import Peak, find_peak
-from pytest_mlx.bench.failures import bandwidth_failure
+from pytest_mlx.bench.ceilings import find_peak
 from pytest_mlx.hardware import HardwareInfo
+from pytest_mlx.judge.limits import Peak, bandwidth_limit
+from pytest_mlx.judge.verdicts import slow_conditions
 from pytest_mlx.options import get_options
+from pytest_mlx.report.wording import explain, plain
 from pytest_mlx.suite.floors import describe_bandwidth, find_floors
 
 MAC = HardwareInfo("M3 Max", 64, 400, None, backend="metal", virtual=False, min_bandwidth_gbs=300)
@@ -19,8 +21,8 @@ PEAK = Peak(400, 300, "the M3 Max profile")
         (MAC, "cpu", {}, PEAK),
         (NVIDIA, "gpu", {}, Peak(3352, 3352, "NVML")),
         (NVIDIA, "cpu", {}, None),
-        (MAC, "gpu", {"peak_bandwidth_gbs": 50}, Peak(50, 50, "--mlx-peak-bandwidth")),
-        (MAC, "gpu", {"peak_bandwidth_gbs": 50, "simulate": "M1"}, None),
+        (MAC, "gpu", {"peak_bandwidth": 50}, Peak(50, 50, "--mlx-peak-bandwidth")),
+        (MAC, "gpu", {"peak_bandwidth": 50, "simulate": "M1"}, None),
     ],
 )
 def test_where_the_peak_comes_from(pytester, hardware, device, changes, peak):
@@ -46,6 +48,13 @@ def test_only_a_bare_metal_gpu_has_floors_by_default(hardware, device, asked, be
     assert ("No minimum is enforced" in describe_bandwidth(floors, ("add", 200), True)) == (best is None)
 
 
+def bandwidth_failure(kernel, gbs, floor, peak, conditions):
+    return (
+        "\n".join(plain(explain(bandwidth_limit(kernel, gbs, floor, peak) + slow_conditions(conditions))))
+        or None
+    )
+
+
 def test_an_uncertain_bin_gets_the_benefit_of_the_doubt_at_both_ends():
     assert bandwidth_failure("add", 180, 0.6, PEAK, {}) is None
     assert bandwidth_failure("add", 420, None, PEAK, {}) is None
@@ -59,7 +68,7 @@ def test_a_shortfall_gives_measured_expected_and_causes():
     message = bandwidth_failure("add", 150, 0.6, PEAK, {"power": "battery"})
     assert "measured 150.0 GB/s, 50% of the 300 GB/s peak" in message
     assert "expected at least 180.0 GB/s (60%)" in message
-    assert "Likely causes: it runs on battery;" in message
+    assert "it runs on battery" in message
 
 
 def test_a_deselected_floor_is_not_reported_as_passed():

@@ -18,7 +18,6 @@ from tests.workflows.github import BOT, Job, load
 WORKFLOW = load("examples/mlx-workflow.yml")
 FORK_WORKFLOW = load("examples/mlx-fork-comment.yml")
 FLEET = load("examples/mlx-fleet.yml")
-RELEASED = load("tests/data/workflow-without-the-action.yml")
 
 
 @pytest.fixture(autouse=True)
@@ -99,17 +98,6 @@ def test_the_fleet_shares_one_comment_and_checks_coverage(project):
     assert (publish.failed, "ran on some runner (1 in all)" in publish.log) == ([], True)
     (comment,) = project.api.comments
     assert "1 runner failed; 1 same" in comment["body"]
-
-
-def test_copies_of_the_workflow_without_the_action_keep_working(project):
-    first = project.push()
-    assert [Job(project, RELEASED, name, first).failed for name in ("bench", "save")] == [[], []]
-    project.commit(project.model(40))
-    slow = project.pull_request()
-    assert Job(project, RELEASED, "bench", slow).failed == ["Test and benchmark"]
-    report = Job(project, RELEASED, "report", slow)
-    assert report.failed == []
-    assert "<dt>Runs</dt><dd>2</dd>" in (report.temp / "mlx-report.html").read_text(encoding="utf-8")
 
 
 def test_a_push_is_compared_with_the_previous_head_and_only_main_is_saved(project, arguments_only):

@@ -6,7 +6,7 @@ from importlib.resources import files
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from pytest_mlx.report import findings, formatting, profile_text, work_text
+from pytest_mlx.report import formatting, profile_text, summary, wording, work_text
 from pytest_mlx.report.page import charts
 from pytest_mlx.report.page.changes import changes_plot
 from pytest_mlx.report.page.machines import comparison, machines
@@ -38,7 +38,8 @@ def render_html(runs: Sequence[Run], warnings: Sequence[str] = ()) -> str:
         plotted=charts.plotted,
         flame_boxes=flame_boxes,
         profile_text=profile_text,
-        findings=findings,
+        summary=summary,
+        wording=wording,
         formatting=formatting,
         work_text=work_text,
         split_sweeps=split_sweeps,

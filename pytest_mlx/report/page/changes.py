@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from pytest_mlx.report import verdict_text
+from pytest_mlx.report import wording
 from pytest_mlx.report.formatting import signed_percent
 from pytest_mlx.results.records import Run
 
@@ -45,7 +45,7 @@ def changes_plot(run: Run) -> Plot | None:
         Row(
             result.id,
             result.verdict or "",
-            verdict_text.describe_interval(change),
+            wording.describe_interval(change),
             place(change.estimate),
             (place(change.low), place(change.high)),
             (place(-change.tolerance), place(change.tolerance)),

@@ -4,7 +4,7 @@ from typing import Any
 
 from pytest_mlx.judge.trends import Trend
 from pytest_mlx.judge.work import estimates
-from pytest_mlx.report import findings, formatting
+from pytest_mlx.report import formatting, summary
 from pytest_mlx.report.page.machines import Machine
 from pytest_mlx.report.page.work import work_series
 from pytest_mlx.report.step_text import describe_step
@@ -14,8 +14,8 @@ from pytest_mlx.results.records import Result, Run
 
 def chart_data(machine: Machine) -> dict[str, Any]:
     run = machine.current
-    results = list(filter(findings.is_credible, run.results))
-    best = findings.best_bandwidth(run)
+    results = list(filter(summary.is_credible, run.results))
+    best = summary.best_bandwidth(run)
     peaks = (one.peak_bandwidth_gbs for one in results if one.kind == "bandwidth")
     sweep = [one for one in results if one.kind == "sweep" and one.array_bytes and one.bandwidth_gbs]
     positions = {id(one): position for position, one in enumerate(machine.runs)}
@@ -113,7 +113,7 @@ def _scaling(sweep: Sweep) -> dict[str, Any] | None:
 
 def _stamp(run: Run) -> dict[str, str | None]:
     return {
-        "time": findings.moment(run),
+        "time": formatting.moment(run),
         "commit": run.commit and run.commit[:10] + ("*" if run.dirty else ""),
         "mlx": run.versions.get("MLX"),
     }

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from pytest_mlx.judge.trends import Trend, build_trends
 from pytest_mlx.machine.description import describe, short_name
 from pytest_mlx.machine.identity import virtual_macos
-from pytest_mlx.report import findings, formatting
-from pytest_mlx.report.fleet import by_machine, device_of
-from pytest_mlx.results.listing import in_order
+from pytest_mlx.report import formatting, summary
+from pytest_mlx.results.history import in_order
 from pytest_mlx.results.records import Past, Result, Run
+from pytest_mlx.results.sources import by_machine, device_of
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,7 @@ class Machine:
     @functools.cached_property
     def current(self) -> Run:
         """The latest run, as if it had every benchmark."""
-        kernels = [run for result, run in self.standing.values() if result.kind == "bandwidth"]
-        judging = max(kernels, key=in_order, default=self.latest).judging
-        return replace(
-            self.latest, results=tuple(one.result for one in self.standing.values()), judging=judging
-        )
+        return replace(self.latest, results=tuple(one.result for one in self.standing.values()))
 
     @functools.cached_property
     def names(self) -> dict[str, str]:
@@ -73,7 +69,7 @@ def comparison(fleet: list[Machine]) -> dict[str, list[str]]:
     """Return each benchmark's name, and its latest figure on each machine, all in one unit."""
     rows: dict[str, list[Result | None]] = {}
     for column, machine in enumerate(fleet):
-        for result in filter(findings.is_credible, machine.current.results):
+        for result in filter(summary.is_credible, machine.current.results):
             if result.kind != "sweep" and result.seconds:
                 rows.setdefault(result.id, [None] * len(fleet))[column] = result
     names = _names(result for results in rows.values() for result in results if result)
@@ -96,7 +92,7 @@ def _names(results: Iterable[Result]) -> dict[str, str]:
     """Name each by id, like "test_add[256, float32]". It keeps its file, or its id, only if it needs to."""
     forms = {}
     for result in results:
-        whole = findings.label(result)
+        whole = formatting.name_of(result)
         if result.test and result.parameters:
             whole = formatting.one_line(f"{result.test}[{', '.join(result.parameters.values())}]")
         forms[result.id] = [whole.split("::", 1)[-1] if not result.kind else whole, whole]
@@ -112,7 +108,7 @@ def _is_built_in(trend: Trend) -> bool:
 
 
 def _when(run: Run) -> str:
-    return ", ".join(filter(None, (findings.moment(run), run.commit and run.commit[:7]))) or "undated"
+    return ", ".join(filter(None, (formatting.moment(run), run.commit and run.commit[:7]))) or "undated"
 
 
 def _labels(runs: list[Run]) -> list[str]:

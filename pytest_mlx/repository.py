@@ -40,11 +40,18 @@ class Repository:
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
             )
-        except FileNotFoundError:
+        except OSError:
             raise GitError("git is not installed, or not on PATH") from None
         if done.returncode:
             raise GitError(done.stderr.decode(errors="replace").strip().partition("\n")[0])
         return os.fsdecode(done.stdout).removesuffix("\n")
+
+    def answer(self, *arguments: str) -> str | None:
+        """Return git's output; None if it has no answer, or there is no git or no repository."""
+        try:
+            return self.git(*arguments)
+        except GitError:
+            return None
 
     def commit(self, ref: str) -> str:
         """Return the full name of the commit that a branch, tag or abbreviation stands for."""
@@ -58,14 +65,11 @@ class Repository:
 
     def merge_base(self, ref: str) -> str:
         commits = self.commit("HEAD"), self.commit(ref)
-        try:
-            return self.git("merge-base", *commits)
-        except GitError:
-            if self._is_shallow():
-                raise GitError(
-                    f"the merge base with {ref!r} is not in this shallow clone. {_FETCH}"
-                ) from None
-            raise GitError(f"HEAD and {ref!r} have no commit in common") from None
+        if found := self.answer("merge-base", *commits):
+            return found
+        if self._is_shallow():
+            raise GitError(f"the merge base with {ref!r} is not in this shallow clone. {_FETCH}")
+        raise GitError(f"HEAD and {ref!r} have no commit in common")
 
     def commits_between(self, good: str, bad: str) -> dict[str, list[str]]:
         """Return the descendants of `good` up to `bad`, each after its parents and with their names."""
@@ -95,12 +99,6 @@ class Repository:
         """Return the files that a commit has in one folder of the working tree."""
         names = self.git("--literal-pathspecs", "ls-tree", "-z", "--name-only", commit, f"{folder}/")
         return {self.root / name for name in names.split("\0")[:-1]}
-
-    def ignores(self, path: Path) -> bool:
-        try:
-            return bool(self.git("check-ignore", str(path)))
-        except GitError:
-            return False
 
     def describe(self, commit: str, layout: str) -> str:
         return self.git("log", "-1", "--no-show-signature", f"--format={layout}", commit, "--")
@@ -143,10 +141,7 @@ class Repository:
         submodule.check_out(commit, folder / name)
 
     def _find(self, ref: str) -> str | None:
-        try:
-            return self.git("rev-parse", "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}")
-        except GitError:
-            return None
+        return self.answer("rev-parse", "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}")
 
     def _is_shallow(self) -> bool:
         return self.git("rev-parse", "--is-shallow-repository") == "true"

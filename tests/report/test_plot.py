@@ -2,13 +2,14 @@ from pytest_mlx.hardware.info import HardwareInfo
 from pytest_mlx.report.page import render_html
 from pytest_mlx.report.page.changes import changes_plot
 from pytest_mlx.results.records import Against, Change, Result, Run
+from pytest_mlx.results.upgrade import upgrade
 
 BASE = Against("a" * 40, seconds=1.0, ratios=(1.0,) * 4)
 
 
 def result(name, verdict, estimate, low, high, against=BASE):
     change = Change(estimate, low, high, 0.05, 1.0, 4)
-    return Result(name, 1 + estimate, verdict=verdict, change=change, against=against)
+    return upgrade(Result(name, 1 + estimate, verdict=verdict, change=change, against=against))
 
 
 def run(*results):

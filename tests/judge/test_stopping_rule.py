@@ -22,7 +22,7 @@ def verdicts(noise, change, trials, tolerance=0.05):
     rng, found = random.Random(0), Counter()
     for _ in range(trials):
         ratios = [math.log1p(change) + noise(rng) for _ in range(MOST_PAIRS)]
-        looks = (classify(paired_interval(ratios[:n]), tolerance) for n in range(MIN_PAIRS, MOST_PAIRS + 1))
+        looks = (classify(paired_interval(ratios[:n], tolerance)) for n in range(MIN_PAIRS, MOST_PAIRS + 1))
         found[next((one for one in looks if one != "inconclusive"), "inconclusive")] += 1
     return found
 
@@ -50,14 +50,14 @@ def test_a_steady_machine_gets_an_answer():
 
 def test_a_wild_pair_only_delays_the_answer():
     ratios = [3.0, *(math.log(1.2) + 0.01 * (-1) ** n for n in range(7))]
-    assert classify(paired_interval(ratios[:MIN_PAIRS]), 0.05) == "inconclusive"
-    assert paired_interval(ratios).estimate == pytest.approx(0.2, abs=0.01)
-    assert classify(paired_interval(ratios), 0.05) == "slower"
+    assert classify(paired_interval(ratios[:MIN_PAIRS], 0.05)) == "inconclusive"
+    assert paired_interval(ratios, 0.05).estimate == pytest.approx(0.2, abs=0.01)
+    assert classify(paired_interval(ratios, 0.05)) == "slower"
 
 
 def test_the_interval_is_finite_and_holds_its_estimate():
     rng = random.Random(0)
     for _ in range(200):
         scale = rng.choice([0, 1e-9, 1, 20])
-        found = paired_interval([rng.uniform(-scale, scale) for _ in range(rng.randint(MIN_PAIRS, 60))])
+        found = paired_interval([rng.uniform(-scale, scale) for _ in range(rng.randint(MIN_PAIRS, 60))], 0.05)
         assert -1 <= found.low <= found.estimate <= found.high < math.inf

@@ -1,0 +1,166 @@
+"""Finding the edit behind a costly line, which often lies in code that a change only calls or feeds."""
+
+import ast
+import difflib
+import functools
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from pytest_mlx.bench.environment import loaded_files
+from pytest_mlx.counting.work import Work
+from pytest_mlx.repository import Repository
+from pytest_mlx.results.records import BETTER, Cause, Finding, Result
+
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+
+
+class _Source(NamedTuple):
+    lines: list[str]
+    statements: list[ast.stmt]  # each after those around it
+    edited: list[int]  # the numbers of the lines that the base lacks, or before which it has more
+
+    def around(self, line: int, kinds: type | tuple[type, ...] = ast.stmt) -> ast.stmt | None:
+        """Return the innermost statement that holds a line."""
+        holding = (node for node in reversed(self.statements) if line in _span(node))
+        return next((node for node in holding if isinstance(node, kinds)), None)
+
+
+def with_edits(result: Result, repository: Repository, commit: str | None = None) -> Result:
+    """Return the result with its causes' files, and with the edit that leads to each finding's first cause.
+
+    `commit` is the side that was judged, unless that is the working tree. The links between lines are dropped.
+    """
+    work = result.work or Work()
+    base = next((finding.commit for finding in result.findings if finding.metric == "work"), None)
+    edits = _Edits(repository, base, commit)
+    findings = tuple(
+        edits.explained(finding, work) if finding.causes else finding for finding in result.findings
+    )
+    return replace(
+        result,
+        findings=findings,
+        work=result.work and replace(work, callers={}, feeders={}),
+        first_work=result.first_work and replace(result.first_work, callers={}, feeders={}),
+    )
+
+
+class _Edits:
+    def __init__(self, repository: Repository, base: str | None, commit: str | None) -> None:
+        self._repository, self._base, self._commit = repository, base, commit
+        self._source = functools.cache(self._read)
+
+    def explained(self, finding: Finding, work: Work) -> Finding:
+        causes = [replace(cause, file=self._file(cause.path)) for cause in finding.causes]
+        edit = None if finding.status in BETTER else self._nearest_edit(causes, work)
+        if edit:
+            # An edit that is itself among the causes only moves to the front.
+            same = [cause for cause in causes if (cause.path, cause.line) == (edit.path, edit.line)]
+            causes = [*(same or [edit]), *(cause for cause in causes if cause not in same)]
+        return replace(finding, causes=tuple(causes))
+
+    def _nearest_edit(self, causes: Sequence[Cause], work: Work) -> Cause | None:
+        keys = [f"{cause.path}:{cause.line}" for cause in causes]
+        found = []
+        for order, key in enumerate([*_related(keys[0], work), *keys[1:]]):
+            path, _, number = key.rpartition(":")
+            if source := self._source(path):
+                found += [
+                    (kinship, order, abs(edit - int(number)), path, edit)
+                    for kinship, edit in _edits_near(source, int(number))
+                ]
+        if not found:
+            return None
+        *_, path, line = min(found)
+        source = self._source(path)
+        assert source is not None
+        function = getattr(source.around(line, _FUNCTIONS), "name", "")
+        leads_to = f"{causes[0].file or causes[0].path}:{causes[0].line}"
+        text = source.lines[line - 1].strip()[:100]
+        return Cause("edit", path, line, function, source=text, file=self._file(path), leads_to=leads_to)
+
+    @functools.cached_property
+    def _files(self) -> list[str]:
+        listing = (
+            ("ls-tree", "-rz", "--name-only", self._commit)
+            if self._commit
+            else ("ls-files", "-zco", "--exclude-standard")
+        )
+        return (self._repository.answer(*listing) or "").split("\0")
+
+    def _file(self, path: str) -> str | None:
+        """Return a file's name in the repository, given its path from the folder that it is imported from."""
+        found = [name for name in self._files if f"/{name}".endswith(f"/{path}")]
+        if len(found) > 1:
+            imported = loaded_files()
+            found = [name for name in found if str(self._repository.root / name) in imported]
+        return found[0] if len(found) == 1 else None
+
+    def _read(self, path: str) -> _Source | None:
+        file, repository = self._file(path), self._repository
+        if not (file and self._base and repository.answer("cat-file", "-t", self._base)):
+            return None
+        old = repository.answer("show", f"{self._base}:{file}") or ""
+        try:
+            if self._commit:
+                new = repository.git("show", f"{self._commit}:{file}")
+            else:
+                new = os.fsdecode((repository.root / file).read_bytes())
+            tree = ast.parse(os.fsencode(new))
+        except (OSError, ValueError, SyntaxError):
+            return None
+        before, lines = ([line.rstrip() for line in text.split("\n")] for text in (old, new))
+        edited = []
+        for kind, old_start, old_stop, start, stop in difflib.SequenceMatcher(
+            None, before, lines, False
+        ).get_opcodes():
+            if kind != "equal":
+                edited += [at + 1 for at in range(start, stop) if _is_code(lines[at])]
+            if kind == "delete" and any(map(_is_code, before[old_start:old_stop])):
+                edited.append(min(start + 1, len(lines)))
+        return _Source(lines, [node for node in ast.walk(tree) if isinstance(node, ast.stmt)], edited)
+
+
+def _related(key: str, work: Work) -> list[str]:
+    """Return a line and its callers, and then those that feed it with theirs, the nearest first."""
+    upstream = [key]
+    for line in upstream:
+        upstream += [feeder for feeder in work.feeders.get(line, ()) if feeder not in upstream]
+    return list(dict.fromkeys(one for line in upstream for one in (line, *work.callers.get(line, ()))))
+
+
+def _edits_near(source: _Source, line: int) -> Iterator[tuple[int, int]]:
+    """Yield edits with their kinship to a line: 0 in its statement, 1 in its function, 2 of a name that reads."""
+    statement, function = source.around(line), source.around(line, _FUNCTIONS)
+    read = _names(function, ast.Load)
+    for edit in source.edited:
+        if edit in _span(statement):
+            yield 0, edit
+        elif edit in _span(function):
+            yield 1, edit
+        elif read & _lasting_names(source, edit):
+            yield 2, edit
+
+
+def _lasting_names(source: _Source, line: int) -> set[str]:
+    """Return what a line sets, without a function's local variables."""
+    names = _names(source.around(line, (ast.Assign, ast.AnnAssign)), ast.Store)
+    return {name for name in names if "." in name} if source.around(line, _FUNCTIONS) else names
+
+
+def _span(node: ast.stmt | None) -> range:
+    if node is None:
+        return range(0)
+    decorators = (one.lineno for one in getattr(node, "decorator_list", ()))
+    return range(min(decorators, default=node.lineno), (node.end_lineno or 0) + 1)
+
+
+def _names(node: ast.AST | None, use: type) -> set[str]:
+    """Return the variables and attributes that are read in a statement, or else those that are set."""
+    parts = ast.walk(node) if node else ()
+    return {ast.unparse(part) for part in parts if isinstance(getattr(part, "ctx", None), use)}
+
+
+def _is_code(line: str) -> bool:
+    return line.lstrip()[:1] not in ("", "#")

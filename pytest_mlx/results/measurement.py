@@ -1,0 +1,165 @@
+"""What a process has measured of one benchmark: what a worker sends, and what the judge compares."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from pytest_mlx.counting.work import Work
+from pytest_mlx.measure.memory_use import MemoryUse
+from pytest_mlx.measure.stopping import relative_spread
+from pytest_mlx.profiling.profile import FunctionTime, Profile
+from pytest_mlx.results.records import Anchor, Finding, Past, Result
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A figure is None, or has no samples, if this process did not take it."""
+
+    id: str
+    tolerance: float
+    device: str | None = None
+    workload: dict[str, str] = field(default_factory=dict)
+    code: str | None = None  # a digest of the benchmark's own code
+
+    samples: tuple[float, ...] = ()  # seconds per call, one a round
+    rates: dict[str, tuple[float, ...]] = field(default_factory=dict)  # seconds per item, likewise
+    rate_unit: str | None = None
+    calls: int = 1  # in a round
+    refills: tuple[float, ...] = ()  # the seconds of the single calls between a paired run's turns
+    first_call_seconds: float | None = None
+    warmup_seconds: float | None = None
+    unevaluated: bool = False  # whether the calls left work that the samples lack
+
+    work: Work | None = None
+    first_work: Work | None = None
+    memory: MemoryUse | None = None
+    functions: tuple[FunctionTime, ...] | None = None
+    profile: Profile | None = None
+
+    commit: str | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+    conditions: dict[str, str] = field(default_factory=dict)
+    shared_code: tuple[str, ...] = ()  # files of the other side that ran in place of this side's own
+    anchor: Anchor | None = None  # a saved run's
+
+    def of_rate(self, name: str) -> "Measurement":
+        return replace(self, samples=self.rates.get(name, ()), refills=())
+
+    @classmethod
+    def stored(cls, past: Past, tolerance: float, rates: Sequence[Result] = ()) -> "Measurement":
+        """Return what a stored result and the rows of its rates hold. Its own tolerance comes first."""
+        result, run = past
+        memory = None
+        if result.peak_memory_bytes is not None:
+            memory = MemoryUse(
+                result.peak_memory_bytes,
+                leak_bytes=result.leak_bytes_per_call or 0,
+                retained_bytes=result.retained_memory_bytes,
+                total_bytes=result.total_memory_bytes,
+            )
+        return cls(
+            result.id,
+            tolerance if result.tolerance is None else result.tolerance,
+            result.device,
+            result.workload,
+            result.code,
+            samples=samples_of(result),
+            rates={rate_name(rate): samples_of(rate) for rate in rates},
+            rate_unit=rates[0].unit if rates else None,
+            work=result.work,
+            first_work=result.first_work or result.work,
+            memory=memory,
+            functions=result.functions,
+            commit=run.commit,
+            versions=run.versions,
+            conditions=run.conditions,
+            anchor=result.anchor,
+        )
+
+
+def samples_of(result: Result) -> tuple[float, ...]:
+    """Return samples whose median is the result's time, which is all that some files have."""
+    if not (result.samples and result.seconds):
+        return (result.seconds,) if result.seconds else ()
+    scale = result.seconds / statistics.median(result.samples)
+    return tuple(scale * sample for sample in result.samples)
+
+
+def rate_name(result: Result) -> str:
+    """Return the name of the rate in this row; "" for the benchmark's own row."""
+    return result.id.removeprefix(f"{result.rate_of}::") if result.rate_of else ""
+
+
+def to_results(measured: Measurement, findings: Sequence[Finding] = ()) -> list[Result]:
+    """Return the benchmark's row, and then one for each of its rates."""
+    if measured.unevaluated:
+        findings = [*findings, Finding("note", "unevaluated")]
+
+    def row(name: str, samples: tuple[float, ...]) -> Result:
+        own = tuple(finding for finding in findings if finding.name == name)
+        result = Result(
+            measured.id, None, measured.device, workload=measured.workload, code=measured.code, findings=own
+        )
+        if not samples:
+            return result
+        return replace(
+            result,
+            seconds=statistics.median(samples),
+            samples=samples,
+            rounds=len(samples),
+            calls_per_sample=measured.calls,
+            spread=round(relative_spread(samples), 6),
+        )
+
+    call = replace(
+        row("", measured.samples),
+        work=measured.work,
+        functions=measured.functions,
+        profile=measured.profile,
+    )
+    if measured.first_work and measured.first_work != measured.work:
+        call = replace(call, first_work=measured.first_work)
+    if measured.samples:
+        call = replace(
+            call, first_call_seconds=measured.first_call_seconds, warmup_seconds=measured.warmup_seconds
+        )
+    if memory := measured.memory:
+        call = replace(
+            call,
+            peak_memory_bytes=memory.peak_bytes,
+            total_memory_bytes=memory.total_bytes,
+            input_memory_bytes=memory.input_bytes,
+            retained_memory_bytes=memory.retained_bytes,
+            cache_memory_bytes=memory.cache_bytes,
+            leak_bytes_per_call=memory.leak_bytes,
+        )
+    rates = [
+        replace(
+            row(name, samples),
+            id=f"{measured.id}::{name}",
+            rate_of=measured.id,
+            items=1,
+            unit=measured.rate_unit,
+            items_per_second=1 / statistics.median(samples),
+        )
+        for name, samples in measured.rates.items()
+    ]
+    return [call, *rates]
+
+
+def same_benchmark(one: Result | Measurement, other: Result | Measurement) -> bool:
+    """Return whether two runs of one id can be compared.
+
+    While the benchmark's own code stays the same, other arguments or declared sizes are the library's doing.
+    """
+    if None in (one.device, other.device):  # pytest-benchmark records neither device nor workload
+        return True
+    differing = workload_differences(one, other)
+    if one.code and one.code == other.code:
+        return not any(name.startswith(("device", "parameter ", "workload ")) for name in differing)
+    return not differing
+
+
+def workload_differences(one: Result | Measurement, other: Result | Measurement) -> tuple[str, ...]:
+    before, after = ({"device": side.device, **side.workload} for side in (one, other))
+    return tuple(name for name in before | after if before.get(name) != after.get(name))
