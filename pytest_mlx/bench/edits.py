@@ -30,7 +30,7 @@ class _Source(NamedTuple):
 def with_edits(result: Result, repository: Repository, commit: str | None = None) -> Result:
     """Return the result with its causes' files, and with the edit that leads to each finding's first cause.
 
-    `commit` is the side that was judged, unless that is the working tree. The links between lines are dropped.
+    `commit` is the side that was judged, unless that is the working tree. Links between lines are dropped.
     """
     work = result.work or Work()
     base = next((finding.commit for finding in result.findings if finding.metric == "work"), None)
@@ -87,7 +87,13 @@ class _Edits:
             if self._commit
             else ("ls-files", "-zco", "--exclude-standard")
         )
-        return (self._repository.answer(*listing) or "").split("\0")
+        if names := self._repository.answer(*listing):
+            return names.split("\0")
+        return [
+            os.path.relpath(file, self._repository.root)
+            for file in loaded_files()
+            if file.startswith(f"{self._repository.root}/") and "-packages/" not in file
+        ]
 
     def _file(self, path: str) -> str | None:
         """Return a file's name in the repository, given its path from the folder that it is imported from."""
@@ -131,7 +137,7 @@ def _related(key: str, work: Work) -> list[str]:
 
 
 def _edits_near(source: _Source, line: int) -> Iterator[tuple[int, int]]:
-    """Yield edits with their kinship to a line: 0 in its statement, 1 in its function, 2 of a name that reads."""
+    """Yield edits with their kinship to a line: 0 in its statement, 1 its function, 2 a name it reads."""
     statement, function = source.around(line), source.around(line, _FUNCTIONS)
     read = _names(function, ast.Load)
     for edit in source.edited:

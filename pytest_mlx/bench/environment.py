@@ -68,7 +68,7 @@ def mlx_settings(
 
 
 def publishable(error: str, root: Path) -> str:
-    """Return an error's first line for a file that is shared, in which CI masks no secret of the environment."""
+    """Return an error's first line for a shared file, in which CI masks no secret of the environment."""
     line = error.strip().partition("\n")[0].replace(f"{root}{os.sep}", "")
     for name, value in sorted(os.environ.items(), key=lambda variable: -len(variable[1])):
         if len(value) >= _LEAST_SECRET_LENGTH:

@@ -18,7 +18,7 @@ from pytest_mlx.bench.environment import publishable, start_run
 from pytest_mlx.compat import pytest_benchmark
 from pytest_mlx.files import to_json, write_atomically
 from pytest_mlx.machine.current import machine
-from pytest_mlx.options import get_options, is_benchmark
+from pytest_mlx.options import SUITE_ID, get_options, is_benchmark
 from pytest_mlx.report import terminal
 from pytest_mlx.report.formatting import one_line
 from pytest_mlx.report.outputs import write_reports
@@ -102,7 +102,8 @@ class Recorder:
 
     def _raised(self, benchmark_id: str, error: str) -> Result:
         finding = Finding("error", "raised", fails=True, details=(publishable(error, self._config.rootpath),))
-        return worded(Result(benchmark_id, None, outcome="failed", findings=(finding,)))
+        kind = "error" if benchmark_id.startswith(f"{SUITE_ID}::") else None
+        return worded(Result(benchmark_id, None, outcome="failed", kind=kind, findings=(finding,)))
 
     @functools.cached_property
     def repository(self) -> Repository:

@@ -76,4 +76,4 @@ def _report(result: Result) -> bool | None:
         f"  {one_line(f'{result.id}: {result.verdict}, {describe_interval(result.change)}{note}')}",
         flush=True,
     )
-    return None if result.verdict == "inconclusive" else result.verdict == "slower"
+    return None if result.verdict in ("inconclusive", "unknown") else result.verdict == "slower"

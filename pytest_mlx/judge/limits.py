@@ -24,7 +24,7 @@ def memory_limit(peak_bytes: int, leak_bytes: int, limit: int | None) -> list[Fi
 
 
 def efficiency_limit(result: Result, least: float | None, peak: Peak | None) -> list[Finding]:
-    """Hold it against the peak; or, if none is known or the work is bound by compute, the measured ceiling."""
+    """Hold it against the peak; or the measured ceiling, if none is known or compute is the bound."""
     if least is None or result.seconds is None:
         return []
     share, why = result.ceiling_efficiency, "ceiling"

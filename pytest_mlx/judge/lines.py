@@ -135,7 +135,7 @@ def _by_place(lines: Lines) -> Lines:
 
 
 def _in_order(old: Lines, new: Lines, identity: Identity) -> list[tuple[str, str]]:
-    """Return the keys of the new and old lines that a diff would pair: of twins, the one among old neighbours."""
+    """Return the keys of the lines that a diff would pair: of twins, the one among its old neighbours."""
     before, after = ([identity(key, line) for key, line in side.items()] for side in (old, new))
     blocks = difflib.SequenceMatcher(None, before, after, autojunk=False).get_matching_blocks()
     old_keys, new_keys = list(old), list(new)

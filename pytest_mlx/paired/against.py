@@ -36,7 +36,7 @@ _NOTHING_TO_COMPARE = (
 
 
 class PairedJudge:
-    """Each side runs its own benchmarks. One that is new or edited also runs, as it is now, on the base's code."""
+    """Each side runs its own benchmarks. A new or edited one also runs, as it is now, on the base's code."""
 
     _own: Driver
 
@@ -123,8 +123,9 @@ class PairedJudge:
             return
         pytest.fail(
             f"cannot be compared: {side} did not finish this benchmark: {error}\n\n"
-            f"{output or 'A test must ask for mlx_benchmark by argument or marker, and always use the same names.'}\n\n"
-            f"{advice} Each side runs only the tests with benchmarks, and the base has only the files that git tracks. "
+            f"{output or 'A test must ask for mlx_benchmark by argument or marker, and keep its names.'}\n\n"
+            f"{advice} Each side runs only the tests with benchmarks, "
+            "and the base has only the files that git tracks. "
             "If it needs other packages or its own build, see --mlx-against-python.\n"
             f"To pass without a comparison: {accept_command(evidence.id)}",
             pytrace=False,
@@ -155,7 +156,7 @@ class PairedJudge:
         return self._own.is_edited(base, now) or not now.rates.keys() <= base.rates.keys()
 
     def _shrinking(self, driver: Driver, evidence: Evidence) -> Iterator[Finding]:
-        """On one library, the base's, two versions of a benchmark show whether an edit has made it smaller."""
+        """On the base's library, two versions of a benchmark show whether an edit has made it smaller."""
         own = self._own.first[self._own.base].get(evidence.id)
         if own and driver is self._lent:
             edited, original = (

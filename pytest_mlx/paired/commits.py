@@ -76,7 +76,9 @@ class Commits:
         A result that could not be compared has no `against`, and its finding says why.
         """
         tests = {name: next(test for test in self.tests if is_of(test, name)) for name in benchmarks}
-        limits = replace(limits, work_tolerance=SMALLEST_WORK_STEP)
+        limits = replace(
+            limits, work_tolerance=SMALLEST_WORK_STEP, is_confirmed=lambda finding: finding.is_step
+        )
         if benchmarks:
             limits = replace(limits, is_judged=tests.__contains__)
         with self._side(base) as old, self._side(commit) as new:

@@ -20,10 +20,10 @@ from pytest_mlx.paired.process import SideError, WorkerProcess
 from pytest_mlx.progress import Progress
 from pytest_mlx.report.formatting import one_line
 from pytest_mlx.results.measurement import Measurement, rate_name, to_results, workload_differences
-from pytest_mlx.results.records import BETTER, COMPARED, WORSE, Against, Finding, Result
+from pytest_mlx.results.records import Against, Finding, Result
 
 # A count or a memory figure has no noise unless it depends on data that no seed reaches, so a second process
-# confirms a failure. If a side's own differ, by chance all of its lie above the other's once in 12,870 at most.
+# confirms a failure. By chance, all of one side's lie above the other's once in 12,870 at most.
 PROCESSES_TO_CONFIRM, MOST_PROCESSES = 2, 8
 
 
@@ -37,6 +37,7 @@ class Limits:
     fail_on: frozenset[str] = frozenset()
     work_tolerance: float | None = None
     tolerances: Mapping[str, float] = field(default_factory=dict)  # the base's own, where it has borrowed
+    is_confirmed: Callable[[Finding], bool] = lambda finding: finding.is_regression  # by a further pair
     is_judged: Callable[[str], bool] = lambda benchmark: True
 
 
@@ -50,7 +51,6 @@ class Evidence:
     base: list[Measurement] = field(default_factory=list)
     gap: Finding | None = None  # why the last pair could not compare it
     output: str | None = None  # of the side that did not finish it
-    apart: bool = False  # whether it did not fit in memory twice
 
 
 class Driver:
@@ -74,33 +74,31 @@ class Driver:
         self.seconds_left = limits.seconds
         self._start, self._limits, self._progress = start, limits, progress
         self._number = 1  # of the current pair
-        self._offers: dict[tuple[Side, str], Measurement] = {}  # by benchmark, in the current pair
-        self._too_large: set[str] = set()  # tests that cannot be in memory twice
-        self._wanted: list[Evidence] = []
+        # By side and benchmark, in the current pair: as it was offered, and once it has had its turns.
+        self._offers: dict[tuple[Side, str], Measurement] = {}
+        self._taken: dict[tuple[Side, str], Measurement] = {}
+        self._apart: set[str] = set()  # tests for which the sides cannot be alive at once
+        self._wanted: dict[str, Evidence] = {}
         self._long: dict[str, bool] = {}
 
     def run(self, tests: Sequence[str]) -> None:
         """Measure every benchmark of these tests. Raises SideError."""
         deadline = math.inf
-        for self._number in itertools.count(1):
-            before = {evidence.id: len(evidence.now) for evidence in self._wanted}
-            self._pair([self.change, self.base] if self._number % 2 else [self.base, self.change], tests)
-            if self._number == 1:
-                self._wanted = list(self.benchmarks.values())
-            for evidence in self._wanted:
-                if len(evidence.now) == before.get(evidence.id, 0) and not self._must_wait(evidence):
-                    self._find_gap(evidence)
+        while True:
+            self._pair(tests)
             if self._number == MIN_PAIRS:
                 deadline = time.monotonic() + self._limits.seconds
             self.seconds_left = max(0.0, min(self._limits.seconds, deadline - time.monotonic()))
-            self._wanted = list(filter(self._needs_pair, self._wanted))
+            self._wanted = {name: one for name, one in self._wanted.items() if self._needs_pair(one)}
             if not self._wanted:
                 return
-            tests = list(dict.fromkeys(evidence.test for evidence in self._wanted))
+            tests = list(dict.fromkeys(evidence.test for evidence in self._wanted.values()))
+            self._number += 1
 
     def count(self, tests: Sequence[str]) -> list[Measurement]:
         """Measure only the change, in one process, and in another after a crash."""
-        return list(self._alone(self.change, tests).values())
+        self._run_tests([self.change], list(tests))
+        return list(self._taken.values())
 
     def evidence(self, benchmark: str, test: str) -> Evidence:
         """Return what is known of a benchmark, even of one that no worker has reached."""
@@ -118,7 +116,7 @@ class Driver:
         """Return a compared benchmark's rows, with the change's turns in all pairs as its samples."""
         now, base = evidence.now, evidence.base
         findings = self.judge(now, base)
-        if evidence.apart and self._limits.by_call:
+        if evidence.test in self._apart:
             findings.append(Finding("note", "apart"))
         pooled = replace(
             now[0],
@@ -157,14 +155,16 @@ class Driver:
     def _needs_pair(self, evidence: Evidence) -> bool:
         if evidence.gap or not self._limits.is_judged(evidence.id):
             return False
-        if len(evidence.now) < (MIN_PAIRS if self._limits.timed else 1) or self._needs_confirming(evidence):
+        if self._needs_confirming(evidence) or (self._limits.timed and len(evidence.now) < MIN_PAIRS):
             return True
         findings = self.judge(evidence.now, evidence.base)
+        statuses = {(finding.metric, finding.status) for finding in findings}
         # More work fails a test unless the timing rules out a slowdown, which "same" alone does not.
-        has_more_work = any(finding.status == "more" and finding.fails for finding in findings)
-        undecided = ("inconclusive", "same") if has_more_work else ("inconclusive",)
-        return self.seconds_left > 0 and any(
-            one.status in (undecided if one.metric == "time" else ("inconclusive",)) for one in findings
+        is_unproven = ("time", "same") in statuses and any(
+            one.status == "more" and one.fails for one in findings
+        )
+        return self.seconds_left > 0 and (
+            is_unproven or any(status == "inconclusive" for _, status in statuses)
         )
 
     def _needs_confirming(self, evidence: Evidence) -> bool:
@@ -172,14 +172,10 @@ class Driver:
         now, base = (
             [replace(one, samples=()) for one in side if one.work] for side in (evidence.now, evidence.base)
         )
-        if not now:
-            return True
-        if not any(finding.is_regression for finding in self.judge(now, base)):
+        if not any(map(self._limits.is_confirmed, self.judge(now, base))):
             return False
         repeats = (self.judge([one], side[:1]) for side in (now, base) for one in side[1:])
-        varies = any(
-            one.status in (*WORSE, *BETTER) for one in itertools.chain(*repeats) if one.metric in COMPARED
-        )
+        varies = any(finding.is_step for finding in itertools.chain(*repeats))
         return len(now) < (MOST_PROCESSES if varies else PROCESSES_TO_CONFIRM)
 
     def _needs_explaining(self, evidence: Evidence) -> bool:
@@ -192,61 +188,62 @@ class Driver:
             or statistics.fmean(log_ratios(now, evidence.base, "mean")) > now[0].tolerance / 2
         )
 
-    def _pair(self, order: list[Side], tests: Sequence[str]) -> None:
+    def _pair(self, tests: Sequence[str]) -> None:
+        order = [self.change, self.base] if self._number % 2 else [self.base, self.change]
         self._offers.clear()
-        remaining = [test for test in tests if self._limits.by_call and test not in self._too_large]
-        while remaining:
-            try:
-                self._together(order, remaining)
-            except turns.TooLargeError:
-                # Before both have collected, it is what the test modules load that does not fit.
-                self._too_large.update(remaining[:1] if len(self.collected) == 2 else remaining)
-                remaining = [test for test in remaining if test not in self._too_large]
-            except SideError as error:
-                remaining = self._without_failed(error, remaining)
-        apart = [test for test in tests if not self._limits.by_call or test in self._too_large]
+        self._taken.clear()
+        if together := [test for test in tests if self._limits.by_call and test not in self._apart]:
+            self._run_tests(order, together)
+        apart = [test for test in tests if not self._limits.by_call or test in self._apart]
         if apart or not tests:  # with no tests, what the sides collect still shows which were dropped
-            found = {side: self._alone(side, apart) for side in order}
-            for benchmark in found[self.change].keys() & found[self.base].keys():
-                self._add({side: found[side][benchmark] for side in order}, apart=True)
-
-    def _together(self, order: list[Side], remaining: list[str]) -> None:
-        """Run tests with both workers alive, and take each off `remaining` once it is done."""
-        with contextlib.ExitStack() as stack:
-            workers: list[WorkerProcess] = []
             for side in order:
-                workers.append(stack.enter_context(self._start(side)))
-                if len(self.collected) < 2 and side == order[0]:  # can a second one start at all?
-                    self._greet(workers[0], remaining)
-                    turns.check_room(workers[0].collected.room, 0, self._limits.held_bytes)
-            for worker in workers:
-                self._greet(worker, remaining)
-            while remaining:
-                for measured in self._run_test(workers, remaining):
-                    self._add(measured, apart=False)
-                del remaining[0]
+                self._run_tests([side], list(apart))
+        if self._number == 1:
+            self._wanted = dict(self.benchmarks)
+        for name, evidence in self._wanted.items():
+            base, change = (self._taken.get((side, name)) for side in (self.base, self.change))
+            if base and change and self._is_comparable(name):
+                evidence.now.append(change)
+                evidence.base.append(
+                    replace(base, tolerance=self._limits.tolerances.get(name, base.tolerance))
+                )
+            else:
+                self._find_gap(evidence)
 
-    def _alone(self, side: Side, tests: Sequence[str]) -> dict[str, Measurement]:
-        """Run tests in one worker while the other does not exist."""
-        found, remaining = dict[str, Measurement](), list(tests)
+    def _run_tests(self, sides: list[Side], remaining: list[str]) -> None:
+        """Run tests with a worker for each of these sides, and with new ones after a crash."""
         while True:
             try:
-                with self._start(side) as worker:
-                    self._greet(worker, remaining)
+                with contextlib.ExitStack() as stack:
+                    workers: list[WorkerProcess] = []
+                    for side in sides:
+                        if workers and len(self.collected) < 2:  # can a second one start at all?
+                            self._greet(workers[0], remaining)
+                            turns.check_room(workers[0].collected.room, 0, self._limits.held_bytes)
+                        workers.append(stack.enter_context(self._start(side)))
+                    for worker in workers:
+                        self._greet(worker, remaining)
                     while remaining:
-                        found |= {one[side].id: one[side] for one in self._run_test([worker], remaining)}
+                        self._run_test(workers, remaining)
                         del remaining[0]
+                return
+            except turns.NotTogetherError:
+                # Before both have collected, it is what the test modules load that does not fit.
+                failed = remaining[:1] if len(self.collected) == 2 else remaining
+                self._apart.update(failed)
             except SideError as error:
-                remaining = self._without_failed(error, remaining)
-            if not remaining:
-                return found
+                if not error.side.borrowed:
+                    raise
+                failed, self.has_crashed = [error.test] if error.test else remaining, True
+                self.failures.update({(error.side, test): str(error) for test in failed})
+            if not (remaining := [test for test in remaining if test not in failed]):
+                return
 
-    def _run_test(self, workers: list[WorkerProcess], remaining: list[str]) -> list[dict[Side, Measurement]]:
-        """Run the next test, and return the measurements of each benchmark at which all the workers meet."""
+    def _run_test(self, workers: list[WorkerProcess], remaining: list[str]) -> None:
+        """Run the next test, and measure each benchmark at which all the workers meet."""
         test, leaving = remaining[0], workers
-        found: list[dict[Side, Measurement]] = []
         self._say(test)
-        while True:
+        while leaving:
             for worker in leaving:
                 reply = worker.ask(self._command(worker.side, remaining))
                 self._hear(worker, test)
@@ -254,31 +251,28 @@ class Driver:
                     if other is not worker and isinstance(reply, Offer):
                         turns.check_room(reply.room, other.held_bytes, self._limits.held_bytes)
             offers = {worker: worker.state for worker in workers if isinstance(worker.state, Offer)}
-            ids = [offer.measured.id for offer in offers.values()]
-            if not offers:
-                return found
-            if ids.count(ids[0]) < len(workers):
-                # The sides' benchmarks differ in number or order. The one that has waited longest keeps waiting.
-                leaving = [max(offers, key=lambda worker: self._pairs_so_far(offers[worker].measured.id))]
-                continue
-            if len(workers) == 1 or self._is_comparable(ids[0]):
-                explain = ids[0] in self.benchmarks and self._needs_explaining(self.benchmarks[ids[0]])
-                found += filter(None, [turns.measure(offers, explain)])
-            leaving = [worker for worker in workers if worker.state is offers[worker]]  # or a call has raised
-            for worker in workers:
+            names = {offer.measured.id for offer in offers.values()}
+            if len(names) > 1:
+                raise turns.NotTogetherError
+            for name in names if len(offers) == len(workers) else ():
+                if len(workers) == 1 or self._is_comparable(name):
+                    explain = name in self._wanted and self._needs_explaining(self._wanted[name])
+                    self._taken.update(
+                        {(side, name): one for side, one in turns.measure(offers, explain).items()}
+                    )
+            for worker in workers:  # a call may have raised, and its test gone on
                 self._hear(worker, test)
+            leaving = [worker for worker in workers if isinstance(worker.state, Offer)]
 
     def _command(self, side: Side, remaining: list[str]) -> RunTest:
-        test, wanted = remaining[0], {evidence.id: evidence for evidence in self._wanted}
-        earlier = {
-            name: offer for name, offer in self.first[side].items() if self._number > 1 and is_of(test, name)
-        }
-        unwanted = earlier.keys() - wanted.keys()
-        known = {
-            name: offer
-            for name, offer in earlier.items()
-            if name in unwanted or not self._needs_confirming(wanted[name])
-        }
+        test, known, unwanted = remaining[0], {}, set()
+        for name, offer in self.first[side].items() if self._number > 1 else ():
+            if is_of(test, name) and not (
+                name in self._wanted and self._needs_confirming(self._wanted[name])
+            ):
+                known[name] = offer
+                if name not in self._wanted:
+                    unwanted.add(name)
         return RunTest(test, remaining[1] if remaining[1:] else None, known, unwanted, self._long)
 
     def _hear(self, worker: WorkerProcess, test: str) -> None:
@@ -301,14 +295,6 @@ class Driver:
             title += f" (inconclusive; up to {self.seconds_left:.0f} s left)"
         self._progress.note(f"{title}: {one_line(test)}", at_once=not self._offers)
 
-    def _without_failed(self, error: SideError, remaining: list[str]) -> list[str]:
-        if not error.side.borrowed:
-            raise error
-        self.has_crashed = True
-        failed = [error.test] if error.test else remaining
-        self.failures.update({(error.side, test): str(error) for test in failed})
-        return [test for test in remaining if test not in failed]
-
     def _greet(self, worker: WorkerProcess, remaining: list[str]) -> None:
         """Wait for a worker's tests, and leave in `remaining` those that no side is known to lack."""
         self.collected[worker.side] = collected = worker.collected
@@ -317,33 +303,11 @@ class Driver:
         known = [set(side.tests) for side in self.collected.values()]
         remaining[:] = [test for test in remaining if all(test in side for side in known)]
 
-    def _pairs_so_far(self, benchmark: str) -> int:
-        return len(self.benchmarks[benchmark].now) if benchmark in self.benchmarks else 0
-
     def _is_comparable(self, benchmark: str) -> bool:
         base, change = (self._offers.get((side, benchmark)) for side in (self.base, self.change))
         if not (base and change) or base.device != change.device:
             return False
         return base.workload == change.workload or not self.is_edited(base, change)
-
-    def _add(self, measured: dict[Side, Measurement], apart: bool) -> None:
-        change, base = measured[self.change], measured[self.base]
-        if change.id in self.benchmarks and self._is_comparable(change.id):
-            evidence = self.benchmarks[change.id]
-            tolerance = self._limits.tolerances.get(change.id, base.tolerance)
-            evidence.now.append(change)
-            evidence.base.append(replace(base, tolerance=tolerance))
-            evidence.apart |= apart
-
-    def _must_wait(self, evidence: Evidence) -> bool:
-        """Return whether a benchmark had to give way to another, because the sides order them differently."""
-        failed = any(self.failures.get((side, evidence.test)) for side in (self.base, self.change))
-        rivals = sum(other.test == evidence.test for other in self.benchmarks.values())
-        return (
-            not failed
-            and self._is_comparable(evidence.id)
-            and self._number < rivals * (len(evidence.now) + 1)
-        )
 
     def _find_gap(self, evidence: Evidence) -> None:
         """Note why the last pair could not compare a benchmark."""

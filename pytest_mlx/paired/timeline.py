@@ -15,10 +15,10 @@ from pytest_mlx.judge.verdicts import Policy, judge
 from pytest_mlx.judge.work import weights_for
 from pytest_mlx.paired.commits import Commits
 from pytest_mlx.paired.driver import Limits
-from pytest_mlx.report.wording import describe, describe_interval, explain, plain, worded
+from pytest_mlx.report.wording import describe, explain, plain, worded
 from pytest_mlx.report.work_text import describe_unknown
 from pytest_mlx.results.measurement import Measurement, to_results
-from pytest_mlx.results.records import BETTER, COMPARED, WORSE, Change, Finding, Past, Result, Run, parse_time
+from pytest_mlx.results.records import Change, Finding, Past, Result, Run, parse_time
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Measured:
 
 
 def is_step(findings: Sequence[Finding]) -> bool:
-    return any(one.metric in COMPARED and (one.fails or one.status in (*WORSE, *BETTER)) for one in findings)
+    return any(finding.is_step for finding in findings)
 
 
 class Timeline:
@@ -77,10 +77,12 @@ class Timeline:
                 results[result.id] = _with_seconds(
                     replace(result, tolerance=results[result.id].tolerance), results[result.id].seconds
                 )
-                if result.change and result.verdict == "inconclusive":
-                    notes[result.id] = (
-                        f"could not tell whether its time changed: {describe_interval(result.change)}"
-                    )
+                for finding in result.findings:
+                    if finding.status in ("inconclusive", "unknown"):
+                        notes.setdefault(
+                            result.id,
+                            f"could not tell whether it changed: {describe(finding).splitlines()[0]}",
+                        )
         for result in results.values():
             if result.work and not result.work.knows("bytes"):
                 notes.setdefault(result.id, describe_unknown(result.work) or "")

@@ -27,8 +27,8 @@ _LONG_TURN_SECONDS = 0.02  # one this long refills the caches in a negligible pa
 _LONGEST_PERIOD, _SHARE_FOR_PERIOD = 16, 0.6
 
 
-class TooLargeError(Exception):
-    """The device's memory does not hold this test twice."""
+class NotTogetherError(Exception):
+    """The device does not hold this test twice, or the sides reach its benchmarks in another order."""
 
 
 class _CallRaisedError(Exception):
@@ -36,13 +36,13 @@ class _CallRaisedError(Exception):
 
 
 def check_room(room: Room, other_worker_bytes: int, driver_bytes: int) -> None:
-    """Raise TooLargeError unless the other worker can come to hold as much as the one that reports this."""
+    """Raise NotTogetherError unless the other worker can come to hold as much as this one."""
     if room.free_counts_others:
         needed = room.held_bytes - other_worker_bytes
     else:
         needed = room.held_bytes + driver_bytes
     if needed > room.free_bytes:
-        raise TooLargeError
+        raise NotTogetherError
 
 
 def measure(offers: Offers, explain: bool) -> dict[Side, Measurement]:

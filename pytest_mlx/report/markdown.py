@@ -1,4 +1,4 @@
-"""The Markdown report, and a pull request's comment. A fork may have written the results, so all is escaped."""
+"""The Markdown report and a pull request's comment. A fork may have written the results: all is escaped."""
 
 import html
 import re
@@ -112,7 +112,10 @@ def _section(run: Run, heading: str, tables: Callable[[Run], Iterator[str]]) -> 
     yield from (f"{heading} {escape(describe(run.hardware))}", "", f"**{found.headline}.**", "")
     yield from _entries(found.alerts)
     if any(result.is_regression and result.outcome == "failed" for result in run.results):
-        yield "If a regression is intended, run `pytest-mlx accept BENCHMARK --reason=WHY` and commit its file.\n"
+        yield (
+            "If a regression is intended, run `pytest-mlx accept BENCHMARK --reason=WHY` "
+            "and commit its file.\n"
+        )
     yield from (f"{escape(note)}\n" for note in found.notes)
     yield from _entries(found.remarks)
     yield from tables(run)
@@ -131,7 +134,8 @@ def _cause(cause: Cause) -> str:
     within = f", in {code(cause.function)}" if cause.function else ""
     detail = f" ({cause.detail})" if cause.detail else ""
     source = f"<br>{code(cause.source)}" if cause.source else ""
-    return f"**{code(f'{cause.file or cause.path}:{cause.line}')}**{within}: {escape(cause.amount + detail)}{source}"
+    place = code(f"{cause.file or cause.path}:{cause.line}")
+    return f"**{place}**{within}: {escape(cause.amount + detail)}{source}"
 
 
 def _every_table(run: Run) -> Iterator[str]:

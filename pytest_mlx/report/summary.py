@@ -164,7 +164,10 @@ def _notes(run: Run) -> Iterator[str | None]:
         python = f" under {against.python}" if against.python else ""
         yield f"{'Measured in turns' if is_timed else 'Counted'} against {commit}{python}."
     if borrowed := [one.id for one in results if one.against and one.against.borrowed and not one.rate_of]:
-        yield f"For {some_of(borrowed)}, which the base lacks or has in another form, the change's benchmark ran on the base's code."
+        yield (
+            f"For {some_of(borrowed)}, which the base lacks or has in another form, "
+            "the change's benchmark ran on the base's code."
+        )
     yield from (wording.describe(finding) for finding in run.findings if finding.metric != "gate")
     findings = [finding for result in results for finding in result.findings]
     if changed := dict.fromkeys(
@@ -177,7 +180,7 @@ def _notes(run: Run) -> Iterator[str | None]:
         "The machine ran on battery.": hardware.power_source == "battery",
         "Low-power mode was on.": hardware.low_power_mode,
         "The run was cut off, so results are missing.": not run.complete,
-        "Only work and memory were judged. Nothing was timed, so no time, rate or min_efficiency was checked.": (
+        "Only work and memory were judged. Nothing was timed: no time, rate or min_efficiency was checked.": (
             not is_timed and any(result.work for result in results)
         ),
         "The change beside a rate is in the time per item, so a plus is slower.": any(

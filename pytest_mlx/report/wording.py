@@ -59,7 +59,8 @@ _SENTENCES = {
     # Notes.
     "edited": "its own code was edited, which may be the cause",
     "arguments": "its own code is the same, but its inputs are not: {all}",
-    "apart": "two copies do not fit in memory, so whole processes took turns, which cancels less noise",
+    "apart": "whole processes took turns, which cancels less noise, because two copies do not fit in memory "
+    "or the sides' benchmarks differ in order",
     "unevaluated": "the calls left work unevaluated, which these figures lack",
     "battery": "it runs on battery",
     "low_power": "low power mode is on",
@@ -258,7 +259,8 @@ def _worded_cause(cause: Cause) -> Cause:
             was = duration(cause.base_seconds) if cause.base_seconds else "too short to list"
             detail = f"own time under cProfile: {duration(cause.base_seconds + cause.size)}, was {was}"
         case "memory" | "retained":
-            amount = f"about {size(cause.size)} more {'at the peak' if cause.kind == 'memory' else 'after the call'}"
+            when = "at the peak" if cause.kind == "memory" else "after the call"
+            amount = f"about {size(cause.size)} more {when}"
             detail = "" if before else "new"
         case "wait":
             amount, detail = "a new wait", ""
@@ -319,15 +321,16 @@ def _describe_work(finding: Finding) -> str:
 def _describe_bandwidth(finding: Finding, gbs: float, peak_gbs: float) -> str:
     kernel, source, *_ = *finding.details, "", ""
     share = finding.tolerance or 0
-    found = f"{kernel} measured {significant(gbs)} GB/s, {percent(gbs / peak_gbs)} of {describe_peak(peak_gbs, source)}"
+    peak = describe_peak(peak_gbs, source)
+    found = f"{kernel} measured {significant(gbs)} GB/s, {percent(gbs / peak_gbs)} of {peak}"
     if finding.status == "impossible":
         return (
             f"measuring error: {found}; expected at most {percent(share)}.\n"
-            "Likely causes: the peak is too low for this machine; the arrays fit in a cache; work was skipped."
+            "Likely causes: this machine's peak is too low; the arrays fit in a cache; work was skipped."
         )
     return (
         f"{found}; expected at least {significant(share * peak_gbs)} GB/s ({percent(share)}).\n"
-        "Likely causes: other work is using the device or its memory; heat; the peak is too high for this machine."
+        "Likely causes: other work uses the device or its memory; heat; this machine's peak is too high."
     )
 
 

@@ -42,7 +42,7 @@ def describe_unknown(work: Work) -> str | None:
 
 
 def describe_counts(before: Work, after: Work, explain: bool) -> tuple[str, ...]:
-    """Say what a comparison lacks. With `explain`, name the largest differences, or say that there are none."""
+    """Say what a comparison lacks. With `explain`, name the largest differences, or say there are none."""
     parts = []
     if explain and before.knows("operations") and after.knows("operations"):
         parts = [*_differences(before, after), *filter(None, [_describe_sample(after)])]
@@ -103,7 +103,7 @@ def _differences(before: Work, after: Work) -> Iterator[str]:
         if name in VIEWS and was.bytes == now.bytes
     ]
     if not changed and (added := sum(now.calls - was.calls for was, now in views)):
-        yield f"{counted(abs(added), 'more view' if added > 0 else 'fewer view')} (reshapes, slices and the like)"
+        yield f"{counted(abs(added), 'more view' if added > 0 else 'fewer view')} (such as reshapes)"
 
     cost = TYPICAL_WEIGHTS.of_operation
     names = sorted(changed, key=lambda name: -abs(cost(changed[name][1]) - cost(changed[name][0])))

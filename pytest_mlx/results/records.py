@@ -114,9 +114,14 @@ class Finding:
         return self.now / self.base - 1 if self.now is not None and self.base else None
 
     @property
+    def is_step(self) -> bool:
+        """Whether it differs from its baseline, either way."""
+        return self.metric in COMPARED and (self.fails or self.status in (*WORSE, *BETTER))
+
+    @property
     def is_regression(self) -> bool:
         """Whether it fails against its baseline, so that an acceptance would excuse it."""
-        return self.fails and self.metric in COMPARED and self.status != "new"
+        return self.fails and self.is_step and self.status != "new"
 
 
 @dataclass(frozen=True)
@@ -130,7 +135,7 @@ class Result:
     seconds: float | None  # the median per call; None if the benchmark was only counted
     device: str | None = None  # "gpu" or "cpu"
     outcome: str = "passed"  # or "failed", "xfailed"
-    # Built in: "bandwidth", "sweep", "dispatch", "matmul", "quantized" or "operator". None for a user's test.
+    # Built in: "bandwidth", "sweep", "dispatch", "matmul", "quantized", "operator" or "error". Else None.
     kind: str | None = None
     name: str | None = None  # a built-in benchmark's short name, like "triad" or "float16"
     file: str | None = None  # from the repository's root, or else from the rootdir

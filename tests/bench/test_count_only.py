@@ -71,7 +71,7 @@ def test_work_and_memory_are_gated_without_a_clock_and_under_xdist(project, monk
 
     monkeypatch.setenv("WORSE", "1")
     worse = project.record(*COUNT, "-p", "xdist.plugin", "-n2", "--mlx-markdown=r.md", "--mlx-html=r.html")
-    worse.assert_outcomes(passed=2, failed=6, skipped=1)
+    worse.assert_outcomes(passed=1, failed=7, skipped=1)
     results = worse.results
     assert {name: (result["work_verdict"], result["memory_verdict"]) for name, result in results.items()} == {
         "test_unchanged": ("same", "same"),
@@ -79,7 +79,7 @@ def test_work_and_memory_are_gated_without_a_clock_and_under_xdist(project, monk
         "test_weights": ("same", "larger"),
         "test_pinned": ("same", "larger"),
         "test_no_flops": ("more", "same"),
-        "test_varies": (None, "same"),
+        "test_varies": ("more", "same"),
         "test_reads_timings": ("more", "same"),
         "TestCase::test_reads_timings": ("more", "same"),
     }
@@ -90,10 +90,9 @@ def test_work_and_memory_are_gated_without_a_clock_and_under_xdist(project, monk
     reports += [" ".join(worse.stdout.str().split()), compared(capsys, status=1)]
     for said in (
         "1 more Sin",
-        "input memory is larger",
+        "total memory is larger",
         "retained memory is larger",
-        "only operations, waits and bytes were compared: FLOPs are unknown, because",
-        "the count differs between calls",
+        "FLOPs are unknown, because",
     ):
         assert [said in text for text in reports] == [True] * 4, said
 

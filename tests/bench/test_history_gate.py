@@ -90,7 +90,7 @@ def test_what_vanished_is_listed_but_not_what_was_deselected(project):
     (project.path / "test_other.py").unlink()
     outcome = project.bench(PATIENT, "--mlx-save")
     outcome.stdout.fnmatch_lines(
-        ["vanished*", "  test_it.py::TestGroup::test_old", "  test_other.py::test_it"]
+        ["dropped: test_it.py::TestGroup::test_old", "dropped: test_other.py::test_it"]
     )
     assert project.bench(PATIENT).document["vanished"] == []
 

@@ -105,6 +105,9 @@ def test_a_test_case_has_the_fixture_and_each_subtest_a_result(project):
     outcome = project.bench("-W", "error")
     # Before pytest 9, a failing subtest ends its test, which then leaves no result.
     survivor = {"TestOps::test_one_fails::size=1"} if pytest.version_tuple >= (9,) else set()
+    assert outcome.results.pop("TestOps::test_one_fails::size=2")["failure"].startswith("AssertionError")
+    if not survivor:
+        del outcome.results["TestOps::test_one_fails"]
     assert set(outcome.results) == survivor | {
         "TestOps::test_one",
         "TestOps::test_nested::dtype=float16::tall,shape=4x2",

@@ -22,7 +22,7 @@ BENCHMARK = "def test_it(mlx_benchmark):\n    open('ran', 'w').close()\n    mlx_
         ("--mlx-fail-on=new,slow", "*'slow' is not one of*"),
         ("-o mlx_tolerance=lots", "*mlx_tolerance: 'lots' is not a percentage*"),
         ("--mlx-json=test_it.py/out.json", "*--mlx-json: cannot write*not a folder"),
-        ("--mlx-json=.", "*--mlx-json: cannot write*it is a folder"),
+        ("--mlx-json=.", "*--mlx-json: cannot write*it is a folder*"),
         ("--mlx-json=a --mlx-html=a", "*need a file each"),
         ("--mlx-history=test_it.py", "*--mlx-history:*is not a folder"),
         ("mlx-suite::test_bandwidth[copy]", "*not found*it has test_bandwidth[[]read]*"),

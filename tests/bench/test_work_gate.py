@@ -77,7 +77,7 @@ def test_more_work_is_explained_when_the_test_fails_for_another_reason(project, 
     project.bench("--mlx-save")
     monkeypatch.setenv("SLOW", "1")
     slow = project.bench()
-    assert "more work" not in slow.results["test_it"]["failure"]
+    assert "If this is intended" not in slow.results["test_it"]["failure"]
     assert "1 more Abs" in " ".join(slow.stdout.str().split())
 
 
@@ -103,7 +103,7 @@ def test_estimates_are_marked_and_declared_figures_stay(project):
     nothing, half, growing = (outcome.results[f"test_{name}"] for name in ("nothing", "half", "growing"))
     assert (nothing["flops"], nothing["gflops"], nothing["work"]["flops"]) == (None, None, 2 * 64**3)
     assert half["flops"] == 64**3
-    assert (growing["work"]["repeatable"], growing["work_verdict"]) == (False, None)
+    assert (growing["work"]["repeatable"], growing["work_verdict"]) == (False, "new")
     outcome.stdout.re_match_lines([r".*test_nothing.* ~[\d.]+ G"])
     assert outcome.stdout.str().count("flops is declared as") == 1
     assert "declared as 4,096, but MLX's graph for one call has 524,288" in outcome.stdout.str()

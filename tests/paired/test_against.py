@@ -157,11 +157,12 @@ def test_every_kind_of_verdict_on_uncommitted_work_in_a_subfolder(
         "lenient": ("same", "passed"),
         "memory": ("same", "failed"),
         "chatty": ("same", "passed"),
-        "resized": ("same", "passed"),  # this and the next two are the change's, on the base's code
-        "enabled": ("same", "passed"),
+        "resized": ("unknown", "passed"),  # this and the next two are the change's, on the base's code
+        "enabled": ("unknown", "passed"),
         "test_added.py::test_step": ("slower", "failed"),
         "setting": ("slower", "failed"),  # the change's conftest.py does not reach the base
         f"flags[{git.folder}/lib/test_it.py]": ("same", "passed"),  # but its options for measuring do
+        "repaired": (None, "failed"),
         "promoted": ("slower", "failed"),
         "harmless": ("same", "passed"),
         "named::awaited": ("slower", "failed"),
@@ -177,11 +178,11 @@ def test_every_kind_of_verdict_on_uncommitted_work_in_a_subfolder(
     assert len(against["ratios"]) >= 4
     assert results["memory"]["memory_verdict"] == "larger"
     assert "both sides ran the same code" in results["resized"]["reason"]
-    borrowed = {name for name, one in results.items() if one["against"].get("borrowed")}
-    assert borrowed == {"resized", "enabled", "named::added", "test_added.py::test_step"}
+    borrowed = {name for name, one in results.items() if (one["against"] or {}).get("borrowed")}
+    assert borrowed == {"resized", "enabled", "named::added", "named::steady", "test_added.py::test_step"}
     assert run.document["vanished"] == ["test_it.py::test_named::removed"]
     work = {name: results[name]["work_verdict"] for name in ("step", "harmless", "resized")}
-    assert work == {"step": "same", "harmless": "more", "resized": "same"}
+    assert work == {"step": "same", "harmless": "more", "resized": "unknown"}
     assert "the work is the same" in step["work_reason"]
 
     failures = {

@@ -15,7 +15,7 @@ def test_it_steps_over_a_commit_that_does_not_run_and_names_the_first_slow_one(g
     assert main(["bisect", "good", "main", "-k", "step", "test_it.py"]) == 0
     assert (
         f"The first slow commit is {culprit[:7]} Slow it\n"
-        "Against its parent:\n  test_it.py::test_step\n    time: slower"
+        "Against its parent:\n  test_it.py::test_step\n    slower: +"
     ) in capsys.readouterr().out
     assert git("status", "--porcelain") == "?? test_it.py\n"
     assert leftovers() == []

@@ -199,5 +199,5 @@ def test_an_error_that_the_test_swallows_ends_the_loop(compare, by_call):
 def test_room_on_metal_is_shared_by_three_processes():
     room = Room(held_bytes=6, free_bytes=10, free_counts_others=False)
     turns.check_room(room, other_worker_bytes=0, driver_bytes=4)
-    with pytest.raises(turns.TooLargeError):
+    with pytest.raises(turns.NotTogetherError):
         turns.check_room(room, other_worker_bytes=0, driver_bytes=5)

@@ -68,7 +68,7 @@ def test_inline(mlx_benchmark):
         "test_kept.py::test_step": "more",
         "test_moved.py::test_step": "more",
         "test_added.py::test_helped": "more",
-        "test_added.py::test_inline": "same",
+        "test_added.py::test_inline": "unknown",
         "test_added.py::test_new_function": "new",
         "test_module.py::test_step": "new",  # no library file of the change reaches the base
     }
@@ -92,8 +92,8 @@ def test_an_edited_module_that_goes_with_the_benchmarks_is_named(project, git):
     git.write(files | {"perf/model.py": model.format(" * 2"), "perf/unused.py": "SIZE = 1"})
     git.write({"perf/test_it.py": STEP.replace("import library", "import touched, model as library")})
     run = project.record(*COUNT)
-    assert run.results["test_step"]["reason"].startswith("edits to perf/model.py are not measured")
-    assert "edits to perf/model.py" in run.stdout.str()
+    assert run.results["test_step"]["work_verdict"] == "unknown"
+    assert "the change's version of perf/model.py" in " ".join(run.stdout.str().split())
 
 
 def test_more_work_in_an_edited_test_file_says_that_the_test_may_be_the_cause(project, git):
@@ -102,7 +102,49 @@ def test_more_work_in_an_edited_test_file_says_that_the_test_may_be_the_cause(pr
     git.write({"test_it.py": STEP + closure.format(409600)})
     run = project.record(*COUNT)
     assert run.results["test_step"].get("reason") is None
-    assert "its test file was edited" in run.results["test_closure"]["failure"]
+    assert "its own code was edited" in run.results["test_closure"]["failure"]
+
+
+def test_a_change_cannot_weaken_its_own_gate_unseen(project, git):
+    test = "def test_{}(mlx_benchmark):\n    x = mx.ones({})\n    mlx_benchmark(lambda: library.step(x))\n"
+    names = ("skipped", "deselected", "loosened", "shrunk")
+    head = f"{HEADER}import library\n"
+    raises = "def test_raises(mlx_benchmark):\n    mlx_benchmark(library.last_rows, mx.ones(8))\n"
+    loads = "def test_loads(mlx_benchmark):\n    mlx_benchmark(library.last_rows, library.weights())\n"
+    tests = "".join(test.format(name, 2**16) for name in names)
+    git.commit({"library.py": CHEAP, "test_it.py": head + tests + loads, "test_whole.py": STEP})
+    marks = ["skip(reason='flaky')", "slow", "mlx_benchmark(tolerance=10_000)"]
+    tests = "".join(
+        f"@pytest.mark.{mark}\n{test.format(name, 2**16)}" for mark, name in zip(marks, names, strict=False)
+    )
+    git.write(
+        {
+            "library.py": f"import os\nos.environ['MLX_MAX_MB_PER_BUFFER'] = '9'\n{DEAR}",
+            "test_it.py": head
+            + tests
+            + test.format("shrunk", 16)
+            + loads
+            + raises.replace("mx.ones(8)", "None"),
+            "test_whole.py": f"{STEP}pytest.skip('later', allow_module_level=True)",
+            "pytest.ini": "[pytest]\nmarkers = slow\naddopts = -m 'not slow'",
+        }
+    )
+    run = project.record("--mlx-count-only", "--mlx-against=main", "--mlx-markdown=report.md")
+    assert [run.results[f"test_{name}"]["work_verdict"] for name in ("loosened", "shrunk", "loads")] == [
+        "more"
+    ] * 3
+    assert "asks for less work" in run.results["test_shrunk"]["reason"]
+    assert run.results["test_raises"]["failure"].startswith("TypeError")
+    top = (project.path / "report.md").read_text(encoding="utf-8").partition("###")[0]
+    for text in (
+        "**Skipped**: `test_it.py::test_skipped`",
+        "**Deselected**: `test_it.py::test_deselected`",
+        "**Dropped**: `test_whole.py::test_step`",
+        "**Failed**: `test_it.py::test_raises`<br>TypeError",
+        "the baseline's 5.0% applies",
+        "BUFFER unset -&gt; 9",
+    ):
+        assert text in top
 
 
 def test_the_last_benchmark_is_named_when_it_is_dropped(project, git):
@@ -170,10 +212,14 @@ def test_luck(mlx_benchmark):
         ("more", False)
     ] * 6
     assert [(one["outcome"], one["memory_reason"].partition(":")[0]) for one in memory] == [
-        ("failed", "input memory is larger"),
+        ("failed", "total memory is larger"),
         ("failed", "retained memory is larger"),
     ]
-    assert (luck["outcome"], luck["memory_verdict"], luck.get("work_verdict")) == ("passed", "same", None)
+    assert (luck["outcome"], luck["memory_verdict"], luck.get("work_verdict")) == (
+        "passed",
+        "unknown",
+        "unknown",
+    )
     assert "grows with each call" not in run.stdout.str()
 
 

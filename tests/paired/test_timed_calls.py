@@ -38,6 +38,7 @@ def test_rates_are_judged_and_an_error_in_a_turn_fails_only_its_test(project, gi
         "test_rates::prompt": "same",
         "test_rates::decode": "slower",
         "test_rates::added": "new",
+        "test_late_error": None,
     }
     call, decode = run.results["test_rates"], run.results["test_rates::decode"]
     assert call["items_per_second"] == pytest.approx(32 / call["seconds"], rel=1e-3)

@@ -98,7 +98,31 @@ def layer(x):
     assert main(["timeline", "HEAD~1..HEAD", "test_it.py::test_layer"]) == 0
     output = capsys.readouterr().out
     assert output.startswith("Steps at 0 of 1 commits")
-    assert "the count differs between calls or processes" in output
+    assert "it differs between processes" in output
+
+
+def test_a_commit_whose_worker_was_killed_is_measured_again(git, tmp_path, capsys):
+    model = f"""
+import os
+def layer(x):
+    if {{0}} == 2 and os.path.exists({str(tmp_path / "once")!r}):
+        os.remove({str(tmp_path / "once")!r}), os.kill(os.getpid(), 9)
+    for _ in range(min({{0}}, 2)):
+        x = x @ x
+    return x
+"""
+    _, step, _ = (
+        git.commit({"model.py": model.format(n), "test_it.py": LAYER}, f"Commit {n}") for n in (1, 2, 3)
+    )
+    (tmp_path / "once").touch()
+    outputs = []
+    for _ in range(2):
+        main(["timeline", "HEAD~2..", "test_it.py::test_layer"])
+        outputs.append(capsys.readouterr().out)
+    assert "did not run" in outputs[0]
+    assert "did not run" not in outputs[1]
+    assert outputs[1].startswith(f"{step[:7]} Commit 2")
+    assert "Steps at 1 of 2 commits" in outputs[1]
 
 
 def test_with_time_it_finds_a_slowdown_that_no_count_shows(git, capsys):
@@ -106,9 +130,7 @@ def test_with_time_it_finds_a_slowdown_that_no_count_shows(git, capsys):
     slow = git.commit({"model.py": SLOW}, "Slow it")
     git.write({"test_it.py": WITH_A_RATE})
     assert main(["timeline", "HEAD~1..", "--time"]) == 0
-    assert capsys.readouterr().out.startswith(
-        f"{slow[:7]} Slow it\n  test_it.py::test_step\n    time: slower"
-    )
+    assert capsys.readouterr().out.startswith(f"{slow[:7]} Slow it\n  test_it.py::test_step\n    slower: +")
     assert steps_in_files(git, "test_step::decode")[0].points[-1].result.items_per_second == pytest.approx(50)
     trend, steps = steps_in_files(git, "test_step")
     assert steps == [(fast, slow)]

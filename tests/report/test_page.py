@@ -124,7 +124,7 @@ def test_the_trend_blames_the_commit_that_added_the_work(open_page, run):
 
 def test_a_generation_shows_its_rates_its_memory_and_what_is_unknown(open_page, run):
     work = Work(900, waits=9, complete=False, missing=("why",), repeatable=True, unknown={"flops", "bytes"})
-    memory = {"input_memory_bytes": 2**30, "retained_memory_bytes": 0, "cache_memory_bytes": 2**20}
+    memory = {"total_memory_bytes": 2**30, "peak_memory_bytes": 0, "retained_memory_bytes": 2**20}
     call = Result(
         "t.py::test_generate", 0.5, work=work, items=4, unit="images", items_per_second=8.0, **memory
     )

@@ -61,7 +61,8 @@ def test_a_kernel_that_cannot_run_gives_one_line_and_leaves_the_rest(project, ha
             mlx_benchmark(mx.sin, mx.ones(8, mx.bfloat16))
     """)
     outcome = project.record("--mlx-bench", "-k", "bfloat16 or 4-bit or that_ceiling", "-rs")
-    assert list(outcome.results) == ["test_quantized[4-bit]", "test_needs_that_ceiling"]
+    measured = [name for name, one in outcome.results.items() if one["seconds"]]
+    assert measured == ["test_quantized[4-bit]", "test_needs_that_ceiling"]
     outcome.stdout.fnmatch_lines(["*MLX cannot run test_matmul*: *Unable to load kernel rbits"])
     outcome.stdout.no_fnmatch_line("*RuntimeError*")
     assert outcome.ret == (0 if hardware.has_gpu and hardware.virtual else 1)

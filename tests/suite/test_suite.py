@@ -34,7 +34,7 @@ def test_a_floor_fails_as_a_test_and_reruns_alone(project):
     outcome = project.record(*flags, "-k", "read", "--mlx-device=cpu")
     outcome.assert_outcomes(passed=1, failed=1)
     outcome.stdout.fnmatch_lines(
-        ["the best kernel, read, measured *expected at least 500,000 GB/s*", "Likely causes*"]
+        ["the best kernel, read, measured *expected at least 500,000 GB/s*", "*Likely causes*"]
     )
     assert outcome.results["test_bandwidth[read]"]["efficiency"] < 0.01
     again = project.run("--mlx-bench", "--mlx-device=cpu", "--mlx-min-efficiency=0.0001%", flags[2], "--lf")
