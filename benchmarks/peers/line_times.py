@@ -6,17 +6,13 @@ On a GPU the model has the shape of Llama 3.2 1B; on a CPU it has 4 million para
 """
 
 import time
-import timeit
-from unittest import mock
 
 import mlx.core as mx
-from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import make_prompt_cache
 
 from benchmarks.harness.models import LLAMA_1B, LLAMA_4M, build
 from pytest_mlx.analysis import profiles
 from pytest_mlx.bench.ceilings import Ceilings
-from pytest_mlx.counting import lines
 from pytest_mlx.counting.count import count_workload
 from pytest_mlx.hardware import detect_hardware
 from pytest_mlx.measure.device import Target, default_device_name
@@ -70,19 +66,6 @@ def against_the_call(name, workload, dispatch):
     print(f"{name}: {call * 1e3:.1f} ms; {outcome}; the profile took {seconds:.1f} s")
 
 
-def cost_of_lines(name, workload):
-    def count():
-        return timeit.timeit(lambda: count_workload(workload), "gc.enable()", number=1)
-
-    with_lines, without = [], []
-    for _ in range(3):
-        with_lines.append(count())
-        with mock.patch.object(lines, "MAX_OPERATIONS", 0):
-            without.append(count())
-    ratio = min(with_lines) / min(without)
-    print(f"{name}: a count takes {min(without):.3f} s, and {ratio:.2f} times that with lines")
-
-
 def main():
     dispatch = Ceilings(Target(detect_hardware(), default_device_name())).dispatch
     against_each_alone(dispatch)
@@ -92,9 +75,6 @@ def main():
             lambda tokens: model(tokens, cache=make_prompt_cache(model)), mx.arange(length)[None]
         )
         against_the_call(f"a pass of {length} tokens", workload, dispatch)
-    cost_of_lines("that pass", workload)
-    generation = started(lambda: [token for token, _ in generate_step(mx.arange(8), model, max_tokens=48)])
-    cost_of_lines("a generation of 48 tokens", generation)
 
 
 if __name__ == "__main__":

@@ -41,10 +41,13 @@ def _provide(request: pytest.FixtureRequest, benchmark: Any) -> Iterator[MLXBenc
     from pytest_mlx.bench.mlx_benchmark import MLXBenchmark
     from pytest_mlx.compat import pytest_benchmark
     from pytest_mlx.measure.device import settings_kept
+    from pytest_mlx.selection.isolation import begin_benchmark
 
     item = request.node
     if session.measuring and item.get_closest_marker("forked") and hasattr(item.config.option, "forked"):
         pytest.fail("mlx_benchmark: a forked test's results end with its process: remove `forked`", False)
+    if session.measuring:
+        begin_benchmark(item)
     fixture = MLXBenchmark(Case.of(item), benchmark, session)
     with settings_kept(), _attached(fixture, request.instance if _is_unittest(item) else None):
         yield fixture

@@ -25,7 +25,7 @@ from pytest_mlx.bench.session import Benchmarking
 from pytest_mlx.bench.workload_identity import identify
 from pytest_mlx.compat import pytest_benchmark
 from pytest_mlx.compat.items import skip_at_test
-from pytest_mlx.counting.count import LOOP_WAITS, count_workload
+from pytest_mlx.counting.count import LOOP_WAITS, count_first_call, count_workload
 from pytest_mlx.counting.work import Work
 from pytest_mlx.measure import comparison
 from pytest_mlx.measure.bandwidth import cache_flusher
@@ -244,7 +244,7 @@ class MLXBenchmark:
         identity = identify(
             self._case.parameters, self._options, workload.arguments, self._session.in_working_tree
         )
-        return workload.run_first(), identity
+        return count_first_call(workload)[0], identity
 
     def _measure(
         self,

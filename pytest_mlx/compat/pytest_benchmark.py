@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import time
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pytest
@@ -87,9 +86,11 @@ def group_of(benchmark: Any) -> str | None:
 
 def ignored_options(benchmark: Any) -> list[str]:
     """Those of its flags, or of its marker's options, that are set and that our timing loop does not have."""
+    # By its name, since a test that freezes time replaces time.perf_counter.
+    timer = getattr(getattr(benchmark, "_timer", None), "__name__", "perf_counter")
     is_set = {
         "warmup": getattr(benchmark, "_warmup", None),
-        "timer": getattr(benchmark, "_timer", time.perf_counter) is not time.perf_counter,
+        "timer": not timer.endswith("perf_counter"),
         "calibration-precision": getattr(benchmark, "_calibration_precision", 10) != 10,
         "precision": getattr(benchmark, "_precision", None),
         "cprofile": getattr(benchmark, "cprofile", None),

@@ -1,8 +1,6 @@
-"""Counting a function once, as a test does, or until it is seen to repeat, as a benchmark does."""
+"""Counting a function once, as a test does, or on calls of fixed numbers, as a benchmark does."""
 
-import functools
 import threading
-import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from typing import ParamSpec
@@ -12,21 +10,15 @@ import mlx.core as mx
 from pytest_mlx.counting.snapshot import Snapshot
 from pytest_mlx.counting.stand_ins import exportable
 from pytest_mlx.counting.tally import tally
-from pytest_mlx.counting.trace import MAX_OPERATIONS, Trace, trace
+from pytest_mlx.counting.trace import LONG_CALL_OPERATIONS, Trace
 from pytest_mlx.counting.work import Work
-from pytest_mlx.measure.event_loop import paused_loop_among
-from pytest_mlx.measure.generators import drain
-from pytest_mlx.measure.graph import UnreadableError, pending_arrays
-from pytest_mlx.measure.reach import Reach, find_arrays
-from pytest_mlx.measure.state import distinct, evaluate, new_arrays
-from pytest_mlx.measure.workload import Workload
+from pytest_mlx.measure.generators import paused_loop_among
+from pytest_mlx.measure.state import WeakArrays, by_id, evaluate
+from pytest_mlx.measure.workload import FirstCall, Workload
 
 P = ParamSpec("P")
 LOOP_WAITS = 8  # a call that waits this often is a loop of steps, as a generation is
-_MAX_OPERATIONS_OF_A_LOOP = 20_000  # its operations are so short that their shapes take far longer than they
-# By id: during a count, every name for them leads to a wrapper instead.
-_UNOBSERVED = frozenset({id(mx.eval), id(mx.async_eval)})
-# A count wraps MLX's functions and may turn compiling off, for all threads.
+# A count intercepts MLX's functions and may turn compiling off, for all threads.
 _one_at_a_time = threading.RLock()
 
 
@@ -38,121 +30,108 @@ def count_work(fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) ->
     """
     if not callable(fn):
         raise TypeError(f"count_work needs a function, such as `lambda: a @ b`, not a {type(fn).__name__}")
-    passed = [*args, *kwargs.values(), fn]
-    unseen = set[str]()
-
-    def call() -> list[mx.array]:
-        with new_arrays() as made:
-            output = drain(fn(*args, **kwargs), loop)
-        reach = Reach(passed)
-        unseen.update(_hidden_evaluations(reach))
-        return distinct(find_arrays(output), pending_arrays(reach.arrays() + made))
-
-    def traced() -> Trace:
-        return trace(call, lambda: Reach(passed).arrays(), lines=True)
-
+    workload = Workload(fn, args, kwargs)
     with _one_at_a_time:
-        before = Snapshot(passed)
-        loop = paused_loop_among(before.objects)
-        obstacle, checksums = before.used_up(), before.checksums()  # the call may close a file
-        real = traced()
-        if not real.needs_second_call:
-            return tally(real, None, unseen)
-        if before.checksums() != checksums:
-            obstacle = obstacle or "write to a large NumPy array again"
-        if obstacle:
-            return tally(real, Trace(stopped=f"shapes take a second call, which would {obstacle}"), unseen)
-        after = Snapshot(before.objects)
-        try:
-            before.restore()
-            return tally(real, _uncompiled(real, traced), unseen)
-        finally:
-            after.restore()
-
-
-def count_workload(workload: Workload) -> Work:
-    """Count a benchmark's call, after its first one, and see whether the count repeats.
-
-    One call lists the operations. Unless they are too many, the next gives the shapes. A last one checks.
-    """
-    unseen = set[str]()
-    with _one_at_a_time:
-        real = _trace_workload(workload, unseen, shapes=False, lines=True)
-        if real.waits >= LOOP_WAITS:
-            real.limit(_MAX_OPERATIONS_OF_A_LOOP)
-
-        def with_shapes(lines: bool, uncompiled: bool = real.needs_second_call) -> Work:
-            traced = functools.partial(_trace_workload, workload, unseen, lines=lines)
-            if uncompiled:
-                return tally(real if lines else replace(real, lines=[]), _uncompiled(real, traced), unseen)
-            return tally(traced(), None, unseen)
-
-        work = tally(real, None, unseen) if real.stopped or real.shapeless else with_shapes(lines=True)
-        if work.knows("bytes"):
-            same = with_shapes(lines=False) == work
-            # A compiled function in which nothing is fused has given its shapes, but not its lines.
-            if same and real.called_compiled and not (real.needs_second_call or real.may_communicate):
-                work = inside if (inside := with_shapes(lines=True, uncompiled=True)) == work else work
-            work = replace(work, repeatable=same and real.kinds.total() == work.operations)
-        elif work.knows("operations"):
-            again = _trace_workload(workload, unseen, shapes=False, limit=0)
-            same = again.kinds == real.kinds and again.waits == real.waits
-            work = replace(work, repeatable=same and real.kinds.total() == work.operations)
-    workload.synchronize()
-    return work
+        workload.loop = paused_loop_among(workload.reach().objects)
+        return _count_call(workload)[0]
 
 
 def count_kernel(run: Callable[[], object]) -> Work:
     """Count a built-in kernel. It has no state, so one call stands for all."""
+    return _without_lines(replace(count_work(run), repeatable=True))
 
-    def traced() -> Trace:
-        return trace(lambda: find_arrays(run()), list)
 
+def count_first_call(workload: Workload) -> tuple[FirstCall, Work]:
+    """Call this in place of run_first(). The call cannot be made again, so compiled code has no shapes."""
     with _one_at_a_time:
-        real = traced()
-        second = _uncompiled(real, traced) if real.needs_second_call else None
-    return replace(tally(real, second), repeatable=True)
+        trace = Trace(workload, limit=LONG_CALL_OPERATIONS)
+        call = trace.run()
+    return workload.run_first(call), tally(trace)
 
 
-def _trace_workload(
-    workload: Workload,
-    unseen: set[str],
-    shapes: bool = True,
-    limit: int = MAX_OPERATIONS,
-    lines: bool = False,
+def count_workload(workload: Workload) -> Work:
+    """Count a benchmark's third call, and its fourth as `later` if that differs.
+
+    The second lists the operations as they are compiled, and those two give shapes with nothing compiled.
+    Whatever further calls that takes, the function's state ends as after four.
+    """
+    with _one_at_a_time:
+        listing = _next_call(workload, shapes=False)
+        if listing.needs_second_call or (listing.lines.called_compiled and not listing.may_communicate):
+            work, later = _count_compiled(workload, listing)
+        else:
+            work = tally(_next_call(workload))
+            later = tally(_next_call(workload, lines=False), lines=False)
+    workload.synchronize()
+    return replace(work, repeatable=work == later, later=None if work == later else _without_lines(later))
+
+
+def _count_compiled(workload: Workload, listing: Trace) -> tuple[Work, Work]:
+    before = Snapshot([*workload.passed(), workload.setup])
+    third = _next_call(workload, like=listing)
+    fourth = _next_call(workload, like=listing, lines=False)
+    work, later = tally(listing, third), tally(listing, fourth, lines=False)
+    repeats = work == later and third.kinds == fourth.kinds
+    if (repeats and work.knows("bytes")) or before.obstacle():
+        return work, later
+    # The second call's listing does not fit these two, so make each again as it is compiled.
+    before.restore()
+    counts = []
+    for _ in range(2):
+        workload.prepare("counting")
+        work, state = _count_call(workload)
+        evaluate(list(state.values()))
+        counts.append(work)
+    return counts[0], counts[1]
+
+
+def _next_call(
+    workload: Workload, shapes: bool = True, like: Trace | None = None, lines: bool = True
 ) -> Trace:
     workload.prepare("counting")
-    inputs = [weakref.ref(one) for one in workload.reach().arrays()]
-    pending: list[mx.array] = []
-
-    def call() -> list[mx.array]:
-        pending[:] = workload.lazy_call()[1]
-        unseen.update(_hidden_evaluations(workload.reach()))
-        return pending
-
-    found = trace(call, lambda: _alive(inputs), shapes, limit, lines)
+    trace = Trace(workload, shapes, like)
+    arrays = _run(trace, like, lines)
     # State outlives this list. A result does not, and is evaluated only if other ranks wait for it.
-    references = [weakref.ref(one) for one in pending]
-    if not found.may_communicate:
-        pending.clear()
-    evaluate(_alive(references))
-    return found
+    state = WeakArrays(by_id(arrays))
+    if not trace.may_communicate:
+        arrays.clear()
+    evaluate(list(state.values()))
+    return trace
 
 
-def _alive(references: list[weakref.ref[mx.array]]) -> list[mx.array]:
-    return [array for reference in references if (array := reference()) is not None]
-
-
-def _hidden_evaluations(reach: Reach) -> list[str]:
-    hidden = not _UNOBSERVED.isdisjoint(map(id, reach.objects))
-    return ["the function has mx.eval in a default, list or partial, where it is not seen"] if hidden else []
-
-
-def _uncompiled(real: Trace, traced: Callable[[], Trace]) -> Trace:
+def _count_call(workload: Workload) -> tuple[Work, WeakArrays]:
+    """Return a call's work, and its pending state. A second call, for shapes, starts alike and is undone."""
+    before = Snapshot(workload.passed())
+    real = Trace(workload)
+    state = WeakArrays(by_id(real.run().arrays))
+    if not real.needs_second_call:
+        return tally(real), state
+    if obstacle := before.obstacle():
+        real.shapeless = f"shapes take a second call, which would {obstacle}"
+        return tally(real), state
+    after = Snapshot(before.objects)
     try:
-        with exportable(real.kinds):
-            return traced()
-    except UnreadableError as error:
-        return Trace(stopped=str(error))
+        before.restore()
+        second = Trace(workload, like=real)
+        _run(second, real, lines=True)
+    finally:
+        after.restore()
+    return tally(real, second), state
+
+
+def _run(trace: Trace, like: Trace | None, lines: bool) -> list[mx.array]:
+    """Return what the call leaves pending. A call that gives shapes to `like` has nothing compiled."""
+    if like is None:
+        return trace.run(lines).arrays
+    try:
+        with exportable(like.kinds):
+            return trace.run(lines).arrays
     except Exception as error:  # the function works as the user calls it, so this is not the user's failure
-        return Trace(stopped=f"a second call, with nothing compiled, raised {error!r:.80}")
+        trace.stopped = f"a second call, with nothing compiled, raised {error!r:.80}"
+        if "Not implemented for View" in str(error):
+            trace.stopped = "MLX gives no shapes for a gradient through mx.custom_function"
+        return []
+
+
+def _without_lines(work: Work) -> Work:
+    return replace(work, by_line={}, callers={}, feeders={})

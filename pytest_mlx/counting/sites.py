@@ -5,12 +5,13 @@ import linecache
 import sys
 import sysconfig
 from pathlib import Path
-from types import CodeType, FrameType, ModuleType
+from types import FrameType, ModuleType
 
 import mlx.core as mx
 
 from pytest_mlx.counting.work import Site
 from pytest_mlx.measure.reach import namespace_of
+from pytest_mlx.measure.workload import Workload
 
 _SOURCE_CHARACTERS = 100
 _MLX, _PLUGIN = Path(mx.__file__).resolve().parent, Path(__file__).resolve().parents[1]
@@ -18,21 +19,20 @@ _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 _INSTALLED = frozenset({"site-packages", "dist-packages"})
 
 
-NOWHERE = Site("<unknown>", 0, "", "")
+def stack_at(frame: FrameType | None) -> tuple[Site, ...]:
+    """Return the call's lines outside MLX, this plugin and the standard library, the nearest first.
 
-
-def find_site(frame: FrameType | None) -> Site:
-    """Return the nearest line outside MLX, this plugin and the standard library."""
-    while frame:
+    A function that has none, such as a layer of mlx.nn, gets the line that measures it.
+    """
+    sites, is_inside = list[Site](), True
+    while frame and (is_inside or not sites):
         code = frame.f_code
         if not is_passed_over(code.co_filename):
-            return site_at(code.co_filename, frame.f_lineno, code.co_qualname)
+            sites.append(site_at(code.co_filename, frame.f_lineno, code.co_qualname))
+        elif code is Workload.invoke.__code__:
+            is_inside = False
         frame = frame.f_back
-    return NOWHERE
-
-
-def definition(code: CodeType) -> Site:
-    return site_at(code.co_filename, code.co_firstlineno, code.co_qualname)
+    return tuple(sites) or (Site("<unknown>", 0, "", ""),)
 
 
 @functools.lru_cache(maxsize=10_000)

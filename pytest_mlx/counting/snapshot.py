@@ -49,12 +49,18 @@ class Snapshot:
             self._resets.append(functools.partial(_rebind, owner, name, namespace_of(owner)[name]))
         self._arrays = reach.arrays()
         self._values = [copy.copy(one) for one in self._arrays]
+        self._can_be_used_up = any(map(_is_used_up, self.objects))  # a call may close a file
+        self._first_checksums = self._checksums()
 
-    def used_up(self) -> str | None:
-        """Return what a second call might do that cannot be undone."""
-        return "advance an iterator, queue or file" if any(map(_is_used_up, self.objects)) else None
+    def obstacle(self) -> str | None:
+        """Return what another call from this state might do that cannot be undone."""
+        if self._can_be_used_up:
+            return "advance an iterator, queue or file"
+        if self._checksums() != self._first_checksums:
+            return "write to a large NumPy array again"
+        return None
 
-    def checksums(self) -> list[int]:
+    def _checksums(self) -> list[int]:
         """Of the NumPy arrays that are too large to be put back."""
         writable = (one for one in self.objects if _is_writable(one))
         return [zlib.crc32(one.tobytes()) for one in writable if one.nbytes > _MAX_COPIED_BYTES]

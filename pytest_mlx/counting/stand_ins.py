@@ -5,17 +5,16 @@ that nothing else has, and back. Gradients pass the same marks, so the kernel an
 """
 
 import contextlib
-import functools
 import gc
 import math
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import mlx.core as mx
-from mlx.utils import tree_flatten, tree_map
+from mlx.utils import tree_map
 
-from pytest_mlx.counting.evaluations import replaced
-from pytest_mlx.measure.graph import Graph, UnreadableError
+from pytest_mlx.measure.graph import Graph
+from pytest_mlx.measure.intercept import intercepted, leaves
 
 RESULT = -1  # operands are marked by position
 _AXES_OF_FIRST_OPERAND = 24
@@ -31,31 +30,40 @@ NEEDED_FOR = frozenset(
 @contextlib.contextmanager
 def exportable(kinds: Collection[str]) -> Iterator[None]:
     """Inside, MLX builds none of these kinds of operation."""
-    with contextlib.ExitStack() as stack:
-        if _is_compiling():
-            mx.disable_compile()
-            stack.callback(mx.enable_compile)
-        if "Contiguous" in kinds:
-            stack.enter_context(replaced(mx, "contiguous", lambda _: _contiguous))
-        if "CrossEntropy" in kinds or "CrossEntropyVJP" in kinds:
-            stack.enter_context(replaced(mx.fast, "cross_entropy", lambda _: _cross_entropy))
-        if "GroupedMM" in kinds:
-            stack.enter_context(replaced(mx, "grouped_mm", lambda _: _grouped_mm))
-        if "CustomTransforms" in kinds:
-            stack.enter_context(replaced(mx, "checkpoint", lambda _: _checkpoint))
-            stack.enter_context(_plain_custom_functions())
-        differentiated = "ScaledDotProductAttentionVJP" in kinds
-        if differentiated or ("ScaledDotProductAttention" in kinds and "Contiguous" in kinds):
+    stand_ins: dict[object, Callable[..., Any]] = {}
+    if "Contiguous" in kinds:
+        stand_ins[mx.contiguous] = _contiguous
+    if "CrossEntropy" in kinds or "CrossEntropyVJP" in kinds:
+        stand_ins[mx.fast.cross_entropy] = _cross_entropy
+    if "GroupedMM" in kinds:
+        stand_ins[mx.grouped_mm] = _grouped_mm
+    if "CustomTransforms" in kinds:
+        stand_ins[mx.checkpoint] = _checkpoint
+        stand_ins[mx.custom_function.__call__] = _custom_function
 
-            def attention(fused: Any, *arrays: mx.array, **options: Any) -> mx.array:
-                # On CUDA, the kernel puts a Contiguous before its mask.
-                needed = differentiated or isinstance(options.get("mask"), mx.array)
-                known = options.keys() <= {"scale", "mask", "sinks", "stream", "force_fused"}
-                return _attention(*arrays, **options) if needed and known else fused(*arrays, **options)
+    def hook(call: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        if function in stand_ins:
+            return stand_ins[function](*args, **kwargs)
+        if function is mx.fast.scaled_dot_product_attention and _needs_plain_attention(kinds, kwargs):
+            return _attention(*args, **kwargs)
+        return call(function, *args, **kwargs)
 
-            name = "scaled_dot_product_attention"
-            stack.enter_context(replaced(mx.fast, name, lambda fused: functools.partial(attention, fused)))
-        yield
+    was_compiling = _is_compiling()
+    mx.disable_compile()
+    try:
+        with intercepted(hook):
+            yield
+    finally:
+        if was_compiling:
+            mx.enable_compile()
+
+
+def _needs_plain_attention(kinds: Collection[str], options: dict[str, Any]) -> bool:
+    if not options.keys() <= {"scale", "mask", "sinks", "stream", "force_fused"}:
+        return False
+    # On CUDA, the kernel puts a Contiguous before its mask.
+    copies_mask = "Contiguous" in kinds and isinstance(options.get("mask"), mx.array)
+    return "ScaledDotProductAttentionVJP" in kinds or (copies_mask and "ScaledDotProductAttention" in kinds)
 
 
 def _is_compiling() -> bool:
@@ -80,27 +88,13 @@ def _checkpoint(fun: Callable[..., Any]) -> Callable[..., Any]:
     """The values come from one call and the gradient from a second, as a checkpoint's do."""
 
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
-        inputs, first = _arrays([args, kwargs]), _arrays(fun(*args, **kwargs))
+        inputs, first = leaves([args, kwargs]), leaves(fun(*args, **kwargs))
         forward = _custom_transforms(list(map(mx.stop_gradient, first)), inputs, first)
         args, kwargs = _with_arrays([args, kwargs], mx.depends(inputs, forward))
         second = fun(*args, **kwargs)
-        return _with_arrays(second, _custom_transforms(_arrays(second), inputs, first))
+        return _with_arrays(second, _custom_transforms(leaves(second), inputs, first))
 
     return checkpointed
-
-
-@contextlib.contextmanager
-def _plain_custom_functions() -> Iterator[None]:
-    original = vars(mx.custom_function)["__call__"]
-    mx.custom_function.__call__ = _custom_function  # type: ignore[method-assign,assignment]
-    try:
-        yield
-    except ValueError as error:
-        if "Not implemented for View" in str(error):
-            raise UnreadableError("MLX gives no shapes for a gradient through mx.custom_function") from None
-        raise
-    finally:
-        mx.custom_function.__call__ = original  # type: ignore[method-assign]
 
 
 def _custom_function(function: mx.custom_function, /, *args: Any, **kwargs: Any) -> Any:
@@ -109,19 +103,14 @@ def _custom_function(function: mx.custom_function, /, *args: Any, **kwargs: Any)
     output = fun(*args, **kwargs)
     if not transforms:
         return output
-    arrays = _arrays(output)
+    arrays = leaves(output)
     views = [array.flatten().view(mx.bool_).view(array.dtype).reshape(array.shape) for array in arrays]
-    return _with_arrays(output, _custom_transforms(views, _arrays([args, kwargs]), arrays))
+    return _with_arrays(output, _custom_transforms(views, leaves([args, kwargs]), arrays))
 
 
 def _custom_transforms(values: list[mx.array], inputs: list[mx.array], outputs: list[mx.array]) -> Any:
     """Return `values`, from an operation whose last inputs are those of a CustomTransforms."""
     return mx.depends(values, [mx.stop_gradient(array) for array in (*inputs, *outputs)])
-
-
-def _arrays(tree: Any) -> list[mx.array]:
-    leaves: Any = tree_flatten(tree)
-    return [leaf for _, leaf in leaves if isinstance(leaf, mx.array)]
 
 
 def _with_arrays(tree: Any, arrays: list[mx.array]) -> Any:

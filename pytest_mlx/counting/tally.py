@@ -1,112 +1,258 @@
-"""Adding up a traced call by the cost rules."""
+"""Adding up a traced call by the cost rules, for each operation and for each source line."""
 
+import itertools
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
-from dataclasses import replace
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 
 import mlx.core as mx
 
-from pytest_mlx.counting.costs import RULES, RULES_VERSION, UPDATES, Call, Rule
+from pytest_mlx.counting.costs import FUSABLE, RULES, RULES_VERSION, UPDATES, Call, Rule
 from pytest_mlx.counting.layout import Operand, operands
-from pytest_mlx.counting.line_tally import Cost, tally_lines
+from pytest_mlx.counting.lines import Lifetime, Origin
 from pytest_mlx.counting.matching import Match, MismatchError, match
 from pytest_mlx.counting.shapes import as_written
-from pytest_mlx.counting.trace import Trace
-from pytest_mlx.counting.work import FIGURES, OperationWork, Work
-from pytest_mlx.measure.graph import Graph, Node, UnreadableError
+from pytest_mlx.counting.trace import Step, Trace
+from pytest_mlx.counting.work import FIGURES, FLOAT_BITS, VIEWS, LineWork, OperationWork, Site, Work
+from pytest_mlx.measure.graph import Graph, Node, UnreadableError, dtype_name
 
 _OF_SHAPES = ("flops", "bytes")
+Moment = tuple[float, float]  # an evaluation's index, and an operation's in that
 
 
-def tally(real: Trace, exportable: Trace | None = None, unseen: Iterable[str] = ()) -> Work:
-    """`exportable` supplies the shapes that `real` lacks. `unseen` are reasons why it lacks operations."""
-    totals = _Totals(real.kinds)
-    for cause in filter(None, [*unseen, real.stopped]):
-        totals.missing[cause] = FIGURES
+@dataclass
+class _Sum:
+    """The work of one line, or of all the operations of one name."""
+
+    figures: Counter[str] = field(default_factory=Counter)  # by their names in LineWork
+    kinds: Counter[str] = field(default_factory=Counter)
+    dtypes: Counter[str] = field(default_factory=Counter)  # the bytes in each
+    backward: bool = False
+    result_dtype: str = ""
+
+    def ranked_dtypes(self) -> tuple[str, ...]:
+        return tuple(dtype for dtype, _ in self.dtypes.most_common())
+
+
+@dataclass
+class _Buffer:
+    line: _Sum
+    size: int
+    weight: int  # of the step that allocates it
+    allocated: Moment
+    freed: Moment
+
+
+def tally(real: Trace, second: Trace | None = None, lines: bool = True) -> Work:
+    """`second` is the call with nothing compiled, which has the shapes that `real` lacks."""
+    totals = _Totals()
+    if real.stopped:
+        totals.missing[real.stopped] = FIGURES
     if real.shapeless:
         totals.missing[real.shapeless] = _OF_SHAPES
-    for position, part in enumerate(real.parts):
-        exported = part.exported
-        if exportable and not isinstance(exported, Graph):
-            if exportable.stopped or exportable.shapeless:
-                exported = UnreadableError(exportable.stopped or exportable.shapeless)
-            elif len(exportable.parts) != len(real.parts):
-                exported = MismatchError()
-            else:
-                exported = exportable.parts[position].exported
+    for index, weight in sorted(real.weights().items()):
+        step = real.steps[index]
         try:
-            if isinstance(exported, UnreadableError):
-                raise exported
-            if exported:
-                totals.add(part.listed, exported)
+            costs = _costs(step.listed, _exported(index, real, second))
         except UnreadableError as error:
             totals.missing[str(error)] = _OF_SHAPES
-    by_line = tally_lines(real.lines, totals.costs, exportable.lines if exportable else [])
-    return replace(totals.work(real.waits), by_line=by_line)
+            costs = {}
+        totals.add(index, step, costs, weight)
+    work = totals.work(real)
+    return totals.with_lines(work, real, second) if lines else work
+
+
+def _exported(index: int, real: Trace, second: Trace | None) -> Graph:
+    exported = real.steps[index].exported
+    if second and not isinstance(exported, Graph):
+        if cause := second.stopped or second.shapeless:
+            raise UnreadableError(cause)
+        if second.evaluations != real.evaluations or index not in second.steps:
+            raise MismatchError
+        exported = second.steps[index].exported
+    if not isinstance(exported, Graph):
+        raise UnreadableError(real.shapeless or str(exported))
+    return exported
+
+
+@dataclass
+class _Cost:
+    """Of one listed operation. The origins are from the call that gave the shapes."""
+
+    origin: Origin | None = None
+    moved_bytes: int = 0
+    new_bytes: int = 0  # of the buffers that it allocates: 0 for a view, or an update in place
+    parts: list[tuple[Node, int, str | None]] = field(default_factory=list)  # with FLOPs and floating type
+
+
+def _costs(listed: Graph, exported: Graph) -> dict[Node, _Cost]:
+    matches = match(listed, exported)
+    try:
+        layout = operands(exported)
+        kept = {layout[name].base for name in exported.kept | set(exported.roots) if name in layout}
+        return {node: _cost(found, layout, kept) for node, found in matches.items()}
+    except (LookupError, TypeError, ValueError) as error:
+        raise UnreadableError(f"an operation's arguments have changed in MLX ({error!r:.80})") from None
+
+
+def _cost(found: Match, layout: dict[str, Operand], kept: set[str]) -> _Cost:
+    def call_of(one: Node) -> Call:
+        inputs, outputs = ([layout[name] for name in names] for names in (one.inputs, one.outputs))
+        return Call(inputs, outputs, one.arguments, bool(inputs) and inputs[0].base in kept)
+
+    node, parts = found.node, found.fused or [found.node]
+    whole = call_of(node)
+    moved = RULES.get(node.kind, Rule()).bytes(whole)
+    in_place = not moved or (node.kind in UPDATES and not whole.input_is_kept)
+    cost = _Cost(parts[-1].origin, moved, 0 if in_place else whole.written)
+    for part in parts:
+        call = call_of(part)
+        flops = RULES.get(part.kind, Rule()).flops(call)
+        # A comparison computes in its inputs' type; arithmetic on integers has no FLOPs.
+        typed = [*call.outputs, *call.inputs] if flops else call.outputs
+        floating = (dtype_name(one.dtype) for one in typed if mx.issubdtype(one.dtype, mx.inexact))
+        cost.parts.append((part, flops, next(floating, None)))
+    return cost
 
 
 class _Totals:
-    def __init__(self, calls: Counter[str]) -> None:
+    def __init__(self) -> None:
         self.missing: dict[str, Collection[str]] = {}  # each cause, and the figures that it leaves unknown
-        self.calls, self.flops, self.bytes = calls, Counter[str](), Counter[str]()
-        self.dtypes = defaultdict[str, Counter[str]](Counter)  # the bytes in each
-        self.costs: dict[Node, Cost] = {}  # by listed operation
+        self._operations, self._lines = defaultdict[str, _Sum](_Sum), defaultdict[str, _Sum](_Sum)
+        self._buffers: list[_Buffer] = []
+        self._held: dict[Lifetime, _Buffer] = {}
 
-    def add(self, listed: Graph, exported: Graph) -> None:
-        matches = match(listed, exported)
-        try:
-            layout = operands(exported)
-            kept = {layout[name].base for name in exported.kept | set(exported.roots) if name in layout}
-            for node, found in matches.items():
-                self.costs[node] = self._add(found, layout, kept)
-        except (LookupError, TypeError, ValueError) as error:
-            raise UnreadableError(f"an operation's arguments have changed in MLX ({error!r:.80})") from None
+    def _line(self, node: Node, inside: Origin | None) -> _Sum:
+        """The lines inside a compiled function ran only in the call that gave the shapes."""
+        origin = inside if inside and node.origin and node.origin.role else node.origin
+        if origin is None:
+            return _Sum()
+        line = self._lines[origin.sites[0].key]
+        line.backward |= origin.role == "backward"
+        return line
 
-    def _add(self, found: Match, layout: dict[str, Operand], kept: set[str]) -> Cost:
-        def call_of(one: Node) -> Call:
-            inputs, outputs = ([layout[name] for name in names] for names in (one.inputs, one.outputs))
-            return Call(inputs, outputs, one.arguments, bool(inputs) and inputs[0].base in kept)
+    def add(self, index: int, step: Step, costs: dict[Node, _Cost], weight: int) -> None:
+        """Follow the graph in order. A buffer lasts until its last reader, or while the function holds it."""
+        owners: dict[str, _Buffer] = {}
+        for position, node in enumerate(step.listed.nodes):
+            cost = costs.get(node) or _Cost()
+            line = self._add_operation(node, cost, weight)
+            for read in filter(None, map(owners.get, node.inputs)):
+                # An elementwise operation writes over an input that nothing else needs.
+                reused = read.size == cost.new_bytes and (node.name in FUSABLE or node.kind == "Compiled")
+                read.freed = index, position + (-0.5 if reused else 0.5)
+            buffer = owners.get(node.inputs[0]) if node.inputs else None
+            if cost.new_bytes:
+                buffer = _Buffer(line, cost.new_bytes, weight, (index, position), (index, position + 0.5))
+                self._buffers.append(buffer)
+            if buffer:
+                owners.update(dict.fromkeys(node.outputs, buffer))
+        for buffer in filter(None, map(owners.get, step.listed.roots)):
+            buffer.freed = index, len(step.listed.nodes)
+        for name, lifetime in step.held.items():
+            if buffer := owners.get(name):
+                buffer.freed = max(buffer.freed, (lifetime.last_evaluation, float("inf")))
+                if replaced := self._held.get(lifetime):
+                    replaced.freed, replaced.weight = (index, -1), 1
+                self._held[lifetime] = buffer
 
-        node, fused = found
-        whole = call_of(node)
-        moved = RULES.get(node.kind, Rule()).bytes(whole)
-        in_place = not moved or (node.kind in UPDATES and not whole.input_is_kept)
-        cost = Cost(node.origin, moved, 0 if in_place else whole.written, [])
-        self.bytes[node.kind] += moved
-        for one in fused or [node]:
-            if one.kind not in RULES:
-                self.missing[f"{as_written(one.kind)} has no cost rule"] = ["flops"]
-            call = call_of(one)
-            flops = RULES.get(one.kind, Rule()).flops(call)
-            # A comparison computes in its inputs' type; arithmetic on integers has no FLOPs.
-            typed = [*call.outputs, *call.inputs] if flops else call.outputs
-            dtype = next((each.dtype for each in typed if mx.issubdtype(each.dtype, mx.inexact)), None)
-            if dtype is not None and moved:
-                name = str(dtype).rpartition(".")[2]
-                self.flops[node.kind] += flops
-                self.dtypes[node.kind][name] += moved
-                cost.computed.append((one.origin, flops, name))
-        return cost._replace(origin=fused[-1].origin) if fused else cost
+    def _add_operation(self, node: Node, cost: _Cost, weight: int) -> _Sum:
+        """Return its line. A fused region's FLOPs go to the line of each part."""
+        operation, line = self._operations[node.kind], self._line(node, cost.origin)
+        line.figures["operations"] += weight
+        if cost.moved_bytes or node.name not in VIEWS:
+            line.kinds[node.kind] += weight
+        for total in (operation, line):
+            total.figures["bytes"] += weight * cost.moved_bytes
+        for part, flops, dtype in cost.parts:
+            if part.kind not in RULES:
+                self.missing[f"{as_written(part.kind)} has no cost rule"] = ["flops"]
+            if dtype and cost.moved_bytes:
+                for total in (operation, self._line(node, part.origin)):
+                    total.figures["flops"] += weight * flops
+                    total.dtypes[dtype] += weight * cost.moved_bytes
+        return line
 
-    def work(self, waits: int) -> Work:
-        by_operation = {
-            name: OperationWork(
-                calls,
-                self.flops[name],
-                self.bytes[name],
-                tuple(dtype for dtype, _ in self.dtypes[name].most_common()),
-            )
-            for name, calls in sorted(self.calls.items())
-        }
+    def work(self, real: Trace) -> Work:
+        by_operation = {}
+        for name, calls in sorted(real.kinds.items()):
+            total = self._operations[name]
+            flops, moved = total.figures["flops"], total.figures["bytes"]
+            by_operation[name] = OperationWork(calls, flops, moved, total.ranked_dtypes())
+        sampled = sum(len(step.listed.nodes) for step in real.steps.values())
         return Work(
-            operations=self.calls.total(),
-            flops=self.flops.total(),
-            bytes=self.bytes.total(),
-            waits=waits,
-            dtypes=frozenset(dtype for one in self.dtypes.values() for dtype in one),
+            operations=real.kinds.total(),
+            flops=sum(one.flops for one in by_operation.values()),
+            bytes=sum(one.bytes for one in by_operation.values()),
+            waits=real.waits.total(),
+            dtypes=frozenset(dtype for one in by_operation.values() for dtype in one.dtypes),
             by_operation=by_operation,
             rules=RULES_VERSION,
             complete=not self.missing,
             missing=tuple(sorted(self.missing)),
             unknown=frozenset().union(*self.missing.values()),
+            sample=sampled / real.kinds.total() if sampled else 1.0,
         )
+
+    def with_lines(self, work: Work, real: Trace, second: Trace | None) -> Work:
+        for site, waits in real.waits.items():
+            self._lines[site.key].figures["waits"] += waits
+        self._add_memory(real.evaluations)
+        # Only the second call has run the lines inside compiled functions.
+        fullest = second if second and second.steps else real
+        feeders = self._follow_results(fullest)
+        sites: dict[str, Site] = {}  # a lambda and the line around it are two sites with one key
+        stacks = defaultdict[str, list[tuple[Site, ...]]](list)
+        for stack in fullest.lines.stacks | real.lines.stacks:
+            sites.setdefault(stack[0].key, stack[0])
+            stacks[stack[0].key].append(stack)
+        by_line, callers = {}, {}
+        for key, site in sites.items():
+            if line := self._lines.get(key):
+                by_line[key] = LineWork(
+                    site.function,
+                    site.source,
+                    dtypes=line.ranked_dtypes(),
+                    kinds=dict(line.kinds.most_common()),
+                    backward=line.backward,
+                    result_dtype=line.result_dtype,
+                    **line.figures,
+                )
+                by_distance = itertools.chain(*itertools.zip_longest(*stacks[key]))
+                callers[key] = tuple(dict.fromkeys(one.key for one in by_distance if one))[1:]
+        return replace(work, by_line=by_line, callers=callers, feeders=feeders)
+
+    def _follow_results(self, trace: Trace) -> dict[str, tuple[str, ...]]:
+        """Note the widest type that each line hands to another. Return the lines that feed each."""
+        feeds, order = dict(trace.lines.feeds), itertools.count()
+        for step in trace.steps.values():
+            listed, handed_on = step.listed, set(step.listed.roots)
+            for node in listed.nodes:
+                for name in node.inputs:
+                    if (source := listed.producers.get(name)) and source.origin != node.origin:
+                        handed_on.add(name)
+                        feeds[source.origin.sites[0], node.origin.sites[0]] = None
+            for name, position in zip(filter(handed_on.__contains__, step.dtypes), order, strict=False):
+                line, dtype = self._lines.get(listed.producers[name].origin.sites[0].key), step.dtypes[name]
+                if line and FLOAT_BITS.get(dtype, 0) > FLOAT_BITS.get(line.result_dtype, 0):
+                    line.result_dtype, line.figures["result_order"] = dtype, position
+        feeders: dict[str, tuple[str, ...]] = {}
+        for source_key, key in dict.fromkeys((feeder.key, reader.key) for feeder, reader in feeds):
+            if source_key != key:
+                feeders[key] = (*feeders.get(key, ()), source_key)
+        return feeders
+
+    def _add_memory(self, evaluations: int) -> None:
+        changes = Counter[Moment]()
+        for buffer in self._buffers:
+            # What a sampled step keeps for long, those that it stands for keep too.
+            if buffer.freed[0] - buffer.allocated[0] > 2 * buffer.weight:
+                buffer.size *= buffer.weight
+            changes[buffer.allocated] += buffer.size
+            changes[buffer.freed] -= buffer.size
+        moments = sorted(changes)
+        in_use = list(itertools.accumulate(changes[moment] for moment in moments))
+        peak = moments[in_use.index(max(in_use))] if moments else (0, 0)
+        for buffer in self._buffers:
+            buffer.line.figures["peak_bytes"] += buffer.size * (buffer.allocated <= peak < buffer.freed)
+            buffer.line.figures["retained_bytes"] += buffer.size * (buffer.freed[0] >= evaluations)

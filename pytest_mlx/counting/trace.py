@@ -1,47 +1,86 @@
-"""One call's graphs: one for each evaluation inside it, and one for what it leaves pending."""
+"""One call's graphs: one for each evaluation inside it, and one for what it leaves pending.
+
+Every evaluation's operations are counted. Lines and shapes take far longer to read, so of a long call they
+are read for a sample. Evaluations that have the same operations and come from one line are one kind of step,
+and each kind is sampled from its first step to its last.
+"""
 
 import contextlib
 import copy
+import itertools
 import threading
-from collections import Counter
-from collections.abc import Callable, Iterator
+import time
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import mlx.core as mx
 
 from pytest_mlx.counting.costs import UPDATES
-from pytest_mlx.counting.evaluations import observed
-from pytest_mlx.counting.lines import Evaluation, LineTracer
+from pytest_mlx.counting.lines import Lifetime, LineTracer
 from pytest_mlx.counting.shapes import RefusedError, export
-from pytest_mlx.counting.sites import find_site
 from pytest_mlx.counting.stand_ins import NEEDED_FOR
-from pytest_mlx.counting.work import Site
-from pytest_mlx.measure.graph import COLLECTIVES, Graph, Listing, UnreadableError, pending_arrays
-from pytest_mlx.measure.state import evaluate
+from pytest_mlx.counting.work import VIEWS, Site
+from pytest_mlx.measure.graph import (
+    COLLECTIVES,
+    Graph,
+    Listing,
+    UnreadableError,
+    computed_arrays,
+    dtype_name,
+    pending_arrays,
+)
+from pytest_mlx.measure.intercept import can_intercept, intercepted, observed, observing
+from pytest_mlx.measure.state import WeakArrays, by_id, evaluate
+from pytest_mlx.measure.workload import Call, Workload, now
 
-MAX_OPERATIONS = 50_000  # for shapes, which take twenty times as long to read as the operations' names
-MAX_EVALUATIONS = 20_000
+__tracebackhide__ = True
+LONG_CALL_OPERATIONS = 10_000  # a call is sampled if the one before it had more
+MAX_OPERATIONS = 200_000  # of one evaluation, for shapes
+_UNSAMPLED_OPERATIONS = 50_000  # with no call to go by, the sample starts after these
+_LEAST_SAMPLES, _MOST_SAMPLES, _SAMPLED_OPERATIONS = 6, 64, 4096  # of each kind of step
 # A larger input that is still pending stays so, and a model can be counted without making its weights.
 _MAX_EVALUATED_INPUT_BYTES = 64 * 2**20
-
-Arrays = Callable[[], list[mx.array]]
+_LOOK_SECONDS, _MOST_LOOKS = 0.2, 150  # of a thread that is held back
 
 
 @dataclass
-class Part:
+class Step:
+    """An evaluation in the sample."""
+
     listed: Graph
-    exported: Graph | UnreadableError | None  # None if shapes were not asked for
+    exported: Graph | UnreadableError | None = None  # None if shapes were not asked for
+    # Known only with lines, by name: the arrays that the function holds, and the types of those that it made.
+    held: dict[str, Lifetime] = field(default_factory=dict)
+    dtypes: dict[str, str] = field(default_factory=dict)
 
 
-@dataclass
 class Trace:
-    parts: list[Part] = field(default_factory=list)  # as far as the limit on operations allows
-    kinds: Counter[str] = field(default_factory=Counter)  # of the whole call
-    waits: int = 0
-    stopped: str | None = None  # why some operations were not seen
-    shapeless: str | None = None  # why some that were seen have no shapes
-    lines: list[Evaluation[Site]] = field(default_factory=list)  # for the first parts, if asked for
-    called_compiled: bool = False  # known only with lines
+    """Makes one call of a workload, and reads its graphs."""
+
+    def __init__(
+        self, workload: Workload, shapes: bool = True, like: "Trace | None" = None, limit: int | None = None
+    ) -> None:
+        """The sample is that of `like`, if given. Lines and shapes end after `limit` operations."""
+        self.lines = LineTracer()
+        self.steps: dict[int, Step] = {}  # by the evaluation's index
+        self.alike = defaultdict[Hashable, list[int]](list)  # the indices of each kind of step
+        self.evaluations = 0
+        self.kinds = Counter[str]()
+        self.waits = Counter[Site]()
+        self.stopped: str | None = None  # why some operations were not seen
+        self.shapeless: str | None = None  # why some that were seen have no shapes
+        self.seconds = 0.0  # spent on reading graphs inside the call
+        self._workload, self._shapes, self._like, self._limit = workload, shapes, like, limit
+        self._is_long = workload.operations > LONG_CALL_OPERATIONS
+        self._next_sample = Counter[Hashable]()
+        self._varied_operations = self._unread_operations = 0
+        self._queued = False
+        self._lock, self._ended, self._awaited = threading.Lock(), threading.Event(), False
+        self._older_threads = set(threading.enumerate()) - {threading.current_thread()}
+        inputs = workload.reach().arrays()
+        self._inputs, self._given = WeakArrays(by_id(inputs)), _pending_inputs(inputs)
 
     @property
     def may_communicate(self) -> bool:
@@ -51,98 +90,160 @@ class Trace:
     def needs_second_call(self) -> bool:
         return not (self.may_communicate or self.shapeless or NEEDED_FOR.isdisjoint(self.kinds))
 
-    def limit(self, operations: int) -> None:
-        if self.kinds.total() > operations and not self.shapeless:
-            self.shapeless = f"the call has over {operations:,} operations"
+    def run(self, lines: bool = True) -> Call:
+        if not can_intercept():
+            self.stopped = "calls into MLX cannot be intercepted in this Python"
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._ended.set)
+            if lines:
+                stack.enter_context(self.lines.tracing())
+            stack.enter_context(observed(self._evaluating))
+            if self._older_threads:
+                stack.enter_context(intercepted(self._hold_older_threads))
+            call = self._workload.lazy_call()
+            call = call._replace(seconds=max(0.0, call.seconds - self.seconds - self.lines.seconds))
+            with self._reading():
+                self._read(call.arrays, waits=False)
+        if not self._like:
+            workload = self._workload
+            workload.operations = self.kinds.total()
+            workload.steps = Counter({kind: len(indices) for kind, indices in self.alike.items()})
+            unsampled = set(itertools.chain(*self.alike.values())) - self.steps.keys()
+            workload.unsampled = set() if self.shapeless else unsampled
+        return call
 
+    def weights(self) -> Counter[int]:
+        """Return how many evaluations each in the sample stands for: those of its kind that are nearest."""
+        weights = Counter[int]()
+        for indices in self.alike.values():
+            sampled = [position for position, index in enumerate(indices) if index in self.steps]
+            borders = [0, *((a + b + 1) // 2 for a, b in itertools.pairwise(sampled)), len(indices)]
+            for position, (start, end) in zip(sampled, itertools.pairwise(borders), strict=False):
+                weights[indices[position]] = end - start
+        return weights
 
-def trace(
-    call: Arrays, held: Arrays, shapes: bool = True, limit: int = MAX_OPERATIONS, lines: bool = False
-) -> Trace:
-    """`call` returns the arrays whose work counts; `held`, those that the caller holds at that moment."""
-    return _Tracer(held, shapes, limit).run(call, lines)
+    def _hold_older_threads(self, call: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        """Keep a thread that the function did not start out of MLX, unless the function waits for it.
 
-
-class _Tracer:
-    def __init__(self, held: Arrays, shapes: bool, limit: int) -> None:
-        self._held, self._shapes, self._limit = held, shapes, limit
-        self._trace, self._lock = Trace(), threading.Lock()
-        self._given: list[mx.array] = []
-        self._evaluations = 0
-        self._queued = False
-        self._lines = LineTracer(find_site, whole_loop=shapes)  # beside shapes, lines cost little
-
-    def run(self, call: Arrays, lines: bool) -> Trace:
-        self._given = _pending_inputs(self._held())
-        with self._lines.tracing() if lines else contextlib.nullcontext():
-            with observed(self._evaluating):
-                arrays = call()
-            with self._until_unreadable():
-                self._read(arrays, waits=False)
-        self._trace.called_compiled = self._lines.called_compiled
-        return self._trace
+        A data loader then stays out of the count. A function that waits for a pool leaves the process idle.
+        """
+        if threading.current_thread() in self._older_threads and not self._awaited:
+            for _ in range(_MOST_LOOKS):
+                used = time.process_time()
+                if self._ended.wait(_LOOK_SECONDS):
+                    return call(function, *args, **kwargs)
+                if time.process_time() - used < _LOOK_SECONDS / 10 and not observing:
+                    break
+            self._awaited = True
+        return call(function, *args, **kwargs)
 
     @contextlib.contextmanager
-    def _until_unreadable(self) -> Iterator[None]:
-        try:
-            with self._lines.paused():
+    def _reading(self) -> Iterator[None]:
+        with self._lock:
+            start = now()
+            try:
                 yield
-        except UnreadableError as error:
-            self._lines.stop()
-            self._trace.stopped = self._trace.stopped or str(error)
+            except UnreadableError as error:
+                self.lines.stop()
+                self.stopped = self.stopped or str(error)
+            self.seconds += now() - start
 
     @contextlib.contextmanager
     def _evaluating(self, arrays: list[mx.array], waits: bool) -> Iterator[None]:
-        pending = False
-        with self._lock, self._until_unreadable():
-            pending = self._read(arrays, waits)
+        index = self.evaluations
+        with self._reading():
+            if threading.current_thread() not in self._older_threads:
+                self._read(arrays, waits)
+            elif not self._ended.is_set():
+                raise UnreadableError("the function waits for work on a thread that it did not start")
         yield
-        with self._lock, self._until_unreadable():
-            if pending and any(Listing(arrays).pending()):
-                raise UnreadableError("the function evaluates inside a gradient, where MLX keeps the graph")
+        if index in self.steps and not self._ended.is_set():
+            with self._reading():
+                if any(Listing(arrays).pending()):
+                    raise UnreadableError(
+                        "the function evaluates inside a gradient, where MLX keeps the graph"
+                    )
 
-    def _read(self, arrays: list[mx.array], waits: bool) -> bool:
-        """Return whether any operation is pending."""
-        if self._trace.stopped:
-            return False
-        if self._evaluations > MAX_EVALUATIONS:
-            raise UnreadableError(f"the function evaluates over {MAX_EVALUATIONS:,} times")
-        self._evaluations += 1
-        traced = self._lines.read(arrays, self._given)[0] if self._lines.is_active else None
-        listing = traced.listed if traced else Listing(arrays, self._given)
+    def _read(self, arrays: list[mx.array], waits: bool) -> None:
+        if self.stopped:
+            return
+        index = self.lines.evaluation = self.evaluations
+        self.evaluations += 1
+        site, listing = self.lines.here().sites[0], Listing(arrays, self._given)
         kinds = listing.kinds()
+        self.kinds.update(kinds)
         busy = bool(kinds) or self._queued
-        self._trace.waits += waits and busy
+        if busy and waits:
+            self.waits[site] += 1
         self._queued = busy and not waits
-        if traced:
-            self._trace.lines.append(traced._replace(waited=waits and busy))
-        self._trace.kinds.update(kinds)
-        self._trace.limit(self._limit)
-        if not self._trace.shapeless:
-            listed = listing if isinstance(listing, Graph) else listing.graph()
-            self._trace.parts.append(Part(listed, self._exported(listed, kinds, arrays)))
-        return bool(kinds)
+        if kinds.total() > MAX_OPERATIONS:
+            self.shapeless = f"one evaluation has over {MAX_OPERATIONS:,} operations"
+        elif self._limit and self.kinds.total() > self._limit:
+            self.shapeless = f"the call has over {self._limit:,} operations"
+        is_sampled = bool(kinds) and self._is_sampled(index, site, kinds)
+        if self.shapeless:
+            self.lines.stop()
+        elif is_sampled:
+            self.steps[index] = self._step(listing, arrays)
+        else:
+            # Marks hold their arrays. Dropping them takes time for each, also for those that must stay.
+            self._unread_operations += kinds.total()
+            if 0 < len(self.lines.marks) <= 8 * self._unread_operations:
+                self.lines.read(arrays, self._given)
+                self._unread_operations = 0
 
-    def _exported(
-        self, listed: Graph, kinds: Counter[str], arrays: list[mx.array]
-    ) -> Graph | UnreadableError | None:
-        if not self._shapes:
-            return None
-        if not kinds:
-            return Graph([], listed.roots)
-        if refused := sorted(kinds.keys() & NEEDED_FOR):
-            return RefusedError(refused[0])
-        held = self._held() if kinds.keys() & UPDATES else []
-        pending = set(map(id, pending_arrays(held)))
-        try:
-            return export(listed, arrays, self._given, [one for one in held if id(one) not in pending])
-        except UnreadableError as error:
-            return error
+    def _is_sampled(self, index: int, site: Site, kinds: Counter[str]) -> bool:
+        """Decide by counts alone, so that every run takes the same sample."""
+        kind: Hashable = site, frozenset(kinds.items())
+        if kind not in self.alike:
+            self._varied_operations += kinds.total()
+            if self._varied_operations > _UNSAMPLED_OPERATIONS:  # no two steps are the same
+                kind = site, kinds.total().bit_length()
+        position, expected = len(self.alike[kind]), self._workload.steps[kind]
+        self.alike[kind].append(index)
+        if self._like:
+            return index in self._like.steps
+        if not self._is_long and self.kinds.total() <= _UNSAMPLED_OPERATIONS:
+            return True
+        # The first two and the last two are taken, so that a first or last step stands only for itself.
+        if position < self._next_sample[kind] and position not in (1, expected - 2, expected - 1):
+            return False
+        samples = min(_MOST_SAMPLES, max(_LEAST_SAMPLES, _SAMPLED_OPERATIONS // kinds.total()))
+        # An odd stride meets both of two steps that take turns.
+        self._next_sample[kind] = position + (max(expected, position) // samples | 1)
+        return True
+
+    def _step(self, listing: Listing, arrays: list[mx.array]) -> Step:
+        if self.lines.is_active:
+            listed, marks = self.lines.read(arrays, self._given)
+            dtypes = {name: dtype_name(mark.array.dtype) for name, mark in marks}
+            step = Step(listed, None, self.lines.follow(marks), dtypes)
+        else:
+            step = Step(listing.graph())
+        if self._shapes:
+            try:
+                step.exported = self._export(step.listed, arrays)
+            except UnreadableError as error:
+                step.exported = error.with_traceback(None)  # whose frames hold the arrays
+        return step
+
+    def _export(self, listed: Graph, arrays: list[mx.array]) -> Graph:
+        kinds = listed.kinds().keys()
+        if refused := sorted(kinds & NEEDED_FOR):
+            raise RefusedError(refused[0])
+        if not kinds & UPDATES:
+            return export(listed, arrays, self._given)
+        exported = export(listed, arrays, self._given, computed_arrays(list(self._inputs.values())))
+        updated = {exported.origin(node.inputs[0], VIEWS) for node in exported.nodes if node.kind in UPDATES}
+        if updated.isdisjoint(exported.kept):
+            return exported
+        # Only a snapshot may be holding the old array. The search is slow, so it comes last.
+        return export(listed, arrays, self._given, computed_arrays(self._workload.reach().arrays()))
 
 
-def _pending_inputs(held: list[mx.array]) -> list[mx.array]:
+def _pending_inputs(inputs: list[mx.array]) -> list[mx.array]:
     """Evaluate the inputs, as a benchmark does. Return those that are left pending instead."""
-    pending = [copy.copy(one) for one in pending_arrays([*held, *mx.random.state])]  # type: ignore[misc]
+    pending = [copy.copy(one) for one in pending_arrays([*inputs, *mx.random.state])]  # type: ignore[misc]
     if sum(one.nbytes for one in pending) > _MAX_EVALUATED_INPUT_BYTES:
         with contextlib.suppress(UnreadableError):
             export(Graph([], []), [], pending)

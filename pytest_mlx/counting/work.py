@@ -69,7 +69,7 @@ class Work:
     unknown: frozenset[str] = frozenset()  # the FIGURES that are not fully counted
     # The version of the cost rules, costs.RULES_VERSION. Counts under different rules cannot be compared.
     rules: int = field(default=1, compare=False)
-    # By "path:line". Of a long call it covers only the first part. Code that has only moved does equal work.
+    # By "path:line". In the order in which the lines first ran. Code that has only moved does equal work.
     by_line: dict[str, LineWork] = field(default_factory=dict, compare=False)
     # Below 1 for a long call: FLOPs, bytes and lines are scaled up from this share of its operations.
     sample: float = 1.0
@@ -81,5 +81,4 @@ class Work:
 
     def knows(self, figure: str) -> bool:
         """Return whether "operations", "flops" or "bytes" is fully counted."""
-        # An incomplete count from an earlier release does not say which figures it lacks.
-        return figure not in self.unknown if self.unknown else self.complete
+        return figure not in self.unknown

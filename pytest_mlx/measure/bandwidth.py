@@ -13,6 +13,7 @@ from pytest_mlx.measure.cuda_fill import cuda_fill
 from pytest_mlx.measure.device import CannotMeasureError, Target
 from pytest_mlx.measure.graph import pending_operations
 from pytest_mlx.measure.kernel import Kernel
+from pytest_mlx.measure.state import by_id, new_arrays, set_aside
 
 # Every array is rows of this many four-byte numbers. A row holds small whole numbers, so checks are exact.
 WIDTH = 4096
@@ -149,5 +150,7 @@ def dispatch_kernel(operations: int = 1) -> Kernel:
 
 def cache_flusher(target: Target) -> Callable[[], None]:
     """Reading, unlike writing, leaves no dirty lines for the timed call to write back."""
-    kernel = bandwidth_kernel("read", target, min(_FLUSH_BYTES, target.array_bytes))
+    with new_arrays() as (made, _):
+        kernel = bandwidth_kernel("read", target, min(_FLUSH_BYTES, target.array_bytes))
+    set_aside.update(by_id(made))
     return lambda: mx.eval(kernel.run())

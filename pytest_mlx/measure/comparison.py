@@ -2,14 +2,13 @@
 
 import math
 import statistics
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pytest_mlx.measure.memory import MemoryUse, clear_caches
 from pytest_mlx.measure.stopping import StoppingRule
 from pytest_mlx.measure.timing import warm_up
-from pytest_mlx.measure.workload import Workload
+from pytest_mlx.measure.workload import Workload, now
 from pytest_mlx.student_t import t_quantile
 
 _TRIMMED_SHARE = 0.2
@@ -59,8 +58,8 @@ def compare(
     samples: tuple[list[float], list[float]] = ([], [])
     log_ratios: list[float] = []
     for _ in range(_MAX_EXTENSIONS):
-        deadline = time.perf_counter() + rule.max_seconds
-        while len(log_ratios) < least or (time.perf_counter() < deadline and len(log_ratios) < most):
+        deadline = now() + rule.max_seconds
+        while len(log_ratios) < least or (now() < deadline and len(log_ratios) < most):
             # Each side is as often first as second, and a steady drift cancels within the block.
             for index in (0, 1, 1, 0) if len(log_ratios) % 2 else (1, 0, 0, 1):
                 samples[index].append(max(sides[index].time_round(calls[index]), 1e-9))

@@ -1,18 +1,24 @@
-"""Running the generators and coroutines in a function's result, whose work has not begun."""
+"""Running the generators and coroutines in a function's result, whose work has not begun.
 
+Async code runs in the calling thread, since MLX's streams belong to their thread.
+"""
+
+import asyncio
+import atexit
+import contextlib
 import copy
 import dataclasses
+import functools
 import inspect
 import io
 import itertools
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any
 
 import mlx.core as mx
 
-from pytest_mlx.measure.event_loop import Loop, complete, is_async
-
+Loop = asyncio.AbstractEventLoop
 MAX_GENERATED_ITEMS = 1_000_000
 PLAIN = frozenset({int, float, complex, bool, str, bytes, type(None)})
 _MAX_DRAINED_DEPTH = 32
@@ -39,11 +45,10 @@ def drain(value: Any, loop: Loop | None = None) -> Any:
 def _drained(value: Any, drain_part: Callable[[Any], Any], outermost: bool, loop: Loop | None) -> Any:
     # A future inside a result belongs to whoever made it.
     if is_async(value) and (outermost or inspect.iscoroutine(value) or inspect.isasyncgen(value)):
-        return drain_part(complete(value, MAX_GENERATED_ITEMS, paused=loop)[0])
+        return drain_part(complete(value, loop)[0])
     if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
         items = list(itertools.islice(value, MAX_GENERATED_ITEMS + 1))
-        if len(items) > MAX_GENERATED_ITEMS:
-            raise ValueError(f"the function returned a generator of over {MAX_GENERATED_ITEMS:,} items")
+        _check_length(items)
         return drain_part(items)
     if isinstance(value, list | tuple):
         parts: dict[Any, Any] = dict(enumerate(value))
@@ -66,3 +71,86 @@ def _rebuilt(value: Any, parts: dict[Any, Any], changed: dict[Any, Any]) -> Any:
     for name, new in changed.items():
         object.__setattr__(value, name, new)  # the dataclass may be frozen
     return value
+
+
+def is_async(value: object) -> bool:
+    return inspect.isawaitable(value) or isinstance(value, AsyncIterator)
+
+
+def paused_loop_among(objects: Iterable[Any]) -> Loop | None:
+    """Return the loop of a task, queue or lock among these, if its tasks wait for someone to run it."""
+    for one in objects:
+        if str(type(one).__module__).lstrip("_").startswith("asyncio"):
+            loop = getattr(one, "_loop", one)
+            if (
+                isinstance(loop, Loop)
+                and not (loop.is_running() or loop.is_closed())
+                and asyncio.all_tasks(loop)
+            ):
+                return loop
+    return None
+
+
+def complete(value: Any, paused: Loop | None, clock: Callable[[], float] = float) -> tuple[Any, float]:
+    """Await `value`, or list an async iterator. Also returns the seconds, without the event loop's start."""
+
+    async def timed() -> tuple[Any, float]:
+        start = clock()
+        result = await value if inspect.isawaitable(value) else await _listed(value)
+        return result, clock() - start
+
+    with _usable_loop() as loop:
+        return (paused or loop).run_until_complete(timed())
+
+
+async def _listed(iterator: AsyncIterator[object]) -> list[object]:
+    items = []
+    async for item in iterator:
+        items.append(item)
+        _check_length(items)
+    return items
+
+
+def _check_length(items: list[object]) -> None:
+    if len(items) > MAX_GENERATED_ITEMS:
+        raise ValueError(f"the function returned a generator of over {MAX_GENERATED_ITEMS:,} items")
+
+
+@functools.cache
+def _loop() -> Loop:
+    """One for all calls: a lock or a queue stays bound to the loop that first waited on it."""
+    loop = asyncio.new_event_loop()
+    atexit.register(loop.close)
+    return loop
+
+
+@contextlib.contextmanager
+def _usable_loop() -> Iterator[Loop]:
+    """Yield an async test's own loop, since the function may wait for its tasks; or else ours.
+
+    asyncio has no public way to enter a running loop again, so this sets aside its marks of running.
+    """
+    running: Any = asyncio._get_running_loop()
+    if running is None:
+        yield _loop()
+        return
+    with contextlib.ExitStack() as stack:
+        task = asyncio.current_task()
+        can_enter = hasattr(running, "_ready")  # uvloop, for one, has no such marks
+        if not can_enter and asyncio.all_tasks() - {task}:
+            raise RuntimeError(
+                f"an async function cannot be measured while a {type(running).__module__} event loop has "
+                "other tasks, which could not run meanwhile: use asyncio's own loop for this test"
+            )
+        if task:
+            asyncio._leave_task(running, task)
+            stack.callback(asyncio._enter_task, running, task)
+        asyncio._set_running_loop(None)
+        stack.callback(asyncio._set_running_loop, running)
+        if can_enter:
+            # The loop's outer turn has counted its ready callbacks, and needs as many when it resumes.
+            for _ in running._ready:
+                stack.callback(running.call_soon, int)
+            stack.callback(setattr, running, "_thread_id", running._thread_id)
+            running._thread_id = None
+        yield running if can_enter else _loop()

@@ -2,7 +2,6 @@
 
 import io
 import itertools
-import math
 import re
 import threading
 from collections import Counter
@@ -29,10 +28,6 @@ class UnreadableError(Exception):
 class Spec(NamedTuple):
     shape: tuple[int, ...]
     dtype: mx.Dtype
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
 
 
 @dataclass(eq=False, slots=True)
@@ -141,6 +136,15 @@ def pending_arrays(arrays: list[mx.array]) -> list[mx.array]:
         return list(itertools.compress(arrays, Listing(arrays).pending())) if arrays else []
     except UnreadableError:
         return arrays
+
+
+def computed_arrays(arrays: list[mx.array]) -> list[mx.array]:
+    pending = set(map(id, pending_arrays(arrays)))
+    return [one for one in arrays if id(one) not in pending]
+
+
+def dtype_name(dtype: mx.Dtype) -> str:
+    return str(dtype).rpartition(".")[2]
 
 
 def gathered(arrays: Iterable[mx.array]) -> mx.array:

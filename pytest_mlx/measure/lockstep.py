@@ -17,10 +17,14 @@ _MAX_PROBES = 5 * _CPU_BATCH
 
 
 @contextlib.contextmanager
-def lockstep(streams: Iterable[Any] = ()) -> Iterator[None]:
-    """Run MLX one batch at a time inside, on the default stream and on these. Time nothing there."""
+def lockstep(streams: Iterable[Any] = ()) -> Iterator[int]:
+    """Run MLX one batch at a time inside, on the default stream and on these. Time nothing there.
+
+    Yield the usual memory limit.
+    """
     with contextlib.ExitStack() as stack:
-        stack.callback(mx.set_memory_limit, mx.set_memory_limit(0))
+        limit = mx.set_memory_limit(0)
+        stack.callback(mx.set_memory_limit, limit)
         # A cached buffer may be larger than the one asked for, and counts in full.
         stack.callback(mx.set_cache_limit, mx.set_cache_limit(0))
         mx.clear_cache()
@@ -35,7 +39,7 @@ def lockstep(streams: Iterable[Any] = ()) -> Iterator[None]:
                 if stream.device.type == mx.cpu:
                     with mx.stream(stream):
                         _start_a_cpu_batch()
-        yield
+        yield limit
 
 
 def _start_a_cpu_batch() -> None:

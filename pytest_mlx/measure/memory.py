@@ -1,37 +1,77 @@
-"""The device memory that a workload is given, needs, keeps and leaks."""
+"""The device memory that a workload holds, needs, keeps and leaks."""
 
+import contextlib
 import gc
 import itertools
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import mlx.core as mx
+from mlx.nn.layers.base import Module
 
-from pytest_mlx.measure.graph import Listing, UnreadableError
+from pytest_mlx.measure.graph import Listing, UnreadableError, computed_arrays, pending_arrays
+from pytest_mlx.measure.intercept import can_intercept, intercepted, leaves, observed
 from pytest_mlx.measure.lockstep import lockstep
 from pytest_mlx.measure.memory_use import MemoryUse as MemoryUse
-from pytest_mlx.measure.reach import given_arrays, streams_among
-from pytest_mlx.measure.state import evaluate
-from pytest_mlx.measure.workload import Workload
+from pytest_mlx.measure.reach import find_arrays, streams_among
+from pytest_mlx.measure.state import WeakArrays, by_id, evaluate, live_arrays, set_aside
+from pytest_mlx.measure.workload import Call, Workload
 
 T = TypeVar("T")
+# Code whose memory grows with every call is stopped before it exhausts the machine.
+MOST_GROWTH_BYTES = 512 * 2**20
 # Some code needs more on one call in several. A time limit would let the load decide whether that shows.
 _CALLS = 8
-_CALLS_IF_GROWING = 4  # each may take a lot
 _LEAK_CALLS = 5
+_FILLING_CALLS = (8, 16, 32, 64, 128, 256)  # in which a bounded cache shows that it is full
 _ROUNDING_BYTES = 64 * 1024  # the allocator rounds each buffer up to a page
 
 
-def peak_of(workload: Workload, call: Callable[[], T]) -> tuple[int, T]:
-    """Run `call`. Return how far the memory in use rose during it, and what it returned."""
+def peak_of(
+    workload: Workload, call: Callable[[], T], read: Callable[[list[mx.array]], None] = lambda arrays: None
+) -> tuple[int, T]:
+    """Run `call`. Return how far the memory in use rose during it, and what it returned.
+
+    `read` gets the arrays of each evaluation. Those that the count's sample leaves out are left out here too.
+    """
+    peak, positions, caller = 0, itertools.count(), threading.get_ident()
+
+    @contextlib.contextmanager
+    def evaluating(arrays: list[mx.array], waits: bool) -> Iterator[None]:
+        nonlocal peak
+        if threading.get_ident() != caller or next(positions) not in workload.unsampled:
+            read(arrays)
+            yield
+            return
+        peak = max(peak, mx.get_peak_memory())
+        mx.set_memory_limit(usual_limit)
+        yield
+        workload.synchronize()
+        gc.collect()
+        mx.set_memory_limit(0)
+        mx.reset_peak_memory()
+
     workload.synchronize()
-    gc.collect(1)  # so that the collector runs at the same points of every call
-    with lockstep(workload.streams):
+    with lockstep(workload.streams) as usual_limit, _collector_off():
         before = mx.get_active_memory()
         mx.reset_peak_memory()
-        outcome = call()
+        with observed(evaluating):
+            outcome = call()
         workload.synchronize()
-        return max(0, mx.get_peak_memory() - before), outcome
+        return max(before, peak, mx.get_peak_memory()) - before, outcome
+
+
+@contextlib.contextmanager
+def _collector_off() -> Iterator[None]:
+    """When it runs by itself depends on all else that the process has done."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def clear_caches() -> None:
@@ -42,61 +82,129 @@ def clear_caches() -> None:
 
 def measure_memory(workload: Workload) -> MemoryUse:
     """Call clear_caches() first, at any time since the last workload. The last call is an ordinary one."""
-    peaks, retained, in_use = list[int](), list[int](), list[int]()
-    most = 1 if workload.long else _CALLS
-    if workload.long:  # a library may have a stream of its own, as mlx-lm does
+    if workload.long or workload.unsampled:  # a library may have a stream of its own, as mlx-lm does
         workload.streams = streams_among(gc.get_objects())
-    while len(peaks) < most and not (len(peaks) >= _CALLS_IF_GROWING and _growth_per_call(in_use)):
+    workload.prepare("memory")
+    reads, before = _Reads(), mx.get_active_memory()
+    with intercepted(reads.note_slice):
+        peak, (retained, call) = peak_of(workload, lambda: _retained_by_call(workload), reads.note)
+    in_cycles = call.in_cycles
+    del call
+    left = mx.get_active_memory()
+    del in_cycles
+    gc.collect()
+    in_use, held = mx.get_active_memory(), reads.held_bytes()
+    held_before, garbage = held - (in_use - before), left - in_use
+    # The peak is a rise, so it lacks what takes the place of the state that a call drops first.
+    beside_the_peak = held_before + garbage + max(0, before - reads.least_in_use)
+
+    for _ in range(0 if workload.long else _CALLS - 1):
+        if mx.get_active_memory() > in_use + MOST_GROWTH_BYTES:
+            break
         workload.prepare("memory")
-        if not peaks:
-            input_bytes = _size_of(given_arrays(workload.passed()))
-        peak, kept = peak_of(workload, lambda: _retained_by_call(workload))
-        peaks.append(peak)
-        retained.append(kept)
-        in_use.append(mx.get_active_memory())
+        rise, kept = peak_of(workload, lambda: _retained_by_call(workload)[0])
+        peak, retained = max(peak, rise), max(retained, kept)
     workload.prepare("memory")
     mx.clear_cache()
     workload.run(1)
     workload.synchronize()
     cache_bytes = mx.get_cache_memory()
-    growth, leak = measure_growth(workload) if mx.get_active_memory() > in_use[0] else (0, 0)
-    return MemoryUse(max(peaks), growth, leak, input_bytes, max(retained), cache_bytes)
+    growth, leak = _measure_growth(workload) if mx.get_active_memory() > in_use else (0, 0)
+    total = beside_the_peak + peak if reads.are_known else None
+    return MemoryUse(peak, growth, leak, workload.input_bytes, retained, cache_bytes, total)
 
 
-def _size_of(arrays: list[mx.array]) -> int:
-    """Return their bytes. Two objects may stand for one array."""
-    try:
-        names: Sequence[object] = Listing(arrays).roots
-    except UnreadableError:
-        names = range(len(arrays))
-    return sum({name: one.nbytes for name, one in zip(names, arrays, strict=True)}.values())
-
-
-def _retained_by_call(workload: Workload) -> int:
+def _retained_by_call(workload: Workload) -> tuple[int, Call]:
     before = mx.get_active_memory()
-    output, arrays = workload.lazy_call()
-    evaluate(arrays, output)
+    call = workload.lazy_call()
+    evaluate(call.arrays, call.output)
     workload.synchronize()
-    return max(0, mx.get_active_memory() - before)
+    return max(0, mx.get_active_memory() - before), call
 
 
-def measure_growth(workload: Workload) -> tuple[int, int]:
+class _Reads:
+    """Which of the arrays that are set aside a call reads."""
+
+    def __init__(self) -> None:
+        self.are_known = can_intercept()
+        self.least_in_use = mx.get_active_memory()  # as an evaluation begins
+        self._unread = WeakArrays(by_id(computed_arrays(list(set_aside.values()))))
+        self._whole: set[int] = set()
+        self._slice_bytes: dict[int, int] = {}
+
+    def note(self, arrays: list[mx.array]) -> None:
+        self.least_in_use = min(self.least_in_use, mx.get_active_memory())
+        if not (self._unread and pending_arrays(arrays)):
+            return
+        unread = dict(self._unread)
+        try:
+            graph = Listing(arrays, marked=list(unread.values())).graph()
+        except UnreadableError:
+            self.are_known = False
+            return
+        sliced = {node.inputs[0] for node in graph.nodes if node.name == "Slice"}
+        used = {name for node in graph.nodes if node.name != "Slice" for name in node.inputs + node.outputs}
+        for key, name in zip(unread, graph.roots[len(arrays) :], strict=True):
+            if name in used or (name in sliced and key not in self._slice_bytes):
+                self._whole.add(key)
+                del self._unread[key]
+
+    def note_slice(self, call: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        """Of a table that an earlier test has grown, only the slice that is read is this call's."""
+        result = call(function, *args, **kwargs)
+        if function is mx.array.__getitem__ and (key := id(args[0])) in self._unread:
+            self._slice_bytes[key] = max(result.nbytes, self._slice_bytes.get(key, 0))
+        return result
+
+    def held_bytes(self) -> int:
+        """Return the size of the buffers of the test's own arrays, and of those that the call has read."""
+        own = [one for one in live_arrays() if id(one) in self._whole or id(one) not in set_aside]
+        held = by_id(computed_arrays(own))
+        # A model counts as a whole, as it would if this test had been the first to load it.
+        weights: list[mx.array] = []
+        for one in gc.get_objects():
+            if issubclass(type(one), Module):
+                with contextlib.suppress(RecursionError):  # it holds its parent
+                    parameters = leaves(one.parameters())
+                    if any(id(part) in held for part in parameters):
+                        weights += parameters
+        held |= by_id(computed_arrays(weights))
+        lazy = sum(one.nbytes for key, one in by_id(weights).items() if key not in held)
+        slices = sum(size for key, size in self._slice_bytes.items() if key not in held)
+        return _buffer_bytes(evaluate(list(held.values()))) + lazy + slices
+
+
+def _buffer_bytes(arrays: list[mx.array]) -> int:
+    if hasattr(mx, "get_array_buffer_size"):
+        return mx.get_array_buffer_size(arrays)
+    return sum(one.nbytes for one in arrays)  # an older MLX does not tell what a view holds
+
+
+def _measure_growth(workload: Workload) -> tuple[int, int]:
     """Return the growth per call, and the part of it that is a leak."""
     in_use, in_state = [], []
     for _ in range(_LEAK_CALLS):
+        in_use.append(_in_use_after(workload, 1))
+        in_state.append(sum(one.nbytes for one in find_arrays(workload.passed())))
+    steps = [after - before for before, after in itertools.pairwise(in_use)]
+    if min(steps) < 0 or sum(map(bool, steps)) < 2:
+        return 0, 0
+    growth, held = sum(steps) // len(steps), max(0, in_state[-1] - in_state[0]) // len(steps)
+    if held and growth <= 1.1 * held + _ROUNDING_BYTES:
+        return growth, 0
+    for calls in _FILLING_CALLS[:1] if workload.long else _FILLING_CALLS:
+        if 2 * calls * growth > MOST_GROWTH_BYTES:
+            break
+        in_use.append(_in_use_after(workload, calls))
+        if in_use[-1] - in_use[-2] < calls * growth / 2:
+            return 0, 0
+    return growth, growth - held
+
+
+def _in_use_after(workload: Workload, calls: int) -> int:
+    for _ in range(calls):
         workload.prepare("memory")
         workload.run(1)
-        gc.collect()  # a cycle that is waiting for the collector is no leak
-        workload.synchronize()
-        in_use.append(mx.get_active_memory())
-        in_state.append(workload.state_bytes())
-    growth = _growth_per_call(in_use)
-    held = max(0, in_state[-1] - in_state[0]) // (_LEAK_CALLS - 1)
-    explained = held and growth <= 1.1 * held + _ROUNDING_BYTES
-    return growth, 0 if explained else max(0, growth - held)
-
-
-def _growth_per_call(readings: list[int]) -> int:
-    """0 unless memory rose more than once and never fell."""
-    steps = [after - before for before, after in itertools.pairwise(readings)]
-    return sum(steps) // len(steps) if min(steps) >= 0 and sum(map(bool, steps)) > 1 else 0
+    gc.collect()  # a cycle that is waiting for the collector is no leak
+    workload.synchronize()
+    return mx.get_active_memory()

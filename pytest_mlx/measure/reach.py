@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import mlx.core as mx
-from mlx.nn.layers.base import Module
 
 Test = Callable[[Any], bool]
 # Through these, everything in the process could be reached.
@@ -80,16 +79,6 @@ class Reach:
 
     def arrays(self) -> list[mx.array]:
         return arrays_among(self.objects)
-
-
-def given_arrays(roots: list[Any]) -> list[mx.array]:
-    """Return the arrays that a function and its arguments hold, and its global arrays and models.
-
-    Any other global, such as a cache, may hold what earlier tests have left there.
-    """
-    named = (namespace_of(owner).get(name) for owner, name in Reach(roots).variables)
-    models = [one for one in named if issubclass(type(one), mx.array | Module)]
-    return arrays_among(_walk(roots + models, {}, gc.is_tracked, lambda _: True))
 
 
 def namespace_of(owner: Any) -> Any:

@@ -7,38 +7,51 @@ An array that is updated in place is no new object: those are learned, and evalu
 import contextlib
 import copy
 import gc
+import sys
 import weakref
 from collections.abc import Iterator
+from typing import Any
 
 import mlx.core as mx
 
 from pytest_mlx.measure.graph import Listing, UnreadableError, pending_arrays
 from pytest_mlx.measure.reach import arrays_among, find_arrays
 
+WeakArrays = weakref.WeakValueDictionary[int, mx.array]  # by id
 # Arrays that MLX has refused to evaluate. They stay pending, and are no work of a later call.
-_refused = weakref.WeakValueDictionary[int, mx.array]()
+_refused = WeakArrays()
+# Arrays that are not the running test's. They are part of a benchmark's memory only if its call reads them.
+set_aside = WeakArrays()
 
 
 @contextlib.contextmanager
-def new_arrays() -> Iterator[list[mx.array]]:
-    """Yield a list that afterwards holds the arrays which were made inside and are still in use."""
-    made: list[mx.array] = []
+def new_arrays() -> Iterator[tuple[list[mx.array], list[mx.array]]]:
+    """Yield two lists for the arrays made inside: those still in use, and those that dead cycles held."""
+    in_use: list[mx.array] = []
+    in_cycles: list[mx.array] = []
     gc.freeze()  # the collector now passes over all older objects, however many there are
     try:
-        yield made
+        yield in_use, in_cycles
+        made: list[Any] = [*live_arrays(), object()]  # only we hold the last
+        before = list(map(sys.getrefcount, made))
         gc.collect()
-        made += _live_arrays()
+        after = list(map(sys.getrefcount, made))
+        for array, had, has in zip(made, before, after, strict=True):
+            if has > after[-1]:
+                in_use.append(array)
+            if has < had:
+                in_cycles.append(array)
     finally:
         gc.unfreeze()
 
 
-def _live_arrays() -> list[mx.array]:
+def live_arrays() -> list[mx.array]:
     keys = set(map(id, mx.random.state))  # type: ignore[call-overload]  # the next draw evaluates them
     return [one for one in arrays_among(gc.get_objects()) if id(one) not in keys]
 
 
-def distinct(*groups: list[mx.array]) -> list[mx.array]:
-    return list({id(one): one for group in groups for one in group}.values())
+def by_id(arrays: list[mx.array]) -> dict[int, mx.array]:
+    return {id(one): one for one in arrays}
 
 
 def evaluate(arrays: list[mx.array], output: object = None, wait: bool = True) -> list[mx.array]:
@@ -63,19 +76,19 @@ class State:
     def __init__(self) -> None:
         self.exists = False
         self.is_updated_in_place = False
-        self._watched = weakref.WeakValueDictionary[int, mx.array]()
+        self._watched = WeakArrays()
         self._foreign: list[mx.array] | None = None
 
     def watched(self) -> list[mx.array]:
         return list(self._watched.values()) if self._watched else []
 
     def watch(self, arrays: list[mx.array]) -> None:
-        self._watched.update({id(one): one for one in arrays})
+        self._watched.update(by_id(arrays))
 
     def learn(self, returned: list[mx.array], inputs: list[mx.array], made: list[mx.array]) -> list[mx.array]:
         """Return the arrays that a call has left pending, in an order that is the same for every call."""
         older = [one for one in inputs if id(one) not in _refused]
-        pending = pending_arrays(distinct(returned, older, made, self.watched()))
+        pending = pending_arrays(list(by_id(returned + older + made + self.watched()).values()))
         new, results = set(map(id, made)), set(map(id, returned))
         if updated := [one for one in pending if id(one) not in new]:
             self.is_updated_in_place = True
@@ -88,7 +101,7 @@ class State:
         """Note what is pending already, such as another fixture's arrays. Copies keep today's values."""
         if self._foreign is None:
             gc.unfreeze()
-            self._foreign = [copy.copy(one) for one in pending_arrays(_live_arrays())]
+            self._foreign = [copy.copy(one) for one in pending_arrays(live_arrays())]
 
     def missed(self) -> list[mx.array]:
         """Search the whole process. Return what has become pending since begin(), and watch it."""
@@ -103,7 +116,7 @@ class State:
         return missed
 
     def _newly_pending(self) -> list[mx.array]:
-        foreign, live = self._foreign or [], _live_arrays()
+        foreign, live = self._foreign or [], live_arrays()
         try:
             listing = Listing([*live, *foreign])
         except UnreadableError:

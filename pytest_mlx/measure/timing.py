@@ -2,22 +2,19 @@
 
 import math
 import statistics
-import time
 from dataclasses import dataclass, field, replace
 
 from pytest_mlx.json_file import MIB
 from pytest_mlx.measure.device import default_device_name
-from pytest_mlx.measure.memory import MemoryUse, clear_caches, measure_growth, measure_memory
+from pytest_mlx.measure.memory import MOST_GROWTH_BYTES, MemoryUse, clear_caches, measure_memory
 from pytest_mlx.measure.stopping import StoppingRule, relative_spread
-from pytest_mlx.measure.workload import Workload
+from pytest_mlx.measure.workload import Workload, now
 
 _MAX_CALLS_PER_ROUND = 10_000
 _LONG_ROUND_SECONDS = 0.25
 # A GPU needs a deep queue of short calls to stay busy; on a CPU it would only spill the caches.
 _IN_FLIGHT_BYTES = {"gpu": 512 * MIB, "cpu": 64 * MIB}
 _MAX_IN_FLIGHT = 32
-# Code whose memory grows with every call is stopped before it exhausts the machine.
-_GROWTH_BYTES = 512 * MIB
 
 
 @dataclass(frozen=True)
@@ -40,10 +37,6 @@ class Timing:
     def spread(self) -> float:
         return relative_spread(self.samples)
 
-    @property
-    def peak_memory_bytes(self) -> int:
-        return self.memory.peak_bytes
-
 
 @dataclass(frozen=True)
 class Plan:
@@ -61,21 +54,21 @@ def warm_up(workload: Workload, rule: StoppingRule, memory: MemoryUse | None = N
     memory = memory or measure_memory(workload)
     fitting = _IN_FLIGHT_BYTES[default_device_name()] // max(1, memory.peak_bytes)
     workload.in_flight = max(2, min(_MAX_IN_FLIGHT, fitting))
-    affordable = _GROWTH_BYTES / memory.growth_bytes if memory.growth_bytes else math.inf
+    affordable = MOST_GROWTH_BYTES / memory.growth_bytes if memory.growth_bytes else math.inf
     most_calls = max(1, min(_MAX_CALLS_PER_ROUND if workload.batchable else 1, affordable // 100))
 
     # The last call for the memory was an ordinary one, and counts as the first round.
     samples = [workload.time_round(1) if is_measured else workload.call_seconds]
-    settling, calls = time.perf_counter() - samples[0], 1
+    settling, calls = now() - samples[0], 1
     # The first round refills the allocator's cache, which is a negligible part of a long one.
     least = 1 if samples[0] >= _LONG_ROUND_SECONDS else 2
     while True:
         calls = int(min(most_calls, 10 * calls, math.ceil(rule.round_seconds / max(samples[-1], 1e-9))))
-        is_warm = len(samples) >= least and rule.warm(samples, time.perf_counter() - settling)
+        is_warm = len(samples) >= least and rule.warm(samples, now() - settling)
         if is_warm or len(samples) * calls > affordable / 4:
             break
         samples.append(workload.time_round(calls))
-    seconds = time.perf_counter() - settling
+    seconds = now() - settling
     if is_measured:
         workload.watch_state()  # state that appears only after the first call, which no other call has shown
     return Plan(calls, samples[-1], affordable / (calls + 1), seconds, memory)
@@ -99,17 +92,13 @@ def _measure(workload: Workload, rule: StoppingRule | None, memory: MemoryUse | 
     plan = warm_up(workload, rule, memory)
     samples: list[float] = []
     rates: dict[str, tuple[float, ...]] = dict.fromkeys(workload.rate_seconds, ())
-    start = time.perf_counter()
+    start = now()
     while len(samples) < max(1, rule.min_rounds, plan.max_rounds):
-        if rule.done(samples, time.perf_counter() - start):
+        if rule.done(samples, now() - start):
             break
         samples.append(rounded(max(workload.time_round(plan.calls), 1e-9)))
         rates = {name: (*rates[name], rounded(seconds)) for name, seconds in workload.rate_seconds.items()}
-    memory = plan.memory
-    if memory.leak_bytes:  # a bounded cache looks like a leak until it is full
-        # The other figures stand: by now they would depend on how many calls there was time for.
-        memory = replace(memory, leak_bytes=measure_growth(workload)[1])
-    return Timing(tuple(samples), plan.calls, plan.warmup_seconds, memory, rates)
+    return Timing(tuple(samples), plan.calls, plan.warmup_seconds, plan.memory, rates)
 
 
 def rounded(value: float) -> float:

@@ -1,23 +1,24 @@
 """A function with its arguments, run so that all of its work lies between two readings of the clock."""
 
+import functools
 import gc
 import math
 import time
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from pytest_mlx.measure.event_loop import Loop, complete, is_async, paused_loop_among
-from pytest_mlx.measure.generators import MAX_GENERATED_ITEMS, drain
-from pytest_mlx.measure.graph import pending_operations
+from pytest_mlx.measure.generators import Loop, complete, drain, is_async, paused_loop_among
+from pytest_mlx.measure.graph import dtype_name, pending_operations
 from pytest_mlx.measure.reach import Reach, find_arrays, streams_among
-from pytest_mlx.measure.state import State, evaluate, new_arrays
+from pytest_mlx.measure.state import State, by_id, evaluate, new_arrays, set_aside
 
-Clock = Callable[[], float]
+# Seconds. Unlike time.perf_counter, it runs on in a test that freezes time.
+now = functools.partial(time.clock_gettime, time.CLOCK_MONOTONIC_RAW)
 _GARBAGE_BYTES = 64 * 2**20
 
 
@@ -34,8 +35,17 @@ class FirstCall:
     dtype: str | None  # of the largest array in the output
 
 
+class Call(NamedTuple):
+    """A call that has returned, and whose result is not evaluated yet."""
+
+    output: Any
+    arrays: list[mx.array]  # to evaluate: its result and its state
+    seconds: float
+    in_cycles: Sequence[mx.array] = ()  # what it would hold until the garbage collector runs
+
+
 class Workload:
-    """Call first_call(), then time_round() any number of times."""
+    """The one way to call the user's function. Call first_call(), then time_round() any number of times."""
 
     def __init__(
         self,
@@ -46,13 +56,13 @@ class Workload:
         setup: Callable[[], object] | None = None,
         flush: Callable[[], None] | None = None,
         pipelined: bool = False,
-        clock: Clock = time.perf_counter,
+        clock: Callable[[], float] = now,
     ) -> None:
         self._fn, self._args, self._kwargs = fn, tuple(args), dict(kwargs or {})
-        self._setup, self._flush, self._clock = setup, flush, clock
+        self.setup, self._flush, self._clock = setup, flush, clock
         self._state = State()
         self.streams: list[Any] = []  # that the function may use, beside the default one
-        self._loop: Loop | None = None  # an async fixture's, whose tasks the function may wait for
+        self.loop: Loop | None = None  # an async fixture's, whose tasks the function may wait for
         self._lazy = False
         self._generates: bool | None = None  # the first call shows
         self._collected_at_bytes = 0
@@ -60,13 +70,19 @@ class Workload:
         self.rates: Mapping[str, Callable[[Any], object]] = {}  # each reads a rate from a call's output
         self.in_flight = 2  # the least that keeps a device busy
         self.long = False  # by its count, never by the clock: it gets fewer calls for its memory
+        self.input_bytes = 0
+        # Of the last call that was counted: its operations, how often it took each kind of step, and the
+        # indices of the evaluations that its sample left out.
+        self.operations = 0
+        self.steps = Counter[Hashable]()
+        self.unsampled: set[int] = set()
         self.on_round: Callable[[str], None] = lambda stage: None
         self.call_seconds = 0.0  # in the last round
         self.rate_seconds: dict[str, float] = {}  # likewise: one over each rate
 
     @property
     def batchable(self) -> bool:
-        return not (self._setup or self._flush)
+        return not (self.setup or self._flush)
 
     @property
     def arguments(self) -> dict[str, object]:
@@ -75,10 +91,6 @@ class Workload:
     def reach(self) -> Reach:
         return Reach(self.passed())
 
-    def state_bytes(self) -> int:
-        """Return the size of the arrays in the arguments, without those of closures and globals."""
-        return sum(one.nbytes for one in find_arrays(self.passed()))
-
     def first_call(self) -> FirstCall:
         self.prepare_first()
         return self.run_first()
@@ -86,14 +98,16 @@ class Workload:
     def prepare_first(self) -> None:
         self._prepare(first=True)
 
-    def run_first(self) -> FirstCall:
-        output, arrays, seconds = self._ordered_call()
+    def run_first(self, call: Call | None = None) -> FirstCall:
+        """Make the first call, unless lazy_call() has, and evaluate it."""
+        output, arrays, seconds, _ = call or self.lazy_call()
         outputs, operations = find_arrays(output), pending_operations(arrays)
         self._lazy = operations > 0
+        set_aside.update(by_id(outputs))  # the test holds them only because it is measured
         seconds += self._evaluate(arrays, output) + self._wait_for_the_rest()
         self.rate_seconds = self._read_rates(output)
         largest = max(outputs, key=lambda one: one.nbytes, default=None)
-        dtype = None if largest is None else str(largest.dtype).rpartition(".")[2]
+        dtype = None if largest is None else dtype_name(largest.dtype)
         return FirstCall(output, seconds, operations, len(outputs), dtype)
 
     def prepare(self, stage: str = "timing") -> None:
@@ -119,10 +133,6 @@ class Workload:
         self.call_seconds = seconds / calls
         return seconds
 
-    def lazy_call(self) -> tuple[object, list[mx.array]]:
-        """Make an untimed call. Return its output, and what it left pending, always in the same order."""
-        return self._ordered_call()[:2]
-
     def watch_state(self) -> bool:
         """Evaluate what calls have left pending, and from now on after each. Return whether there was any."""
         missed = self._state.missed()
@@ -135,12 +145,13 @@ class Workload:
             mx.synchronize(stream)
 
     def _prepare(self, first: bool) -> None:
-        made = self._run_setup(self._setup) if self._setup else []
-        if first or self._setup:
+        made = self._run_setup(self.setup) if self.setup else []
+        if first or self.setup:
             reach = self.reach()
-            self._loop = paused_loop_among(reach.objects)
+            self.loop = paused_loop_among(reach.objects)
             if first:
                 self.streams = streams_among(reach.objects)
+                self.input_bytes = sum(one.nbytes for one in reach.arrays())
                 self._collected_at_bytes = mx.get_active_memory()
             evaluate(reach.arrays() + made)
             self.synchronize()
@@ -149,7 +160,7 @@ class Workload:
 
     def _run_setup(self, setup: Callable[[], object]) -> list[mx.array]:
         """Return the arrays that it made."""
-        with new_arrays() as made:
+        with new_arrays() as (made, _):
             given = setup()
             if is_async(given):
                 given = drain(given, paused_loop_among(Reach([given]).objects))
@@ -164,33 +175,35 @@ class Workload:
     def passed(self) -> list[object]:
         return [*self._args, *self._kwargs.values(), self._fn]
 
-    def _invoke(self) -> tuple[Any, float]:
+    def invoke(self) -> tuple[Any, float]:
         start = self._clock()
         output = self._fn(*self._args, **self._kwargs)
         seconds = self._clock() - start
         if type(output) is not mx.array and is_async(output):
-            output, awaited = complete(output, MAX_GENERATED_ITEMS, self._clock, self._loop)
+            output, awaited = complete(output, self.loop, self._clock)
             seconds += awaited
         if self._generates is not False:
             start = self._clock()
-            returned, output = output, drain(output, self._loop)
+            returned, output = output, drain(output, self.loop)
             seconds += self._clock() - start
             self._generates = self._generates or output is not returned
         return output, seconds
 
-    def call(self) -> tuple[Any, list[mx.array], float]:
-        """Return the output, the arrays to evaluate, and the seconds. Finding the arrays is not timed."""
+    def call(self) -> Call:
+        """Make a call as the timing does. Finding the arrays is not timed."""
         if not self._state.exists:
-            output, seconds = self._invoke()
-            return output, find_arrays(output), seconds
-        with new_arrays() as made:
-            output, seconds = self._invoke()
-        return output, made + self._state.watched(), seconds
+            output, seconds = self.invoke()
+            return Call(output, find_arrays(output), seconds)
+        with new_arrays() as (made, _):
+            output, seconds = self.invoke()
+        return Call(output, made + self._state.watched(), seconds)
 
-    def _ordered_call(self) -> tuple[Any, list[mx.array], float]:
-        with new_arrays() as made:
-            output, seconds = self._invoke()
-        return output, self._state.learn(find_arrays(output), self.reach().arrays(), made), seconds
+    def lazy_call(self) -> Call:
+        """Make a call and search for all that it leaves pending, which is always in the same order."""
+        with new_arrays() as (made, in_cycles):
+            output, seconds = self.invoke()
+        pending = self._state.learn(find_arrays(output), self.reach().arrays(), made)
+        return Call(output, pending, seconds, in_cycles)
 
     def _evaluate(self, arrays: list[mx.array], output: object) -> float:
         if not arrays:
@@ -227,7 +240,7 @@ class Workload:
     def _run_each(self, calls: int) -> float:
         seconds, self.rate_seconds = 0.0, dict.fromkeys(self.rates, 0.0)
         for _ in range(calls):
-            output, arrays, building = self.call()
+            output, arrays, building, _ = self.call()
             seconds += building + self._evaluate(arrays, output)
             for name, per_unit in self._read_rates(output).items():
                 self.rate_seconds[name] += per_unit / calls
@@ -240,7 +253,7 @@ class Workload:
         for _ in range(calls):
             if len(queue) >= self.in_flight:
                 mx.eval(queue.popleft())
-            output, arrays, _ = self.call()
+            output, arrays, _, _ = self.call()
             queue.append(evaluate(arrays, output, wait=False))
             del output, arrays
         mx.eval(list(queue))

@@ -4,7 +4,6 @@ import contextlib
 import cProfile
 import sys
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from types import CodeType
@@ -12,13 +11,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import mlx.core as mx
 
-from pytest_mlx.counting import evaluations
-from pytest_mlx.counting.calls import Call, intercepted
-from pytest_mlx.counting.evaluations import observed
-from pytest_mlx.counting.sites import definition, is_ours, is_passed_over
+from pytest_mlx.counting.sites import is_ours, is_passed_over, site_at
+from pytest_mlx.measure.intercept import evaluates, intercepted, observed
 from pytest_mlx.measure.state import evaluate
 from pytest_mlx.measure.timing import rounded
-from pytest_mlx.measure.workload import Workload
+from pytest_mlx.measure.workload import Workload, now
 from pytest_mlx.profiling.profile import FunctionTime
 
 T = TypeVar("T")
@@ -40,14 +37,14 @@ class EvaluationClock:
     """An observer that adds up the time during which any thread is inside an evaluation."""
 
     def __init__(self) -> None:
-        self.seconds, self.evaluations = 0.0, 0
+        self.seconds = 0.0
         self._lock, self._inside, self._start = threading.Lock(), 0, 0.0
 
     @contextlib.contextmanager
     def __call__(self, arrays: list[mx.array], waits: bool) -> Iterator[None]:
         with self._lock:
             if not self._inside:
-                self._start = time.perf_counter()
+                self._start = now()
             self._inside += 1
         try:
             yield
@@ -55,14 +52,13 @@ class EvaluationClock:
             with self._lock:
                 self._inside -= 1
                 if not self._inside:
-                    self.seconds += time.perf_counter() - self._start
-                    self.evaluations += 1
+                    self.seconds += now() - self._start
 
 
 def repeated(measure: Callable[[], T], least: int, seconds: float = _SECONDS) -> list[T]:
     """Measure `least` times, and a few more within `seconds`. Noise only adds time, so the least counts."""
-    found, deadline = list[T](), time.perf_counter() + seconds
-    while len(found) < least or (len(found) < _MOST_CALLS and time.perf_counter() < deadline):
+    found, deadline = list[T](), now() + seconds
+    while len(found) < least or (len(found) < _MOST_CALLS and now() < deadline):
         found.append(measure())
     return found
 
@@ -79,7 +75,7 @@ def profile_functions(workload: Workload, least_calls: int) -> HostTime | None:
     least = {code: min(own.get(code, 0.0) for own, _, _ in calls) for code in calls[0][0]}
     by_name: dict[tuple[str, str], FunctionTime] = {}
     for code in sorted(least, key=lambda code: len(code.co_qualname)):  # a function before its comprehensions
-        path, line, name, _ = definition(code)
+        path, line, name, _ = site_at(code.co_filename, code.co_firstlineno, code.co_qualname)
         known = by_name.get((path, name), FunctionTime(path, line, name, 0.0))
         by_name[path, name] = known._replace(seconds=rounded(known.seconds + least[code]))
     building, evaluating = min(call[1] for call in calls), min(call[2] for call in calls)
@@ -98,32 +94,28 @@ def _profile_call(workload: Workload) -> tuple[dict[CodeType, float], float, flo
     """Return the own seconds of the user's functions, those of building, and those of evaluating."""
     profiler, clock = cProfile.Profile(), EvaluationClock()
     workload.prepare("profiling")
-    with observed(clock), intercepted(_as_python_function):
+    with intercepted(_sort_call), observed(clock):
         profiler.enable(builtins=False)  # their time is their callers' own
         try:
-            output, arrays, _ = workload.call()
+            call = workload.call()
         finally:
             profiler.disable()
-    evaluate(arrays, output)
+    evaluate(call.arrays, call.output)
     workload.synchronize()
     entries: list[Any] = profiler.getstats()
-    building = sum(
-        callee.inlinetime
-        for entry in entries
-        if entry.code.co_filename != evaluations.__file__  # whose calls evaluate
-        for callee in entry.calls or ()
-        if callee.code.co_name == "_call_into_mlx"
-    )
+    building = sum(entry.inlinetime for entry in entries if entry.code is _build.__code__)
     return _own_seconds(entries), building, clock.seconds
 
 
-def _as_python_function(call: Call) -> Call:
-    """cProfile does not see MLX's functions, and would charge their time to their callers."""
-
-    def _call_into_mlx(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _sort_call(call: Any, function: Any, args: Any, kwargs: Any) -> Any:
+    if evaluates(function):
         return call(function, *args, **kwargs)
+    return _build(call, function, args, kwargs)
 
-    return _call_into_mlx
+
+def _build(call: Any, function: Any, args: Any, kwargs: Any) -> Any:
+    """cProfile does not see MLX's functions, so their time is this one's own."""
+    return call(function, *args, **kwargs)
 
 
 def _own_seconds(entries: list[Any]) -> dict[CodeType, float]:
@@ -138,7 +130,11 @@ def _own_seconds(entries: list[Any]) -> dict[CodeType, float]:
         if is_ours(code.co_filename):
             return
         # The benchmark's own function has no caller to charge, even if it is one of mlx.nn's.
-        if not is_passed_over(code.co_filename) or Workload._invoke.__code__ in callers[code]:
+        is_generated = code.co_filename == "<string>"  # as a named tuple's constructor is
+        if (
+            not (is_generated or is_passed_over(code.co_filename))
+            or Workload.invoke.__code__ in callers[code]
+        ):
             own[code] += seconds
         elif seconds > 1e-7:
             shares = {caller: spent for caller, spent in callers[code].items() if caller not in through}

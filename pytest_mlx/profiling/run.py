@@ -1,22 +1,21 @@
 """Profiling a benchmark, after it has been timed."""
 
-import time
+import timeit
 from collections import Counter, defaultdict
+from typing import Any
 
 import mlx.core as mx
 
-from pytest_mlx.counting.evaluations import observed
 from pytest_mlx.counting.lines import Origin
 from pytest_mlx.counting.work import Site
 from pytest_mlx.measure.graph import UnreadableError
+from pytest_mlx.measure.intercept import intercepted, observed
 from pytest_mlx.measure.state import evaluate
 from pytest_mlx.measure.timing import rounded
-from pytest_mlx.measure.workload import Workload
+from pytest_mlx.measure.workload import Workload, now
 from pytest_mlx.profiling.functions import EvaluationClock, profile_functions, repeated
 from pytest_mlx.profiling.profile import Profile, Stack
-from pytest_mlx.profiling.stacks import Place
-from pytest_mlx.profiling.steps import added_seconds, fastest_steps, time_steps
-from pytest_mlx.profiling.unread import find_unread_state
+from pytest_mlx.profiling.steps import added_seconds, fastest_steps, find_unread_state, time_steps
 
 _BEYOND_DISPATCH = 10
 _LEAST_CALLS, _SECONDS = 3, 1.0  # for each of the measurements
@@ -35,11 +34,8 @@ def profile_workload(workload: Workload, operations: int, dispatch_seconds: floa
     except UnreadableError:
         calls, empties, unread = ([],), (0.0,), []
 
-    steps, counts, seconds = (
-        fastest_steps(calls),
-        Counter[Origin[Place]](),
-        defaultdict[Origin[Place], float](float),
-    )
+    steps = fastest_steps(calls)
+    counts, seconds = Counter[Origin](), defaultdict[Origin, float](float)
     for step, added in zip(steps, added_seconds(steps), strict=True):
         counts[step.origin] += step.operations
         seconds[step.origin] += added
@@ -56,8 +52,8 @@ def profile_workload(workload: Workload, operations: int, dispatch_seconds: floa
     frames: dict[Site, int] = {}
     stacks = tuple(
         Stack(
-            tuple(frames.setdefault(site, len(frames)) for site in origin.place.sites),
-            origin.place.module,
+            tuple(frames.setdefault(site, len(frames)) for site in reversed(origin.sites)),
+            origin.module,
             count,
             rounded(timed[origin]) if origin in timed and not dispatch_bound else None,
             "" if origin.role == "traced" else origin.role,
@@ -86,21 +82,25 @@ def profile_workload(workload: Workload, operations: int, dispatch_seconds: floa
 
 def _split_call(workload: Workload) -> tuple[float, float]:
     """Return one call's seconds outside evaluations, and inside them."""
-    clock = EvaluationClock()
+    clock, calls = EvaluationClock(), 0
+
+    def counting(call: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        nonlocal calls
+        calls += 1
+        return call(function, *args, **kwargs)
+
     workload.prepare("profiling")
-    with observed(clock):
-        output, arrays, seconds = workload.call()
-        inside, evaluations = clock.seconds, clock.evaluations
-        observing = min(_observing_seconds(clock) for _ in range(5))
-    start = time.perf_counter()
-    evaluate(arrays, output)
-    afterwards = time.perf_counter() - start
+    plain = _seconds_of_a_call_into_mlx()
+    with intercepted(counting), observed(clock):
+        call = workload.call()
+        intercepting = calls * (_seconds_of_a_call_into_mlx() - plain)
+    start = now()
+    evaluate(call.arrays, call.output)
+    afterwards = now() - start
     workload.synchronize()
-    return max(0.0, seconds - inside - evaluations * observing), inside + afterwards
+    host = call.seconds - clock.seconds
+    return max(host - intercepting, host / 10), clock.seconds + afterwards
 
 
-def _observing_seconds(clock: EvaluationClock) -> float:
-    """Return what the clock itself adds to the time outside an evaluation."""
-    inside, start = clock.seconds, time.perf_counter()
-    mx.eval()
-    return time.perf_counter() - start - (clock.seconds - inside)
+def _seconds_of_a_call_into_mlx() -> float:
+    return min(timeit.repeat(mx.default_device, timer=now, number=20)) / 20

@@ -13,7 +13,8 @@ FORMAT = 1
 # How benchmarks are measured. Raise it when times, peaks or counts of unchanged code may move.
 # 1: control workloads between rounds, large inputs moved about, and peaks that counted MLX running ahead.
 # 2: peak memory alone, and sorting counted as a copy.
-METHOD = 3
+# 3: memory added up from the arrays that a call is given, unseeded data, and long calls without shapes.
+METHOD = 4
 EVERYTHING = "*"  # among an acceptance's ids
 IN_FULL = " in full"  # ends the name of a fact about a workload that method 1 did not record
 IMPOSSIBLE_SHARE = 1.05  # an efficiency above this is a measuring error

@@ -74,10 +74,11 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     config.pluginmanager.register(RequirementsLog(), _LOG)
     if "skip" in get_options(config).fail_on:
         config.pluginmanager.register(FailOnSkip(), "mlx-fail-on-skip")
-    if get_options(config).isolate:
+    options = get_options(config)
+    if options.isolate or options.bench or options.count_only:
         from pytest_mlx.selection.isolation import Isolation
 
-        config.pluginmanager.register(Isolation(config), "mlx-isolation")
+        config.pluginmanager.register(Isolation(config, every_test=options.isolate), "mlx-isolation")
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:

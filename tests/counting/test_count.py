@@ -51,6 +51,8 @@ def a():
         lambda x: np.mean(np.asarray(x)),
         lambda x: mx.save(io.BytesIO(), x),
         lambda x: (mx.async_eval(x), mx.synchronize()),
+        partial(mx.eval),
+        lambda x: partial(x.tolist)(),
         memoryview,
         pickle.dumps,
         str,
@@ -331,7 +333,6 @@ def test_what_cannot_be_seen_is_named(a):
     calls = ctypes.c_int()  # which cannot be put back
     assert "another graph" in missing(lambda: [nn.silu(a) for _ in range(by_attribute(calls))])
     assert "another graph" in missing(lambda: nn.silu(a[: by_attribute(calls)]))
-    assert "mx.eval" in missing(lambda wait: wait(a @ a), partial(mx.eval))
 
 
 @pytest.mark.parametrize("name", ["export_function", "export_to_dot"])
@@ -341,12 +342,13 @@ def test_a_changed_export_api_is_named(a, monkeypatch, name, changed):
     assert f"mx.{name} has changed" in missing(lambda: a @ a)
 
 
-def test_a_graph_too_deep_for_the_usual_stack_is_skipped_with_a_note(a):
+def test_a_graph_too_deep_for_the_usual_stack_is_skipped_with_a_note(a, monkeypatch):
     def chain(x):
-        for _ in range(2 * trace.MAX_OPERATIONS):
+        for _ in range(100_000):
             x = -x
         return x
 
+    monkeypatch.setattr(trace, "MAX_OPERATIONS", 50_000)
     assert "over 50,000 operations" in missing(chain, a)
 
 

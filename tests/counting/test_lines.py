@@ -10,7 +10,6 @@ from mlx.core import matmul
 
 from pytest_mlx import count_work
 from pytest_mlx.counting.count import count_workload
-from pytest_mlx.counting.lines import MAX_OPERATIONS_OF_A_LOOP
 from pytest_mlx.measure.workload import Workload
 
 MIB = 2**20
@@ -180,15 +179,45 @@ def test_tracing_keeps_no_array_alive():
     assert max(in_use) - min(in_use) < MIB
 
 
-def test_of_a_long_call_the_first_part_has_lines():
-    def long(x):
-        for _ in range(50):
-            for _ in range(500):
-                x = mx.exp(x)
-            mx.eval(x)
+def test_lines_come_in_order_with_their_callers_and_feeders(count):
+    def product(x):
+        return nn.silu(x @ x)
 
-    work = benchmarked(long, mx.ones(1))
-    assert at(work, "mx.exp").operations == MAX_OPERATIONS_OF_A_LOOP < work.operations
+    def middle(x):
+        waited_for = mx.sort(x)
+        mx.eval(waited_for)
+        return product(waited_for + 1)
+
+    def outer(x):
+        return middle(x)
+
+    work = count(outer, mx.ones((8, 8)))
+    keys = {line.source: key for key, line in work.by_line.items()}
+    sort, _, add, matmul = keys.values()
+    assert [text.split()[-1] for text in keys] == ["mx.sort(x)", "mx.eval(waited_for)", "1)", "x)"]
+    assert work.callers[matmul] == (add, *work.callers[add])
+    assert len(work.callers[add]) == 1
+    assert (work.feeders[matmul], work.feeders[add]) == ((add,), (sort,))
+
+
+def test_a_wait_inside_a_gradient_has_its_line(count):
+    def loss(x):
+        y = x @ x
+        assert not mx.isnan(y).any().item()
+        return y.sum()
+
+    work = count(mx.grad(loss), mx.ones((8, 8)))
+    assert not work.knows("operations")
+    assert at(work, "mx.isnan").waits == 1
+
+
+def test_what_a_dead_cycle_holds_is_retained_by_its_line(count):
+    def litter(x):
+        cycle = [mx.exp(x)]
+        cycle.append(cycle)
+        return cycle[0].sum()
+
+    assert at(count(litter, mx.ones((512, 512))), "mx.exp").retained_bytes == MIB
 
 
 def test_a_trace_function_sees_the_same_lines_as_without_a_count():

@@ -1,4 +1,3 @@
-import functools
 import itertools
 import os
 import sys
@@ -110,19 +109,6 @@ def test_input_memory_tells_a_model_from_its_quantized_form():
     assert measure_memory(started(model, x)).input_bytes == 4 * (256 * 256 + 256)
     nn.quantize(model, bits=4)
     assert measure_memory(started(lambda: model(x))).input_bytes < 256 * 256
-
-
-LAYER = nn.Linear(8, 8, bias=False)
-
-
-@functools.cache
-def mask(length):
-    return mx.zeros((length, length))
-
-
-def test_input_memory_has_a_global_model_and_not_what_other_tests_have_cached():
-    mx.eval(mask(256))
-    assert measure_memory(started(lambda x: LAYER(x) + mask(8), mx.ones(8))).input_bytes == 4 * (64 + 8)
 
 
 def test_a_slice_that_pins_its_buffer_shows_as_retained_memory(request):

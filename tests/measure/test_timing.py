@@ -94,7 +94,7 @@ def test_peak_memory_is_the_rise_whatever_ran_before():
     alone = measure_memory(started(lambda: a + a))
     held = mx.ones(4 * MIB)
     mx.eval(held, mx.ones(MIB + 1000))
-    assert measure_memory(started(lambda: a + a)) == alone
+    assert measure_memory(started(lambda: a + a)).peak_bytes == alone.peak_bytes
     assert (alone.peak_bytes, alone.leak_bytes) == (a.nbytes, 0)
 
 

@@ -238,7 +238,7 @@ def test_only_the_arrays_that_a_call_changes_are_evaluated(returns_the_model, pi
     workload = Workload(step, [model, mx.ones(2)], pipelined=pipelined)
     workload.first_call()
     workload.time_round(2)
-    _, arrays = workload.lazy_call()
+    arrays = workload.lazy_call().arrays
     assert len(arrays) == 2
     assert arrays[1] is model.layers[7].bias
 

@@ -99,3 +99,69 @@ def test_tf32_off_overrides_the_project_and_gives_exact_products(project):
 
 def test_a_bad_tf32_value_is_refused(project):
     project.run("--mlx-tf32=maybe").stderr.fnmatch_lines(["ERROR: --mlx-tf32: 'maybe' is not one of on, off"])
+
+
+def test_a_benchmark_has_the_same_data_and_memory_under_any_selection_unless_it_seeds_its_own(project):
+    project.write("""
+        import random
+        import numpy as np
+
+        IMPORTED = random.randint(1, 999)
+
+        @pytest.fixture(scope="module")
+        def shared():
+            return {"unread": mx.array([0.0] * random.randint(2**16, 2**17)), "table": mx.zeros(0)}
+
+        def look_up(shared, length):
+            if length > len(shared["table"]):
+                shared["table"] = mx.ones(length + 1)
+            return shared["table"][:length] * 2
+
+        def test_plain(shared):
+            mx.eval(look_up(shared, 2**20), mx.random.uniform(), random.random())
+
+        def test_it(mlx_benchmark, shared):
+            length = IMPORTED + np.random.randint(999) + mx.random.randint(0, 999).item()
+            mlx_benchmark(look_up, shared, length)
+
+        @pytest.fixture(scope="class")
+        def seeded():
+            random.seed(7), np.random.seed(7), mx.random.seed(7)
+
+        def test_own_seed(mlx_benchmark, seeded):
+            drawn = random.random(), np.random.rand(), mx.random.uniform().item()
+            random.seed(7), np.random.seed(7), mx.random.seed(7)
+            assert drawn == (random.random(), np.random.rand(), mx.random.uniform().item())
+            mlx_benchmark(mx.ones, 2)
+    """)
+    project.write(
+        """
+        from pytest_mlx.measure import timing
+
+        def printing(workload, measure=timing.measure_memory):
+            print("\\ntotal", (memory := measure(workload)).total_bytes)
+            return memory
+
+        timing.measure_memory = printing
+        """,
+        "conftest.py",
+    )
+    together, alone = (project.bench("--mlx-count-only", "-sk", tests) for tests in ("test", "not plain"))
+    together.assert_outcomes(passed=3)
+    assert together.results["test_it"]["work"] == alone.results["test_it"]["work"]
+    totals = [int(run.stdout.str().split("\ntotal ")[1].split()[0]) for run in (together, alone)]
+    assert 2**18 < totals[0] == pytest.approx(totals[1], abs=2**16)
+
+
+def test_frozen_time_neither_stops_the_clock_nor_warns(project):
+    freeze = pytest.importorskip("freezegun").__name__
+    project.write(f"""
+        from {freeze} import freeze_time
+
+        @freeze_time("2031-03-04")
+        def test_it(mlx_benchmark):
+            mlx_benchmark(mx.ones, 8)
+    """)
+    run = project.bench()
+    assert run.results["test_it"]["seconds"] > 1e-9  # the least that is ever recorded
+    run.stdout.no_fnmatch_line("*--benchmark-timer*")

@@ -1,0 +1,139 @@
+"""Seeing every call into MLX, by whatever name it is made.
+
+MLX's functions, methods, operators and transformed functions are instances of four C types, so replacing the
+`__call__` of those types sees them all. Unlike a trace function, that leaves coverage and debuggers alone,
+and costs nothing in Python that does not use MLX.
+"""
+
+import contextlib
+import ctypes
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import mlx.core as mx
+
+__tracebackhide__ = True
+# Gets the call that it replaces, then MLX's function, its arguments and its keyword arguments.
+Hook = Callable[[Callable[..., Any], Any, tuple[Any, ...], dict[str, Any]], Any]
+# Gets the arrays, and whether the caller waits for them. The evaluation takes place inside the context.
+Observer = Callable[[list[mx.array], bool], contextlib.AbstractContextManager[None]]
+
+TRANSFORMED: type = type(mx.grad(abs))  # what mx.compile, mx.grad, mx.vmap and mx.checkpoint return
+_METHOD: type = type(mx.array.__add__)
+_BOUND_METHOD: type = type(mx.array.__add__.__get__(mx))
+_TYPES = (type(mx.add), _METHOD, _BOUND_METHOD, TRANSFORMED)
+call_method: Callable[..., Any] = _METHOD.__call__  # calls a method of MLX's unseen
+_POINTER_BYTES = ctypes.sizeof(ctypes.c_void_p)
+_AS_BUFFER_OFFSET = object.__basicsize__ + 18 * _POINTER_BYTES  # of tp_as_buffer, which tp_flags follows
+_IN_THE_WAY = 1 << 8 | 1 << 11  # Py_TPFLAGS_IMMUTABLETYPE and Py_TPFLAGS_HAVE_VECTORCALL
+_GetBuffer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p, ctypes.c_int)
+
+_EVALUATING_NAMES = """
+    eval async_eval synchronize save savez savez_compressed save_safetensors save_gguf
+    item tolist __bool__ __int__ __float__ __complex__ __index__ __bytes__ __repr__ __format__ __array__
+    __dlpack__ __getstate__
+"""
+_EVALUATING = {id((vars(mx) | vars(mx.array)).get(name)): name for name in _EVALUATING_NAMES.split()}
+observing: set[int] = set()  # the threads that are inside an observer, whose calls are ours
+
+
+def can_intercept() -> bool:
+    """Return whether this Python lays out a type as CPython 3.11 and later do, and MLX's are as expected."""
+    return all(_flags(kind).value == kind.__flags__ and "__call__" in vars(kind) for kind in _TYPES)
+
+
+@contextlib.contextmanager
+def intercepted(hook: Hook) -> Iterator[None]:
+    """Make each call into MLX, on any thread, through `hook`. Do nothing unless can_intercept()."""
+    with contextlib.ExitStack() as stack:
+        if can_intercept():
+            # Python skips `__call__` for a type that supports vectorcall, and mx.array() skips `__init__`.
+            for kind in (*_TYPES, type(mx.array)):
+                stack.callback(_set_flags, kind, kind.__flags__)
+                _set_flags(kind, 0)
+            for kind in _TYPES:
+                original = vars(kind)["__call__"]
+                stack.callback(setattr, kind, "__call__", original)
+                kind.__call__ = _unbound if kind is _BOUND_METHOD else _hooked(hook, original)  # type: ignore[method-assign]
+        yield
+
+
+def _hooked(hook: Hook, original: Any) -> Callable[..., Any]:
+    if type(original) is _METHOD:
+        original = functools.partial(call_method, original)
+    return lambda function, /, *args, **kwargs: hook(original, function, args, kwargs)
+
+
+def _unbound(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return method.__func__(method.__self__, *args, **kwargs)
+
+
+def _set_flags(kind: type, flags: int) -> None:
+    """Set the two flags that stand in the way, and no other."""
+    _flags(kind).value = _flags(kind).value & ~_IN_THE_WAY | flags & _IN_THE_WAY
+
+
+def _flags(kind: type) -> ctypes.c_ulong:
+    return ctypes.c_ulong.from_address(id(kind) + _AS_BUFFER_OFFSET + _POINTER_BYTES)
+
+
+def evaluates(function: object) -> bool:
+    return id(function) in _EVALUATING
+
+
+@contextlib.contextmanager
+def observed(observer: Observer) -> Iterator[None]:
+    """Tell `observer` of every evaluation, on any thread. Evaluated work leaves the graph."""
+
+    def hook(call: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        if id(function) not in _EVALUATING or threading.get_ident() in observing:
+            return call(function, *args, **kwargs)
+        observing.add(threading.get_ident())
+        try:
+            with observer(leaves([args, kwargs]), _EVALUATING[id(function)] != "async_eval"):
+                return call(function, *args, **kwargs)
+        finally:
+            observing.remove(threading.get_ident())
+
+    with intercepted(hook), _evaluating_buffers() if can_intercept() else contextlib.nullcontext():
+        yield
+
+
+@contextlib.contextmanager
+def _evaluating_buffers() -> Iterator[None]:
+    """NumPy evaluates an array by asking a C slot for its buffer. Have that call mx.eval first."""
+    procedures = ctypes.c_void_p.from_address(id(mx.array) + _AS_BUFFER_OFFSET)
+    slot = ctypes.c_void_p.from_address(procedures.value or 0)
+    original = slot.value or 0
+    errors: list[BaseException] = []
+
+    def get_buffer(array: mx.array, view: int, flags: int) -> int:
+        try:
+            mx.eval(array)
+            return int(_GetBuffer(original)(array, view, flags))
+        except BaseException as error:  # none can pass through C
+            errors.append(error)
+            return -1
+
+    callback = _GetBuffer(get_buffer)
+    slot.value = ctypes.cast(callback, ctypes.c_void_p).value
+    try:
+        yield
+    finally:
+        slot.value = original
+        for error in errors:
+            if not isinstance(error, Exception):
+                raise error
+
+
+def leaves(tree: object) -> list[mx.array]:
+    """Return the arrays in nested lists, tuples and dicts, as MLX's functions take and return them."""
+    if isinstance(tree, mx.array):
+        return [tree]
+    if isinstance(tree, dict):
+        tree = list(tree.values())
+    if isinstance(tree, list | tuple):
+        return [array for part in tree for array in leaves(part)]
+    return []
