@@ -103,6 +103,14 @@ class LineTracer:
         self.marks[: len(marks)] = _in_use(whole, [pair for pair in named if pair[0] not in listed.producers])
         return listed, evaluated
 
+    def skip(self, arrays: list[mx.array], operations: int) -> None:
+        """Drop the marks that these arrays need. That is quick if no other marked array is pending."""
+        held = [mark.array for mark in self.marks if mark.original() is not None]
+        if Listing(arrays, marked=held).kinds().total() == operations:
+            self.marks.clear()
+        else:
+            self.read(arrays)
+
     def follow(self, named: list[tuple[str, Mark]]) -> dict[str, Lifetime]:
         """Return the lifetimes of the arrays that the function holds. An update in place goes on with one."""
         latest = {id(mark.original()): (name, mark) for name, mark in named}

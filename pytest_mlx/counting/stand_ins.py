@@ -36,7 +36,7 @@ def exportable(kinds: Collection[str]) -> Iterator[None]:
     if "CrossEntropy" in kinds or "CrossEntropyVJP" in kinds:
         stand_ins[mx.fast.cross_entropy] = _cross_entropy
     if "GroupedMM" in kinds:
-        stand_ins[mx.grouped_mm] = _grouped_mm
+        stand_ins[vars(mx)["grouped_mm"]] = _grouped_mm
     if "CustomTransforms" in kinds:
         stand_ins[mx.checkpoint] = _checkpoint
         stand_ins[mx.custom_function.__call__] = _custom_function

@@ -39,7 +39,7 @@ __tracebackhide__ = True
 LONG_CALL_OPERATIONS = 10_000  # a call is sampled if the one before it had more
 MAX_OPERATIONS = 200_000  # of one evaluation, for shapes
 _UNSAMPLED_OPERATIONS = 50_000  # with no call to go by, the sample starts after these
-_LEAST_SAMPLES, _MOST_SAMPLES, _SAMPLED_OPERATIONS = 6, 64, 4096  # of each kind of step
+_LEAST_SAMPLES, _MOST_SAMPLES, _SAMPLED_OPERATIONS = 4, 64, 4096  # of each kind of step
 # A larger input that is still pending stays so, and a model can be counted without making its weights.
 _MAX_EVALUATED_INPUT_BYTES = 64 * 2**20
 _LOOK_SECONDS, _MOST_LOOKS = 0.2, 150  # of a thread that is held back
@@ -189,7 +189,7 @@ class Trace:
             # Marks hold their arrays. Dropping them takes time for each, also for those that must stay.
             self._unread_operations += kinds.total()
             if 0 < len(self.lines.marks) <= 8 * self._unread_operations:
-                self.lines.read(arrays, self._given)
+                self.lines.skip(arrays, kinds.total())
                 self._unread_operations = 0
 
     def _is_sampled(self, index: int, site: Site, kinds: Counter[str]) -> bool:
