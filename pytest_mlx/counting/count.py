@@ -70,10 +70,10 @@ def _count_compiled(workload: Workload, listing: Trace) -> tuple[Work, Work]:
     before = Snapshot([*workload.passed(), workload.setup])
     third = _next_call(workload, like=listing)
     fourth = _next_call(workload, like=listing, lines=False)
-    work, later = tally(listing, third), tally(listing, fourth, lines=False)
-    repeats = work == later and third.kinds == fourth.kinds
+    work = tally(listing, third)
+    repeats = third.outline() == fourth.outline()
     if (repeats and work.knows("bytes")) or before.obstacle():
-        return work, later
+        return work, work if repeats else tally(listing, fourth, lines=False)
     # The second call's listing does not fit these two, so make each again as it is compiled.
     before.restore()
     counts = []

@@ -17,6 +17,7 @@ from pytest_mlx.counting.work import FIGURES, FLOAT_BITS, VIEWS, LineWork, Opera
 from pytest_mlx.measure.graph import Graph, Node, UnreadableError, dtype_name
 
 _OF_SHAPES = ("flops", "bytes")
+_NO_RULE = Rule()
 Moment = tuple[float, float]  # an evaluation's index, and an operation's in that
 
 
@@ -102,12 +103,12 @@ def _cost(found: Match, layout: dict[str, Operand], kept: set[str]) -> _Cost:
 
     node, parts = found.node, found.fused or [found.node]
     whole = call_of(node)
-    moved = RULES.get(node.kind, Rule()).bytes(whole)
+    moved = RULES.get(node.kind, _NO_RULE).bytes(whole)
     in_place = not moved or (node.kind in UPDATES and not whole.input_is_kept)
     cost = _Cost(parts[-1].origin, moved, 0 if in_place else whole.written)
     for part in parts:
-        call = call_of(part)
-        flops = RULES.get(part.kind, Rule()).flops(call)
+        call = whole if part is node else call_of(part)
+        flops = RULES.get(part.kind, _NO_RULE).flops(call)
         # A comparison computes in its inputs' type; arithmetic on integers has no FLOPs.
         typed = [*call.outputs, *call.inputs] if flops else call.outputs
         floating = (dtype_name(one.dtype) for one in typed if mx.issubdtype(one.dtype, mx.inexact))

@@ -39,6 +39,7 @@ __tracebackhide__ = True
 LONG_CALL_OPERATIONS = 10_000  # a call is sampled if the one before it had more
 MAX_OPERATIONS = 200_000  # of one evaluation, for shapes
 _UNSAMPLED_OPERATIONS = 50_000  # with no call to go by, the sample starts after these
+_OPERATIONS_OF_AN_EVALUATION = 32  # reading one takes as long as so many, however few it has
 _LEAST_SAMPLES, _MOST_SAMPLES, _SAMPLED_OPERATIONS = 4, 64, 4096  # of each kind of step
 # A larger input that is still pending stays so, and a model can be counted without making its weights.
 _MAX_EVALUATED_INPUT_BYTES = 64 * 2**20
@@ -73,9 +74,9 @@ class Trace:
         self.shapeless: str | None = None  # why some that were seen have no shapes
         self.seconds = 0.0  # spent on reading graphs inside the call
         self._workload, self._shapes, self._like, self._limit = workload, shapes, like, limit
-        self._is_long = workload.operations > LONG_CALL_OPERATIONS
+        self._is_long = workload.size > LONG_CALL_OPERATIONS
         self._next_sample = Counter[Hashable]()
-        self._varied_operations = self._unread_operations = 0
+        self._size = self._varied_operations = self._unread_operations = 0
         self._queued = False
         self._lock, self._ended, self._awaited = threading.Lock(), threading.Event(), False
         self._older_threads = set(threading.enumerate()) - {threading.current_thread()}
@@ -106,11 +107,16 @@ class Trace:
                 self._read(call.arrays, waits=False)
         if not self._like:
             workload = self._workload
-            workload.operations = self.kinds.total()
+            workload.size = self._size
             workload.steps = Counter({kind: len(indices) for kind, indices in self.alike.items()})
             unsampled = set(itertools.chain(*self.alike.values())) - self.steps.keys()
             workload.unsampled = set() if self.shapeless else unsampled
         return call
+
+    def outline(self) -> object:
+        """Return what is equal for two calls that have the same operations and shapes."""
+        graphs = (step.exported for step in self.steps.values())
+        return self.kinds, self.waits, [list(one.specs.values()) for one in graphs if isinstance(one, Graph)]
 
     def weights(self) -> Counter[int]:
         """Return how many evaluations each in the sample stands for: those of its kind that are nearest."""
@@ -172,14 +178,15 @@ class Trace:
         site, listing = self.lines.here().sites[0], Listing(arrays, self._given)
         kinds = listing.kinds()
         self.kinds.update(kinds)
+        self._size += max(kinds.total(), _OPERATIONS_OF_AN_EVALUATION)
         busy = bool(kinds) or self._queued
         if busy and waits:
             self.waits[site] += 1
         self._queued = busy and not waits
         if kinds.total() > MAX_OPERATIONS:
             self.shapeless = f"one evaluation has over {MAX_OPERATIONS:,} operations"
-        elif self._limit and self.kinds.total() > self._limit:
-            self.shapeless = f"the call has over {self._limit:,} operations"
+        elif self._limit and self._size > self._limit:
+            self.shapeless = "the call is too long to be read without a sample"
         is_sampled = bool(kinds) and self._is_sampled(index, site, kinds)
         if self.shapeless:
             self.lines.stop()
@@ -203,7 +210,7 @@ class Trace:
         self.alike[kind].append(index)
         if self._like:
             return index in self._like.steps
-        if not self._is_long and self.kinds.total() <= _UNSAMPLED_OPERATIONS:
+        if not self._is_long and self._size <= _UNSAMPLED_OPERATIONS:
             return True
         # The first two and the last two are taken, so that a first or last step stands only for itself.
         if position < self._next_sample[kind] and position not in (1, expected - 2, expected - 1):

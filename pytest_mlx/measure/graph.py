@@ -1,5 +1,6 @@
 """Listing MLX's pending operations, without evaluating or changing them. The listing has no shapes."""
 
+import functools
 import io
 import itertools
 import re
@@ -45,6 +46,7 @@ class Node:
         return kind_of(self.name)
 
 
+@functools.cache
 def kind_of(name: str) -> str:
     """Return a name without its detail: "Scatter" of "Scatter Sum", and "Compiled" of any fused region."""
     if name.startswith("Compiled"):
@@ -143,6 +145,7 @@ def computed_arrays(arrays: list[mx.array]) -> list[mx.array]:
     return [one for one in arrays if id(one) not in pending]
 
 
+@functools.cache
 def dtype_name(dtype: mx.Dtype) -> str:
     return str(dtype).rpartition(".")[2]
 

@@ -71,9 +71,9 @@ class Workload:
         self.in_flight = 2  # the least that keeps a device busy
         self.long = False  # by its count, never by the clock: it gets fewer calls for its memory
         self.input_bytes = 0
-        # Of the last call that was counted: its operations, how often it took each kind of step, and the
-        # indices of the evaluations that its sample left out.
-        self.operations = 0
+        # Of the last call that was counted: its size in operations, how often it took each kind of step,
+        # and the indices of the evaluations that its sample left out.
+        self.size = 0
         self.steps = Counter[Hashable]()
         self.unsampled: set[int] = set()
         self.on_round: Callable[[str], None] = lambda stage: None

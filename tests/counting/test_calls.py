@@ -46,8 +46,9 @@ def test_a_step_on_a_real_cache_is_counted_as_that_step_alone(prompt):
             mx.eval(model(tokens, cache))
         return cache
 
-    model, token, cache = models.build(models.LLAMA_TINY), mx.array([[1]]), None
-    work, _ = counted(model, token, cache := filled(0))
+    model, token = models.build(models.LLAMA_TINY), mx.array([[1]])
+    cache = filled(0)
+    work, _ = counted(model, token, cache)
     assert (work.complete, cache[0].offset) == (True, prompt + 4)
     for one, steps in ((work, 2), (work.later, 3)):
         alone = count_work(model, token, filled(steps))

@@ -154,9 +154,8 @@ def test_a_benchmark_has_the_same_data_and_memory_under_any_selection_unless_it_
 
 
 def test_frozen_time_neither_stops_the_clock_nor_warns(project):
-    freeze = pytest.importorskip("freezegun").__name__
-    project.write(f"""
-        from {freeze} import freeze_time
+    project.write("""
+        from freezegun import freeze_time
 
         @freeze_time("2031-03-04")
         def test_it(mlx_benchmark):
