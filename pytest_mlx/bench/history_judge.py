@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from time import perf_counter
 
 from pytest_mlx.bench.benchmark import Benchmark
 from pytest_mlx.bench.recorder import Recorder
@@ -11,6 +10,7 @@ from pytest_mlx.compat import pytest_benchmark
 from pytest_mlx.judge.baseline import find_saved
 from pytest_mlx.measure.kernel import kernel_memory
 from pytest_mlx.measure.memory import clear_caches, measure_memory
+from pytest_mlx.measure.workload import now as clock
 from pytest_mlx.options import Options
 from pytest_mlx.profiling.functions import slowest_functions
 from pytest_mlx.results.history import History, open_history
@@ -62,8 +62,8 @@ def measure_until_settled(
     retry_seconds: float,
 ) -> Measurement:
     """Measure until the fastest times pass or the time is up. Noise passes; a regression does not."""
-    count, deadline = 1, perf_counter() + retry_seconds
-    while fails(best) and (count < _MEASUREMENTS or perf_counter() < deadline):
+    count, deadline = 1, clock() + retry_seconds
+    while fails(best) and (count < _MEASUREMENTS or clock() < deadline):
         again = measure()
         rates = {name: min(samples, again.rates[name], key=min) for name, samples in best.rates.items()}
         best = replace(min(best, again, key=lambda one: min(one.samples)), rates=rates)

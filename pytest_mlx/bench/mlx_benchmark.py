@@ -22,8 +22,7 @@ from pytest_mlx.bench.session import Benchmarking
 from pytest_mlx.bench.workload_identity import identify, own_code
 from pytest_mlx.compat import pytest_benchmark
 from pytest_mlx.compat.items import skip_at_test
-from pytest_mlx.counting.count import LOOP_WAITS, count_workload
-from pytest_mlx.counting.work import Work
+from pytest_mlx.counting.count import LOOP_WAITS, count_first_call, count_workload
 from pytest_mlx.judge.limits import memory_limit
 from pytest_mlx.judge.work import weights_for
 from pytest_mlx.measure import comparison
@@ -31,12 +30,12 @@ from pytest_mlx.measure.bandwidth import cache_flusher
 from pytest_mlx.measure.comparison import Comparison
 from pytest_mlx.measure.device import CannotMeasureError, Target, measuring_on
 from pytest_mlx.measure.memory import clear_caches, measure_memory, peak_of
-from pytest_mlx.measure.memory_use import MemoryUse
 from pytest_mlx.measure.stopping import StoppingRule
 from pytest_mlx.measure.workload import FirstCall, RateError, Workload
 from pytest_mlx.progress import in_terminal
 from pytest_mlx.report.formatting import one_line
 from pytest_mlx.report.wording import describe
+from pytest_mlx.results.measurement import Measurement
 from pytest_mlx.results.records import Result
 
 P = ParamSpec("P")
@@ -104,9 +103,9 @@ class MLXBenchmark:
         with self._running([fn], args, kwargs) as (target, [workload]):
             if not self._session.measuring:
                 return self._run_once(workload)
-            first, identity = self._first_call(workload)
+            first, counted = self._first_call(workload, target)
             with self._undisturbed():
-                self._measure(workload, first, self._count(workload, target), identity, target)
+                self._measure(workload, first, self._count(workload, counted, target), target)
             return first.output
 
     @overload
@@ -127,20 +126,21 @@ class MLXBenchmark:
         """How many times as fast `candidate` is. Both get the arguments; `result` is the candidate's."""
         __tracebackhide__ = True
         with self._running([baseline, candidate], args, kwargs) as (target, [old, new]):
-            old_first, found, memory = old.first_call(), None, None
+            old_first, found = old.first_call(), None
             if not self._session.measuring:
                 self._run_once(new)
                 return cast(Comparison, _UntimedComparison())
-            first, identity = self._first_call(new)
+            first, counted = self._first_call(new, target)
             with self._undisturbed():
-                work = self._count(new, target)  # now, while its state is the same in every run
+                counted = self._count(new, counted, target)  # now, while its state is the same in every run
                 if self._session.timing:
                     old.long = new.long
                     clear_caches()
                     memory = measure_memory(new)  # likewise
+                    counted = replace(counted, memory=memory)
                     found, old_peak = comparison.compare(old, new, self._rule(), memory)
                     self._warn(misuse.unseen_work(old, old_first, old_peak, "the baseline"))
-                self._measure(new, first, work, identity, target, found, memory)
+                self._measure(new, first, counted, target, found)
             return found or cast(Comparison, _UntimedComparison())
 
     def _part(self, case: Case) -> "MLXBenchmark":
@@ -216,11 +216,11 @@ class MLXBenchmark:
             if collecting:
                 gc.enable()
 
-    def _count(self, workload: Workload, target: Target) -> Work:
+    def _count(self, workload: Workload, counted: Measurement, target: Target) -> Measurement:
         work = self._session.known_work(self._case.id, self._item) or count_workload(workload)
         estimate = weights_for(target.name, target.hardware).of_work(work)
         workload.long = work.waits >= LOOP_WAITS or estimate >= _LONG_CALL_SECONDS
-        return work
+        return replace(counted, work=work)
 
     def _rule(self) -> StoppingRule:
         min_time, max_time, min_rounds, _ = pytest_benchmark.limits(self._benchmark)
@@ -245,28 +245,23 @@ class MLXBenchmark:
             self._session.recorder.fail_later(self._item, self._case.id, describe(finding))
         return first.output
 
-    def _first_call(self, workload: Workload) -> tuple[FirstCall, dict[str, str]]:
+    def _first_call(self, workload: Workload, target: Target) -> tuple[FirstCall, Measurement]:
+        options, session = self._options, self._session
         workload.prepare_first()
-        identity = identify(
-            self._case.parameters, self._options, workload.arguments, self._session.in_working_tree
-        )
-        return workload.run_first(), identity
+        identity = identify(self._case.parameters, options, workload.arguments, session.in_working_tree)
+        first, work = count_first_call(workload)
+        counted = session.measurement(self._case.id, target, first, identity)
+        counted = replace(counted, first_work=work, code=own_code(self._item), rate_unit=options.rate_unit)
+        return first, counted if options.tolerance is None else replace(counted, tolerance=options.tolerance)
 
     def _measure(
         self,
         workload: Workload,
         first: FirstCall,
-        work: Work,
-        identity: dict[str, str],
+        counted: Measurement,
         target: Target,
         compared: Comparison | None = None,
-        memory: MemoryUse | None = None,
     ) -> None:
-        options = self._options
-        counted = self._session.measurement(self._case.id, target, first, identity, work)
-        counted = replace(counted, code=own_code(self._item), rate_unit=options.rate_unit, memory=memory)
-        if options.tolerance is not None:
-            counted = replace(counted, tolerance=options.tolerance)
         benchmark = Benchmark(
             counted=counted,
             item=self._item,
@@ -274,7 +269,7 @@ class MLXBenchmark:
             target=target,
             workload=workload,
             first=first,
-            options=options,
+            options=self._options,
             rule=self._rule() if self._session.timing else None,
             peak=self._session.peak(target),
             comparison=compared,

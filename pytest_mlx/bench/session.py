@@ -56,9 +56,9 @@ class Benchmarking:
         self.judge: Final = make_judge(self) if make_judge else self.default_judge
 
     def measurement(
-        self, benchmark_id: str, target: Target, first: FirstCall, identity: dict[str, str], work: Work
+        self, benchmark_id: str, target: Target, first: FirstCall, identity: dict[str, str]
     ) -> Measurement:
-        """Return what is known of a benchmark once it has been counted."""
+        """Return what is known of a benchmark after its first call."""
         run = self.recorder.run
         return Measurement(
             benchmark_id,
@@ -66,7 +66,6 @@ class Benchmarking:
             target.name,
             identity,
             first_call_seconds=first.seconds,
-            work=work,
             versions=run.versions,
             conditions=run.conditions,
         )

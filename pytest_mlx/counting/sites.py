@@ -5,12 +5,12 @@ import linecache
 import sys
 import sysconfig
 from pathlib import Path
-from types import CodeType, FrameType, ModuleType
+from types import FrameType
 
 import mlx.core as mx
 
 from pytest_mlx.counting.work import Site
-from pytest_mlx.measure.reach import namespace_of
+from pytest_mlx.measure.workload import Workload
 
 _SOURCE_CHARACTERS = 100
 _MLX, _PLUGIN = Path(mx.__file__).resolve().parent, Path(__file__).resolve().parents[1]
@@ -18,21 +18,20 @@ _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 _INSTALLED = frozenset({"site-packages", "dist-packages"})
 
 
-NOWHERE = Site("<unknown>", 0, "", "")
+def stack_at(frame: FrameType | None) -> tuple[Site, ...]:
+    """Return the call's lines outside MLX, this plugin and the standard library, the nearest first.
 
-
-def find_site(frame: FrameType | None) -> Site:
-    """Return the nearest line outside MLX, this plugin and the standard library."""
-    while frame:
+    A function that has none, such as a layer of mlx.nn, gets the line that measures it.
+    """
+    sites, is_inside = list[Site](), True
+    while frame and (is_inside or not sites):
         code = frame.f_code
         if not is_passed_over(code.co_filename):
-            return site_at(code.co_filename, frame.f_lineno, code.co_qualname)
+            sites.append(site_at(code.co_filename, frame.f_lineno, code.co_qualname))
+        elif code is Workload.invoke.__code__:
+            is_inside = False
         frame = frame.f_back
-    return NOWHERE
-
-
-def definition(code: CodeType) -> Site:
-    return site_at(code.co_filename, code.co_firstlineno, code.co_qualname)
+    return tuple(sites) or (Site("<unknown>", 0, "", ""),)
 
 
 @functools.lru_cache(maxsize=10_000)
@@ -57,14 +56,6 @@ def is_passed_over(filename: str) -> bool:
 @functools.cache
 def is_ours(filename: str) -> bool:
     return Path(filename).resolve().is_relative_to(_PLUGIN)
-
-
-def source_file(path: str) -> Path | None:
-    """Return the imported file that has this relative path, unless it is an installed package's."""
-    modules = [module for module in list(sys.modules.values()) if issubclass(type(module), ModuleType)]
-    files = (str(namespace_of(module).get("__file__")) for module in modules)
-    found = (Path(file).resolve() for file in files if file.endswith(path) and relative_path(file) == path)
-    return next((file for file in found if _INSTALLED.isdisjoint(file.parts)), None)
 
 
 @functools.cache

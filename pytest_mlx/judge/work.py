@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from pytest_mlx.counting.work import LineWork, OperationWork, Work
+from pytest_mlx.counting.work import VIEWS, LineWork, OperationWork, Work
 from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.results.measurement import Measurement
 from pytest_mlx.results.records import Finding, Result
@@ -76,7 +76,9 @@ def compare_work(
     costs = list(map(cost_of, after))
     cost, base_cost = nearest(costs, list(map(cost_of, before)))
     compared = replace(unknown, now=cost, base=base_cost)
-    if cost > base_cost * (1 + tolerance):
+    # A view launches nothing, and whether a cached table needs one depends on earlier tests.
+    views = max(0, _views(work) - _views(baseline)) * weights.operation_seconds
+    if cost - min(views, weights.wait_seconds) > base_cost * (1 + tolerance):
         return replace(compared, status="more", fails=True)
     if cost < base_cost * (1 - tolerance):
         return replace(compared, status="less")
@@ -85,6 +87,10 @@ def compare_work(
     if not (work.knows("bytes") and baseline.knows("bytes")):  # as many operations, of any size
         return replace(unknown, why="uncounted")
     return replace(compared, status="same")
+
+
+def _views(work: Work) -> int:
+    return sum(one.calls for name, one in work.by_operation.items() if name in VIEWS and not one.bytes)
 
 
 def counted_alike(one: Measurement, other: Measurement) -> bool:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,7 +9,7 @@ from pytest_mlx.measure.memory import MemoryUse, clear_caches
 from pytest_mlx.measure.stopping import StoppingRule
 from pytest_mlx.measure.timing import warm_up
 from pytest_mlx.measure.turns import take_turns
-from pytest_mlx.measure.workload import Workload
+from pytest_mlx.measure.workload import Workload, now
 from pytest_mlx.student_t import t_quantile, trimmed_mean
 
 _TRIMMED_SHARE = 0.2
@@ -56,8 +55,8 @@ def compare(
     turns = [functools.partial(side.time_round, count) for side, count in zip(sides, calls, strict=True)]
     log_ratios: list[float] = []
     for _ in range(_MAX_EXTENSIONS):
-        deadline = time.perf_counter() + rule.max_seconds
-        while len(log_ratios) < least or (time.perf_counter() < deadline and len(log_ratios) < most):
+        deadline = now() + rule.max_seconds
+        while len(log_ratios) < least or (now() < deadline and len(log_ratios) < most):
             # A steady drift cancels within a block of two rounds.
             block = take_turns(turns, lambda taken: len(taken[0]) == 2)
             old, new = (max(math.prod(seconds), 1e-18) for seconds in block)

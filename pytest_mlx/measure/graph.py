@@ -1,8 +1,8 @@
 """Listing MLX's pending operations, without evaluating or changing them. The listing has no shapes."""
 
+import functools
 import io
 import itertools
-import math
 import re
 import threading
 from collections import Counter
@@ -30,10 +30,6 @@ class Spec(NamedTuple):
     shape: tuple[int, ...]
     dtype: mx.Dtype
 
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
 
 @dataclass(eq=False, slots=True)
 class Node:
@@ -50,6 +46,7 @@ class Node:
         return kind_of(self.name)
 
 
+@functools.cache
 def kind_of(name: str) -> str:
     """Return a name without its detail: "Scatter" of "Scatter Sum", and "Compiled" of any fused region."""
     if name.startswith("Compiled"):
@@ -141,6 +138,16 @@ def pending_arrays(arrays: list[mx.array]) -> list[mx.array]:
         return list(itertools.compress(arrays, Listing(arrays).pending())) if arrays else []
     except UnreadableError:
         return arrays
+
+
+def computed_arrays(arrays: list[mx.array]) -> list[mx.array]:
+    pending = set(map(id, pending_arrays(arrays)))
+    return [one for one in arrays if id(one) not in pending]
+
+
+@functools.cache
+def dtype_name(dtype: mx.Dtype) -> str:
+    return str(dtype).rpartition(".")[2]
 
 
 def gathered(arrays: Iterable[mx.array]) -> mx.array:

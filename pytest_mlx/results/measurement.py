@@ -117,8 +117,8 @@ def to_results(measured: Measurement, findings: Sequence[Finding] = ()) -> list[
         functions=measured.functions,
         profile=measured.profile,
     )
-    if measured.first_work and measured.first_work != measured.work:
-        call = replace(call, first_work=measured.first_work)
+    if (first := measured.first_work) and replace(first, repeatable=True) != measured.work:
+        call = replace(call, first_work=first)
     if measured.samples:
         call = replace(
             call, first_call_seconds=measured.first_call_seconds, warmup_seconds=measured.warmup_seconds

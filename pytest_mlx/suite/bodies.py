@@ -82,11 +82,9 @@ class Suite:
         workload, first = start_kernel(kernel)
         sizes = {"bytes": kernel.bytes, "flops": kernel.flops, "array bytes": kernel.array_bytes}
         identity = {name: str(value) for name, value in sizes.items() if value}
-        counted = self._session.measurement(
-            item.nodeid, self._target, first, identity, count_kernel(kernel.run)
-        )
+        counted = self._session.measurement(item.nodeid, self._target, first, identity)
         return Benchmark(
-            counted=replace(counted, memory=kernel_memory(workload)),
+            counted=replace(counted, work=count_kernel(kernel.run), memory=kernel_memory(workload)),
             item=item,
             fixture=fixture,
             target=self._target,

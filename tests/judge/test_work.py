@@ -67,6 +67,12 @@ def with_operations(work, **added):
     return replace(work, operations=totals[0], flops=totals[1], bytes=totals[2], by_operation=by_operation)
 
 
+@pytest.mark.parametrize(("views", "verdict"), [(2, "same"), (50, "more")])
+def test_views_count_beyond_the_cost_of_an_empty_call(views, verdict):
+    tiny = with_operations(matmuls(0), Multiply=(1, 64, 768))
+    assert judged(with_operations(tiny, Slice=(views, 0, 0)), tiny).work_verdict == verdict
+
+
 def test_the_reason_names_only_what_costs():
     before = with_operations(matmuls(1), Select=(10, 0, 2**20))
     after = with_operations(matmuls(1), Select=(6, 0, 2**25), Broadcast=(50, 0, 0))
