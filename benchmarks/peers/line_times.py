@@ -1,4 +1,4 @@
-"""Are the times of --mlx-profile true, and what do counts by line cost?
+"""Are the times of --mlx-profile true?
 
 python -m benchmarks.peers.line_times
 
@@ -11,10 +11,10 @@ import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 
 from benchmarks.harness.models import LLAMA_1B, LLAMA_4M, build
-from pytest_mlx.judge import profiles
 from pytest_mlx.bench.ceilings import Ceilings
 from pytest_mlx.counting.count import count_workload
 from pytest_mlx.hardware import detect_hardware
+from pytest_mlx.judge import profiles
 from pytest_mlx.measure.device import Target, default_device_name
 from pytest_mlx.measure.workload import Workload
 from pytest_mlx.profiling.run import profile_workload

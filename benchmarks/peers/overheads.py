@@ -15,8 +15,8 @@ from pathlib import Path
 from runs import bench, run_pytest
 
 from pytest_mlx.judge.baseline import find_baseline
-from pytest_mlx.results.history import open_history
-from pytest_mlx.results.history import file_name
+from pytest_mlx.results.history import file_name, open_history
+from pytest_mlx.results.measurement import Measurement
 from pytest_mlx.results.result_file import dump_run, read_run
 
 PAIRS = 80
@@ -79,7 +79,8 @@ def history(folder: Path) -> None:
     def consult() -> None:
         stored = open_history(runs, run, print)
         for result in run.results:
-            find_baseline(stored.past(result.id, result.device, result.workload))
+            now = Measurement(result.id, 0.05, result.device, result.workload, samples=result.samples)
+            assert find_baseline(stored.past(result.id), (), now, run).timed
 
     print(f"finding 100 baselines, with {results[0]['rounds']} samples a result: {seconds_of(consult):.2f} s")
     for words in (

@@ -177,7 +177,7 @@ def resample(file: Path, trials: int = 10_000, most_pairs: int = 30) -> None:
         counts = Counter[str]()
         for _ in range(trials):
             drawn = rng.choices(pool, k=most_pairs)
-            looks = (classify(paired_interval(drawn[:n]), 0.05) for n in range(MIN_PAIRS, most_pairs + 1))
+            looks = (classify(paired_interval(drawn[:n], 0.05)) for n in range(MIN_PAIRS, most_pairs + 1))
             counts[next((one for one in looks if one != "inconclusive"), "inconclusive")] += 1
         print(
             f"{condition}, {len(pool)} unchanged pairs: median {statistics.median(pool):+.1%}, "

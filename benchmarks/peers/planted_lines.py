@@ -24,13 +24,14 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.tuner.trainer import default_loss
 
 from benchmarks.harness.models import LLAMA_TINY
-from pytest_mlx.judge.work import WorkChange, weights_for
 from pytest_mlx.counting.count import count_workload
 from pytest_mlx.hardware import detect_hardware
+from pytest_mlx.judge.lines import python_causes, work_causes
+from pytest_mlx.judge.work import compare_work, weights_for
 from pytest_mlx.measure.workload import Workload
 from pytest_mlx.profiling.functions import slowest_functions
-from pytest_mlx.report.line_text import python_causes, work_causes
-from pytest_mlx.results.records import Run
+from pytest_mlx.results.measurement import Measurement
+from pytest_mlx.results.records import Change
 
 FAMILIES = ("qwen3", "gemma3_text", "phi3", "olmo2", "starcoder2")
 CONFIG = LLAMA_TINY | {"head_dim": 32, "rope_theta": 1e4, "sliding_window_pattern": 2}
@@ -161,13 +162,15 @@ def trial(kind, build, family, folder, rng):
     text, number = planted(source, node, template, rng)
     after = started(build(load(original, text, folder), family))
     if kind == "Python":
-        causes = python_causes(slowest_functions(before), slowest_functions(after), slowdown)
+        now, base = ([Measurement("", 0, functions=slowest_functions(one))] for one in (after, before))
+        causes = python_causes(now, base, Change(PYTHON_SHARE, 0, 1, 0, slowdown / PYTHON_SHARE, 1))
         hits = [cause.function == function.replace(".<locals>", "") for cause in causes]
     else:
-        weights = weights_for(mx.default_device().type.name, Run(HARDWARE))
-        causes = work_causes(WorkChange(count_workload(after), work, weights, 0.0))
+        weights = weights_for(mx.default_device().type.name, HARDWARE)
+        now, base = ([Measurement("", 0, work=one)] for one in (count_workload(after), work))
+        causes = work_causes(compare_work(now, base, weights, 0), weights)
         hits = [(cause.path, cause.line) == (Path(original.__file__).name, number) for cause in causes]
-    named = [f"{cause.path}:{cause.line} ({cause.amount})" for cause in causes]
+    named = [f"{cause.path}:{cause.line} ({cause.kind})" for cause in causes]
     return hits.index(True) if any(
         hits
     ) else None, f"{number}: {text.splitlines()[number - 1].strip()} -> {named}"

@@ -13,11 +13,11 @@ from collections import Counter
 import mlx.core as mx
 from mlx import nn, optimizers
 
-from pytest_mlx.judge.work import WorkChange, weights_for
 from pytest_mlx.counting.count import count_workload
 from pytest_mlx.hardware import detect_hardware
+from pytest_mlx.judge.work import compare_work, weights_for
 from pytest_mlx.measure.workload import Workload
-from pytest_mlx.results.records import Run
+from pytest_mlx.results.measurement import Measurement
 
 TOLERANCE = 0.05
 
@@ -68,13 +68,14 @@ def count_all(_):
 
 
 def main(processes=100):
-    weights = weights_for(mx.default_device().type.name, Run(detect_hardware()))
+    weights = weights_for(mx.default_device().type.name, detect_hardware())
     saved, outcomes = count_all(None), Counter()
     with multiprocessing.get_context("spawn").Pool(2, maxtasksperchild=1) as pool:
         for counts in pool.imap(count_all, range(processes)):
             for (name, steps), work in counts.items():
-                change = WorkChange(work, saved[name, 10], weights, TOLERANCE)
-                outcomes[name, steps, work == saved[name, steps], change.verdict, change.estimate] += 1
+                now, base = ([Measurement(name, TOLERANCE, work=one)] for one in (work, saved[name, 10]))
+                found = compare_work(now, base, weights, TOLERANCE)
+                outcomes[name, steps, work == saved[name, steps], found.status, found.change] += 1
     for (name, steps, equal, verdict, estimate), times in outcomes.items():
         print(f"{times} of {processes}: {name}, {steps} steps: equal {equal}, {verdict}, {estimate:+.1%}")
     print(f"load average {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores")

@@ -76,9 +76,9 @@ def compare_work(
     costs = list(map(cost_of, after))
     cost, base_cost = nearest(costs, list(map(cost_of, before)))
     compared = replace(unknown, now=cost, base=base_cost)
-    # A view launches nothing, and whether a cached table needs one depends on earlier tests.
-    views = max(0, _views(work) - _views(baseline)) * weights.operation_seconds
-    if cost - min(views, weights.wait_seconds) > base_cost * (1 + tolerance):
+    # A few views alone are no change: whether a cached table needs one depends on earlier tests.
+    views = min((_views(work) - _views(baseline)) * weights.operation_seconds, weights.wait_seconds)
+    if cost > max(base_cost * (1 + tolerance), base_cost + views * (1 + tolerance)):
         return replace(compared, status="more", fails=True)
     if cost < base_cost * (1 - tolerance):
         return replace(compared, status="less")

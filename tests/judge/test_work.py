@@ -67,18 +67,23 @@ def with_operations(work, **added):
     return replace(work, operations=totals[0], flops=totals[1], bytes=totals[2], by_operation=by_operation)
 
 
-@pytest.mark.parametrize(("views", "verdict"), [(2, "same"), (50, "more")])
+@pytest.mark.parametrize(("views", "verdict"), [(2, "same"), (100, "more")])
 def test_views_count_beyond_the_cost_of_an_empty_call(views, verdict):
     tiny = with_operations(matmuls(0), Multiply=(1, 64, 768))
     assert judged(with_operations(tiny, Slice=(views, 0, 0)), tiny).work_verdict == verdict
+
+
+def test_views_do_not_excuse_the_work_that_comes_with_them():
+    tiny = with_operations(matmuls(0), Multiply=(1, 64, 768))
+    assert judged(with_operations(tiny, Slice=(9, 0, 0), Add=(3, 64, 768)), tiny).work_verdict == "more"
 
 
 def test_the_reason_names_only_what_costs():
     before = with_operations(matmuls(1), Select=(10, 0, 2**20))
     after = with_operations(matmuls(1), Select=(6, 0, 2**25), Broadcast=(50, 0, 0))
     assert judged(after, before).work_reason == "4 fewer Select (+31 MiB); 1.32 times the bytes"
-    only_views = with_operations(before, Broadcast=(50, 0, 0), Reshape=(10, 0, 0))
-    assert judged(only_views, before).work_reason.startswith("60 more views")
+    only_views = with_operations(before, Broadcast=(90, 0, 0), Reshape=(10, 0, 0))
+    assert judged(only_views, before).work_reason.startswith("100 more views")
 
 
 @pytest.mark.parametrize(
