@@ -64,7 +64,11 @@ class Recorder:
     @functools.cached_property
     def run(self) -> Run:
         timing = self._measuring and not self._options.count_only
-        return start_run(machine(self._config), self._config.rootpath, os.environ, timing)
+        run = start_run(machine(self._config), self._config.rootpath, os.environ, timing)
+        is_typed = any(
+            str(word).startswith("--mlx-tolerance") for word in self._config.invocation_params.args
+        )
+        return run if is_typed else replace(run, tolerance=self._options.tolerance)
 
     @property
     def results(self) -> tuple[Result, ...]:

@@ -39,7 +39,7 @@ class Benchmarking:
         self.hardware = real_machine(config)
         self.target = Target(self.hardware, device or default_device_name())
         self._ceilings: dict[str, Ceilings] = {}
-        self._collected, self._outcomes = Collected(config), Outcomes()
+        self._collected, self.outcomes = Collected(config), Outcomes()
         tracking = (
             self.measuring and (self.options.bench or self.options.save) and self.options.simulate is None
         )
@@ -99,14 +99,16 @@ class Benchmarking:
             _ = self.recorder.run  # its conditions are read before the machine is busy
         self.recorder.add_vanished(self._collected.vanished(self._known_ids))
 
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._outcomes.add(report)
+    def pytest_runtest_logreport(self, report: pytest.TestReport | pytest.CollectReport) -> None:
+        self.outcomes.add(report)
+
+    pytest_collectreport = pytest_runtest_logreport  # a whole file may skip itself
 
     @pytest.hookimpl(tryfirst=True)  # before the recorder writes
     def pytest_sessionfinish(self) -> None:
         unmeasured = self._known_ids - {result.id for result in self.recorder.results}
-        self.recorder.add_vanished(self._outcomes.vanished(unmeasured))
-        self.recorder.add_findings(self._outcomes.skipped(unmeasured, self.config.rootpath))
+        self.recorder.add_vanished(self.outcomes.vanished(unmeasured))
+        self.recorder.add_findings(self.outcomes.skipped(unmeasured, self.config.rootpath))
 
 
 def _no_verdict(benchmark: Benchmark) -> list[Result]:

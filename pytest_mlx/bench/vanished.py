@@ -51,7 +51,7 @@ class Outcomes:
         self._cut_short: set[str] = set()
         self._skips: dict[str, str] = {}
 
-    def add(self, report: pytest.TestReport) -> None:
+    def add(self, report: pytest.TestReport | pytest.CollectReport) -> None:
         if report.skipped:
             self._skips[report.nodeid] = why_skipped(report)
         if not report.passed:
@@ -72,7 +72,7 @@ class Outcomes:
         return [one for one in unmeasured if f"{one}::".startswith(prefixes) and not one.startswith(SUITE_ID)]
 
 
-def why_skipped(report: pytest.TestReport) -> str:
+def why_skipped(report: pytest.TestReport | pytest.CollectReport) -> str:
     if isinstance(report.longrepr, tuple):
         return report.longrepr[2].removeprefix("Skipped: ")
     return f"xfail {getattr(report, 'wasxfail', '')}".strip()

@@ -43,10 +43,13 @@ class Saved:
 
     def __init__(self, baselines: dict[str, Baseline], run: Run, default_tolerance: float) -> None:
         self._baselines, self._run = baselines, run
-        latest = baselines[""].latest
         self._tolerance = default_tolerance
-        if latest and latest.result.tolerance is not None:
-            self._tolerance = latest.result.tolerance
+        # A run that failed under its baseline's tolerance does not bring in its own.
+        passed = [past for past in baselines[""].counted if not past.result.is_regression]
+        if passed and passed[-1].result.tolerance is not None:
+            self._tolerance = passed[-1].result.tolerance
+        elif passed and run.tolerance is not None and passed[-1].run.tolerance is not None:
+            self._tolerance = passed[-1].run.tolerance
 
     def results(
         self, now: Measurement, fail_on: Iterable[str] = (), work_tolerance: float | None = None
@@ -258,5 +261,8 @@ def _memory_baseline(oldest_first: Sequence[Result], tolerance: float) -> tuple[
             # Losing a lasting improvement is a regression, so the anchor follows it down.
             improved = classify_memory(recent, anchor, tolerance) == "smaller"
             held[figure] = recent if improved else anchor
-    memory = MemoryUse(**baseline, leak_bytes=latest.leak_bytes_per_call or 0) if baseline else None
+    if not baseline:
+        return None, Anchor(None)
+    leftover = max(result.leftover_memory_bytes or 0 for result in oldest_first)
+    memory = MemoryUse(**baseline, growth_bytes=latest.growth_bytes_per_call or 0, leftover_bytes=leftover)
     return memory, Anchor(None, **held)

@@ -67,7 +67,9 @@ def memory_causes(now: Sequence[Measurement], base: Sequence[Measurement], metri
     if metric == "peak_memory":
         kind, growths = "memory", largest_growth(changes, lambda line: line.peak_bytes)
     else:
-        kind, growths = "retained", largest_growth(changes, lambda line: line.retained_bytes)
+        kind, growths = "retained", largest_growth(changes, _retained)
+    if metric == "leak" and not growths:  # what leaks outlived the call before too, as its output
+        growths = largest_growth([one._replace(before=NO_WORK) for one in changes], _retained)[:1]
     return tuple(line.cause(kind, amount) for line, amount in growths)
 
 
@@ -159,6 +161,10 @@ def _function(key: str, line: LineWork) -> tuple[str, str]:
 
 def _figures(line: LineWork) -> Hashable:
     return line.operations, line.flops, line.bytes, line.waits, line.dtypes, frozenset(line.kinds.items())
+
+
+def _retained(line: LineWork) -> int:
+    return line.retained_bytes
 
 
 def _bits(line: LineWork) -> int:

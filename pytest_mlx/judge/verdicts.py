@@ -134,6 +134,11 @@ def _memory(now: Side, base: Side, tolerance: float) -> Iterator[Finding]:
         finding = Finding(metric, status, size, base_size, fails=status == "larger", tolerance=tolerance)
         if status == "same" and classify_memory(max(after), min(after), tolerance) != "same":
             finding = replace(finding, status="unknown", why="varies")
+        if finding.fails and metric == "total_memory":
+            # With another selection, a test makes for itself what earlier ones had left.
+            made = max(_sizes(base, "leftover")) - min(_sizes(now, "leftover"))
+            if classify_memory(size - made, base_size, tolerance) != "larger":
+                finding = replace(finding, status="unknown", fails=False, why="selection")
         if finding.fails and not explained:
             finding = replace(finding, causes=lines.memory_causes(now, base, metric))
             explained = bool(finding.causes)
@@ -141,7 +146,7 @@ def _memory(now: Side, base: Side, tolerance: float) -> Iterator[Finding]:
 
 
 def _sizes(side: Side, metric: str) -> list[float]:
-    field = f"{metric.removesuffix('_memory')}_bytes"
+    field = "growth_bytes" if metric == "leak" else f"{metric.removesuffix('_memory')}_bytes"
     sizes = (getattr(one.memory, field) for one in side if one.memory)
     return [size for size in sizes if size is not None]
 

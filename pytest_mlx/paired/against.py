@@ -305,5 +305,6 @@ class PairedJudge:
                     f"{evidence.id}::{name}"
                     for name in evidence.base[0].rates.keys() - evidence.now[0].rates.keys()
                 ]
-        self._recorder.add_vanished(dropped)
+        findings += self._session.outcomes.skipped(dropped, self._session.config.rootpath)
+        self._recorder.add_vanished(set(dropped) - {finding.name for finding in findings})
         self._recorder.add_findings(sorted(findings, key=lambda finding: finding.name))

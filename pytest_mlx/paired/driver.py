@@ -317,7 +317,7 @@ class Driver:
         base_has_failed = self.failures.get((self.base, test)) and (
             change or not self.ending(self.change, test)
         )
-        is_new = change or (has_test[self.change] and not has_test[self.base])
+        is_new = change or not self.collected or (has_test[self.change] and not has_test[self.base])
         if base and change and base.device != change.device and not self.is_edited(base, change):
             devices = (str(change.device), str(base.device))
             evidence.gap = Finding("comparison", "unknown", fails=True, why="other_device", details=devices)

@@ -39,6 +39,7 @@ _SENTENCES = {
     "same_code": "not compared: both sides ran the same code, the change's version of {all}",
     "other_device": "not compared: it ran on the {0}, and the base on the {1}",
     "varies": "{metric} was not compared: it differs between processes, as with data that no seed reaches",
+    "selection": "total memory was not compared: in the baseline, an earlier test made some of its arrays",
     "lost": "work was not compared: the base's count has figures that this one lacks",
     "uncounted": "work was not compared",
     "other_mlx": "work was not compared: it was counted with another MLX or other cost rules",
@@ -260,8 +261,7 @@ def _worded_cause(cause: Cause) -> Cause:
             detail = f"own time under cProfile: {duration(cause.base_seconds + cause.size)}, was {was}"
         case "memory" | "retained":
             when = "at the peak" if cause.kind == "memory" else "after the call"
-            amount = f"about {size(cause.size)} more {when}"
-            detail = "" if before else "new"
+            amount, detail = f"about {size(cause.size)} more {when}", ""
         case "wait":
             amount, detail = "a new wait", ""
         case _:

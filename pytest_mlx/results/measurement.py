@@ -53,7 +53,8 @@ class Measurement:
         if result.peak_memory_bytes is not None:
             memory = MemoryUse(
                 result.peak_memory_bytes,
-                leak_bytes=result.leak_bytes_per_call or 0,
+                growth_bytes=result.growth_bytes_per_call or 0,
+                leftover_bytes=result.leftover_memory_bytes or 0,
                 retained_bytes=result.retained_memory_bytes,
                 total_bytes=result.total_memory_bytes,
             )
@@ -131,6 +132,8 @@ def to_results(measured: Measurement, findings: Sequence[Finding] = ()) -> list[
             input_memory_bytes=memory.input_bytes,
             retained_memory_bytes=memory.retained_bytes,
             cache_memory_bytes=memory.cache_bytes,
+            leftover_memory_bytes=memory.leftover_bytes,
+            growth_bytes_per_call=memory.growth_bytes,
             leak_bytes_per_call=memory.leak_bytes,
         )
     rates = [

@@ -175,11 +175,13 @@ class Result:
 
     peak_memory_bytes: int | None = None  # the rise during a call
     total_memory_bytes: int | None = None  # all that is held for it at that peak, weights included
+    leftover_memory_bytes: int | None = None  # see MemoryUse.leftover_bytes
     input_memory_bytes: int | None = None  # the arrays that a call is given, weights included
     retained_memory_bytes: int | None = None  # still in use after a call, while its output lives
     cache_memory_bytes: int | None = None  # MLX's buffer cache after a call that began with it empty
     peak_memory_wander: float | None = None  # method 1 only
-    leak_bytes_per_call: int | None = None
+    growth_bytes_per_call: int | None = None  # what every call adds for good, whoever holds it
+    leak_bytes_per_call: int | None = None  # the part of that which no argument holds
 
     # These three describe the control workloads of method 1, and are empty in later runs.
     control_seconds: dict[str, float] = field(default_factory=dict, hash=False)
@@ -248,6 +250,7 @@ class Run:
     requirements: Requirements = Requirements()
     vanished: tuple[str, ...] = ()  # ids that the history has and the project no longer does
     method: int = 1  # see METHOD
+    tolerance: float | None = None  # the project's; None if it was given on the command line
     findings: tuple[Finding, ...] = ()  # on the whole run, and on benchmarks that have no result
 
 

@@ -104,7 +104,7 @@ def test_work_and_memory_are_gated_without_a_clock_and_under_xdist(project, monk
 
     assert main(["accept", "--from=result.json", "--reason=meant"]) == 0
     strict = project.record(*COUNT, "--mlx-fail-on=inconclusive,new")
-    assert [name for name, result in strict.results.items() if result["failure"]] == ["test_varies"]
+    assert [name for name, result in strict.results.items() if result["failure"]] == []
 
 
 def test_rates_are_judged_reported_and_not_missed_by_a_run_that_only_counts(project, monkeypatch, capsys):

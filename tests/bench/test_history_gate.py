@@ -60,6 +60,21 @@ def test_xfail_and_a_tests_own_tolerance(project):
     assert outcome.results["test_known"]["outcome"] == "xfailed"
 
 
+def test_a_wider_tolerance_in_the_ini_file_or_a_skipped_file_is_named(project):
+    source = "def test_it(mlx_benchmark):\n    mlx_benchmark(mx.exp, mx.ones({}))"
+    grown = "def test_it(mlx_benchmark):\n    x = mx.ones({})\n    mlx_benchmark(lambda: mx.exp(x))"
+    project.write(grown.format(2**16))
+    project.write(source.format(4), "test_other.py")
+    project.record("--mlx-count-only", "--mlx-save")
+    project.write(grown.format(2**17))
+    project.write("pytest.importorskip('nothing_of_the_kind')\n" + source.format(4), "test_other.py")
+    (project.path / "pytest.ini").write_text("[pytest]\nmlx_tolerance = 500")
+    widened = project.record("--mlx-count-only")
+    assert "the baseline's 5.0% applies" in widened.results["test_it"]["failure"]
+    widened.stdout.fnmatch_lines(["skipped: test_other.py::test_it"])
+    project.record("--mlx-count-only", "--mlx-tolerance=500").assert_outcomes(passed=1, skipped=1)
+
+
 def test_an_inserted_case_does_not_inherit_anothers_numbers(project):
     source = """
         @pytest.mark.parametrize("shape", {})

@@ -98,10 +98,25 @@ CASES = {
         {"work unknown", "versions changed"},
     ),
     "wider weights": (memory(total_bytes=20 * MIB), {}, {"total_memory larger fails"}),
+    "weights that an earlier test had loaded": (
+        memory(total_bytes=20 * MIB),
+        memory(leftover_bytes=10 * MIB),
+        {"total_memory unknown"},
+    ),
+    "more than that test had left": (
+        memory(total_bytes=30 * MIB),
+        memory(leftover_bytes=10 * MIB),
+        {"total_memory larger fails"},
+    ),
+    "wider weights beside leftovers": (
+        memory(total_bytes=20 * MIB, leftover_bytes=99 * MIB),
+        memory(leftover_bytes=99 * MIB),
+        {"total_memory larger fails"},
+    ),
     "a view of the weights": (memory(input_bytes=18 * MIB), {}, set()),
     "a page more": (memory(peak_bytes=MIB + 2**16), {}, set()),
-    "a new leak": (memory(leak_bytes=4), {}, {"leak larger fails"}),
-    "an old leak": (memory(leak_bytes=MIB), memory(leak_bytes=MIB), set()),
+    "a new leak": (memory(growth_bytes=4), {}, {"leak larger fails"}),
+    "an old leak": (memory(growth_bytes=MIB), memory(growth_bytes=MIB), set()),
     "peaks that overlap": ([memory(peak_bytes=2 * MIB), {}], [{}, {}], {"peak_memory unknown"}),
     "a wider tolerance": (
         {"work": matmuls(110), "tolerance": 100},

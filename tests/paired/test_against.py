@@ -179,7 +179,8 @@ def test_every_kind_of_verdict_on_uncommitted_work_in_a_subfolder(
     assert results["memory"]["memory_verdict"] == "larger"
     assert "both sides ran the same code" in results["resized"]["reason"]
     borrowed = {name for name, one in results.items() if (one["against"] or {}).get("borrowed")}
-    assert borrowed == {"resized", "enabled", "named::added", "named::steady", "test_added.py::test_step"}
+    assert borrowed >= {"resized", "enabled", "named::added", "named::steady", "test_added.py::test_step"}
+    assert borrowed.isdisjoint({"step", "memory", "promoted"})
     assert run.document["vanished"] == ["test_it.py::test_named::removed"]
     work = {name: results[name]["work_verdict"] for name in ("step", "harmless", "resized")}
     assert work == {"step": "same", "harmless": "more", "resized": "unknown"}

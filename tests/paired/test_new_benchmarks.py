@@ -122,7 +122,7 @@ def test_a_change_cannot_weaken_its_own_gate_unseen(project, git):
             "library.py": f"import os\nos.environ['MLX_MAX_MB_PER_BUFFER'] = '9'\n{DEAR}",
             "test_it.py": head
             + tests
-            + test.format("shrunk", 16)
+            + test.format("shrunk", 2**11)
             + loads
             + raises.replace("mx.ones(8)", "None"),
             "test_whole.py": f"{STEP}pytest.skip('later', allow_module_level=True)",
@@ -139,7 +139,7 @@ def test_a_change_cannot_weaken_its_own_gate_unseen(project, git):
     for text in (
         "**Skipped**: `test_it.py::test_skipped`",
         "**Deselected**: `test_it.py::test_deselected`",
-        "**Dropped**: `test_whole.py::test_step`",
+        "**Skipped**: `test_whole.py::test_step`",
         "**Failed**: `test_it.py::test_raises`<br>TypeError",
         "the baseline's 5.0% applies",
         "BUFFER unset -&gt; 9",
