@@ -19,9 +19,17 @@ def parse_number(value: object) -> float:
 
 
 def parse_positive(value: object) -> float:
-    if not (number := parse_number(value)):
+    number = parse_number(value)
+    if not number:
         raise ValueError("must be more than 0")
     return number
+
+
+def parse_whole(value: object) -> int:
+    number = parse_positive(value)
+    if not number.is_integer():
+        raise ValueError(f"{value!r:.40} is not a whole number")
+    return int(number)
 
 
 def parse_percent(value: object) -> float:

@@ -7,7 +7,9 @@ import os
 import sys
 from collections.abc import Sequence
 
-from pytest_mlx.conflict import refuse_conflict
+import pytest
+
+from pytest_mlx.machine.current import check_no_conflict
 
 __all__ = ["main"]
 
@@ -37,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         for name, text in _COMMANDS.items():
             command = commands.add_parser(name, help=text, description=text)
             if words[:1] == [name]:
-                refuse_conflict()
+                check_no_conflict()
                 module = importlib.import_module(f"{__name__}.{name}")
                 module.add_arguments(command)
                 command.set_defaults(run=module.run)
@@ -49,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader, such as head, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + 13
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, pytest.UsageError) as error:
         print(f"pytest-mlx: error: {error}", file=sys.stderr)
         return BAD_INPUT
     return status

@@ -7,12 +7,10 @@ from pathlib import Path
 
 from pytest_mlx.cli.project import Project
 from pytest_mlx.hardware import HardwareInfo
-from pytest_mlx.hardware.chips import ChipTable
-from pytest_mlx.hardware.detect import detect
-from pytest_mlx.hardware.probe import probe
-from pytest_mlx.hardware.snapshot import read_machine_file
+from pytest_mlx.hardware.chips import ChipTable, extended_table
+from pytest_mlx.hardware.detect import detect, read_machine_file
+from pytest_mlx.hardware.probes import probe
 from pytest_mlx.machine.description import describe_peak, mlx_problem
-from pytest_mlx.machine.user_chips import extended_table
 
 _UNKNOWN = "unknown"
 
@@ -66,7 +64,9 @@ def _rows(hardware: HardwareInfo) -> dict[str, str | None]:
         "Working set": _gib(hardware.max_working_set_gb),
         "Buffer limit": _gib(hardware.max_buffer_gb),
         "Wired limit": _gib(hardware.wired_limit_gb),
-        "Bandwidth": describe_peak(hardware) or _UNKNOWN + ": add this chip to mlx_chips" * apple,
+        "Bandwidth": describe_peak(hardware)
+        if hardware.memory_bandwidth_gbs
+        else _UNKNOWN + ": add this chip to mlx_chips" * apple,
         "Power": ", ".join(
             filter(None, (hardware.power_source, "low-power mode" * bool(hardware.low_power_mode)))
         ),

@@ -2,7 +2,7 @@
 
 from pytest_mlx.hardware.detect import detect
 from pytest_mlx.hardware.info import HardwareInfo
-from pytest_mlx.hardware.probe import available_memory_bytes, probe, probe_host
+from pytest_mlx.hardware.probes import available_memory_bytes, probe, probe_host
 
 __all__ = ["HardwareInfo", "available_memory_bytes", "detect_hardware", "detect_host"]
 

@@ -1,4 +1,4 @@
-"""The script that probe_mlx runs. Each section is printed at once, so a later crash cannot lose it."""
+"""The script that probe_mlx() runs. Each section is printed at once, so a later crash cannot lose it."""
 
 import json
 import sys
@@ -56,12 +56,6 @@ def ask_nvml(pci_bus_id: str) -> None:
         )
 
 
-def describe(error: Exception) -> str:
-    if isinstance(error, ModuleNotFoundError) and error.name in ("mlx", "mlx.core"):
-        return "MLX is not installed"
-    return f"MLX cannot start: {one_line(error)}"
-
-
 def one_line(error: Exception) -> str:
     return " ".join(str(error).split())[:200] or type(error).__name__
 
@@ -70,7 +64,10 @@ if __name__ == "__main__":
     try:
         device = ask_mlx()
     except Exception as failure:
-        report(mlx={"error": describe(failure)})
+        if isinstance(failure, ModuleNotFoundError) and failure.name in ("mlx", "mlx.core"):
+            report(mlx={"error": "MLX is not installed"})
+        else:
+            report(mlx={"error": f"MLX cannot start: {one_line(failure)}"})
     else:
         if "pci_bus_id" in device:
             ask_nvml(device["pci_bus_id"])

@@ -1,39 +1,43 @@
 """The machine of a pytest run, real or simulated."""
 
-from __future__ import annotations
-
 import contextlib
+import importlib.metadata
+import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
-from pytest_mlx.conflict import refuse_conflict
+from pytest_mlx.hardware import HardwareInfo
+from pytest_mlx.hardware.chips import ChipTable, extended_table, known_tiers, parse_chip, suggestion
+from pytest_mlx.hardware.detect import VIRTUAL_SUFFIX, Snapshot, detect, read_machine_file
+from pytest_mlx.hardware.probes import probe
 from pytest_mlx.machine.description import gpu_problem, mlx_problem
 from pytest_mlx.options import get_options
 
-if TYPE_CHECKING:
-    from pytest_mlx.hardware import HardwareInfo
-    from pytest_mlx.hardware.chips import ChipTable
-
-_CHIPS: pytest.StashKey[ChipTable] = pytest.StashKey()
-_REAL: pytest.StashKey[HardwareInfo] = pytest.StashKey()
-_SIMULATED: pytest.StashKey[HardwareInfo] = pytest.StashKey()
+_CHIPS = pytest.StashKey[ChipTable]()
+_REAL = pytest.StashKey[HardwareInfo]()
+_SIMULATED = pytest.StashKey[HardwareInfo]()
+_LINUX = {
+    "cuda": Snapshot("Linux", mlx={"backend": "cuda"}, gpu={"device_name": "NVIDIA GPU"}),
+    "cpu": Snapshot("Linux", mlx={"backend": "cpu"}, host={"cpu_model": "Linux CPU"}),
+}
 
 
 def check_no_conflict() -> None:
-    try:
-        refuse_conflict()
-    except ValueError as error:
-        raise pytest.UsageError(str(error)) from None
+    """Refuse to run beside vllm-mlx, another project on PyPI: one has overwritten files of the other."""
+    for other in importlib.metadata.distributions(name="vllm-mlx"):
+        raise pytest.UsageError(
+            f"pytest-mlx cannot share an environment with vllm-mlx {other.version}: both install a package "
+            "named vllm_mlx. Use separate environments, or uninstall vllm-mlx and then reinstall pytest-mlx."
+        )
 
 
 def chip_table(config: pytest.Config) -> ChipTable:
-    """The built-in table with the project's mlx_chips applied."""
+    """Return the built-in table with the project's mlx_chips applied."""
     if _CHIPS not in config.stash:
         check_no_conflict()
-        from pytest_mlx.machine.user_chips import extended_table
-
         try:
             config.stash[_CHIPS] = extended_table(config.getini("mlx_chips"))
         except (TypeError, ValueError) as error:
@@ -44,9 +48,6 @@ def chip_table(config: pytest.Config) -> ChipTable:
 def real_machine(config: pytest.Config) -> HardwareInfo:
     if _REAL not in config.stash:
         chips = chip_table(config)
-        from pytest_mlx.hardware.detect import detect
-        from pytest_mlx.hardware.probe import probe
-
         config.stash[_REAL] = detect(probe(), chips)
     return config.stash[_REAL]
 
@@ -57,19 +58,38 @@ def reuse_machine(config: pytest.Config, hardware: HardwareInfo) -> None:
 
 
 def machine(config: pytest.Config) -> HardwareInfo:
-    """The machine that tests are selected for: the simulated one under --mlx-simulate."""
+    """Return the machine that tests are selected for: the simulated one under --mlx-simulate."""
     options = get_options(config)
     if options.simulate is None:
         return real_machine(config)
     if _SIMULATED not in config.stash:
         chips = chip_table(config)
-        from pytest_mlx.machine.simulation import simulate
-
         try:
-            config.stash[_SIMULATED] = simulate(options.simulate, options.simulate_folder, chips)
+            snapshot = _simulated(options.simulate, options.simulate_folder, chips)
         except ValueError as error:
             raise pytest.UsageError(f"--mlx-simulate: {error}") from None
+        config.stash[_SIMULATED] = replace(detect(snapshot, chips), simulated=True)
     return config.stash[_SIMULATED]
+
+
+def _simulated(text: str, folder: Path, chips: ChipTable) -> Snapshot:
+    """Return the facts that a chip's name, "cuda", "cpu" or a machine file stands for."""
+    name, virtual = VIRTUAL_SUFFIX.subn("", text)
+    chip = parse_chip(name)
+    if chip and chip.tier in known_tiers(chips):
+        brand = f"Apple {chip.name} (Virtual)" if virtual else f"Apple {chip.name}"
+        return Snapshot(
+            "Darwin", "arm64", sysctl={"machdep.cpu.brand_string": brand}, mlx={"backend": "metal"}
+        )
+    path = folder / os.path.expanduser(text)  # noqa: PTH111 (pathlib's raises for an unknown user)
+    if text.lower() in _LINUX and not path.is_file():
+        return _LINUX[text.lower()]
+    if path.suffix or os.sep in text or os.path.lexists(path):
+        return read_machine_file(path)
+    raise ValueError(
+        f"{name.strip()!r:.60} is not a chip name{suggestion(name, chips)} "
+        '(it takes one chip, such as "M3 Max", cuda, cpu or a machine file)'
+    )
 
 
 def machine_if_used(config: pytest.Config) -> HardwareInfo | None:

@@ -1,17 +1,9 @@
 """A machine in words: its name, its peak, and why MLX or its GPU cannot be used."""
 
-from __future__ import annotations
-
 import re
-from typing import TYPE_CHECKING
 
+from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.machine.identity import virtual_macos
-
-if TYPE_CHECKING:
-    from pytest_mlx.hardware import HardwareInfo
-
-_NO_METAL_DEVICE = re.compile(r"no Metal device|Failed to load device", re.IGNORECASE)
-_OLD_MACOS = re.compile(r"1[1-3]\b")
 
 
 def mlx_problem(hardware: HardwareInfo) -> str | None:
@@ -20,9 +12,9 @@ def mlx_problem(hardware: HardwareInfo) -> str | None:
         return None
     if hardware.rosetta:
         advice = "this Python runs under Rosetta, and MLX needs an arm64 Python: install one, then pytest-mlx"
-    elif _NO_METAL_DEVICE.search(hardware.mlx_error or ""):
+    elif re.search("(?i)no Metal device|Failed to load device", hardware.mlx_error or ""):
         advice = "MLX needs one even for the CPU: run outside any sandbox, or on another runner"
-    elif hardware.apple_silicon and _OLD_MACOS.match(hardware.os_version or ""):
+    elif hardware.apple_silicon and re.match(r"1[1-3]\b", hardware.os_version or ""):
         advice = f"MLX needs macOS 14 or later, and this is {hardware.os_version}"
     elif hardware.apple_silicon:
         advice = "install it with: pip install --upgrade mlx"
@@ -51,8 +43,8 @@ def describe(hardware: HardwareInfo) -> str:
     memory_gb = hardware.gpu_memory_gb if hardware.backend == "cuda" else hardware.total_memory_gb
     if memory_gb:
         parts.append(f"{round(memory_gb, 1):g} GiB")
-    if peak := describe_peak(hardware):
-        parts.append(peak)
+    if hardware.memory_bandwidth_gbs:
+        parts.append(describe_peak(hardware))
     if hardware.rosetta:
         parts.append("under Rosetta")
     if hardware.backend or hardware.mlx_error:
@@ -69,22 +61,21 @@ def short_name(hardware: HardwareInfo) -> str:
     return " ".join(name.split()) + (" (virtual)" if hardware.virtual else "")
 
 
-def describe_peak(hardware: HardwareInfo) -> str | None:
-    if hardware.memory_bandwidth_gbs is None:
-        return None
+def describe_peak(hardware: HardwareInfo) -> str:
     if hardware.bandwidth_uncertain:
         return f"{hardware.min_bandwidth_gbs:g} to {hardware.memory_bandwidth_gbs:g} GB/s (bin uncertain)"
     return f"{hardware.memory_bandwidth_gbs:g} GB/s"
 
 
 def machine_label(hardware: HardwareInfo) -> str:
-    name = hardware.chip_name if hardware.apple_silicon else hardware.device_name or hardware.processor
+    """Return the facts by which a history tells one machine from another."""
+    macos = virtual_macos(hardware)
     parts = (
-        " ".join((name or "unknown machine").split()) + (" (virtual)" if hardware.virtual else ""),
+        short_name(hardware),
         hardware.gpu_cores and f"{hardware.gpu_cores} GPU cores",
         hardware.cpu_cores and f"{hardware.cpu_cores} CPU{'s' * (hardware.cpu_cores != 1)}",
         hardware.total_memory_gb and f"{round(hardware.total_memory_gb)} GiB",
         not hardware.virtual and hardware.model,
-        (macos := virtual_macos(hardware)) and f"macOS {macos}",
+        macos and f"macOS {macos}",
     )
     return ", ".join(part for part in parts if part)

@@ -1,13 +1,9 @@
 """What makes two machines the same."""
 
-from __future__ import annotations
-
 import hashlib
 import json
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from pytest_mlx.hardware import HardwareInfo
+from pytest_mlx.hardware import HardwareInfo
 
 
 def machine_facts(hardware: HardwareInfo) -> dict[str, object]:
@@ -22,10 +18,9 @@ def machine_key(hardware: HardwareInfo) -> str:
 
 def virtual_macos(hardware: HardwareInfo) -> str | None:
     """Return a virtual Mac's major version. MLX ships other kernels for each, and CI runs several at once."""
-    is_mac = hardware.system == "Darwin" or hardware.apple_silicon
-    return (
-        hardware.os_version.partition(".")[0] if is_mac and hardware.virtual and hardware.os_version else None
-    )
+    if hardware.macos and hardware.virtual and hardware.os_version:
+        return hardware.os_version.partition(".")[0]
+    return None
 
 
 def _hardware_facts(hardware: HardwareInfo) -> dict[str, object]:

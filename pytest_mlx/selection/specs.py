@@ -6,8 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from pytest_mlx.hardware.chips import TIERS, Chip, ChipTable, parse_chip
-from pytest_mlx.machine.chip_names import known_tiers, squeezed, suggestion
+from pytest_mlx.hardware.chips import TIERS, Chip, ChipTable, known_tiers, parse_chip, squeezed, suggestion
 
 MAX_SPEC_LENGTH = 200
 _BOUNDS: dict[str, Callable[[int, int], bool]] = {

@@ -3,7 +3,7 @@ import subprocess
 import pytest
 
 from pytest_mlx.bench.environment import publishable, start_run
-from pytest_mlx.hardware.gpu_load import parse_ioreg_load
+from pytest_mlx.hardware import HardwareInfo, probes
 from pytest_mlx.judge.verdicts import slow_conditions
 from tests.judge.series import MAC
 
@@ -74,6 +74,9 @@ def test_an_error_is_stored_without_the_environments_secrets(tmp_path, monkeypat
     assert publishable(error, tmp_path) == "OSError: weights: 401 for $HUB_TOKEN"
 
 
-def test_a_macs_gpu_load_is_read_from_the_registry():
+def test_a_macs_gpu_load_is_read_from_the_registry(monkeypatch):
     line = '"PerformanceStatistics" = {"Tiler Utilization %"=3,"Device Utilization %"=41,"recoveryCount"=0}'
-    assert (parse_ioreg_load(line), parse_ioreg_load("")) == (41, None)
+    outputs = [line, ""]
+    monkeypatch.setattr(probes, "run_tool", lambda command: outputs.pop(0))
+    mac = HardwareInfo("M1", 16, 68, 8, backend="metal")
+    assert (probes.gpu_load_percent(mac), probes.gpu_load_percent(mac)) == (41, None)

@@ -6,8 +6,7 @@ import pytest
 
 from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.hardware.chips import Chip
-from pytest_mlx.hardware.detect import detect
-from pytest_mlx.hardware.snapshot import Snapshot, read_machine_file
+from pytest_mlx.hardware.detect import Snapshot, detect, read_machine_file
 
 DATA = Path(__file__).parents[1] / "data"
 EXPECTED = json.loads((DATA / "machines_expected.json").read_text())

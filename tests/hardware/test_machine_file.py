@@ -6,8 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_mlx.files import BadFileError
-from pytest_mlx.hardware.detect import detect
-from pytest_mlx.hardware.snapshot import SYSCTL_TYPES, read_machine_file
+from pytest_mlx.hardware.detect import SYSCTL_TYPES, detect, read_machine_file
 
 MACHINES = Path(__file__).parents[1] / "data" / "machines"
 SAMPLE = MACHINES / "m4-max-32-cores.json"

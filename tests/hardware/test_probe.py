@@ -9,10 +9,9 @@ import mlx.core as mx
 import psutil
 import pytest
 
-from pytest_mlx.hardware import available_memory_bytes, detect_hardware, probe_mlx
-from pytest_mlx.hardware.detect import detect
-from pytest_mlx.hardware.probe import probe, probe_host
-from pytest_mlx.hardware.snapshot import Snapshot
+from pytest_mlx.hardware import available_memory_bytes, detect_hardware, probes
+from pytest_mlx.hardware.detect import Snapshot, detect
+from pytest_mlx.hardware.probes import probe, probe_host
 
 
 def test_detection_agrees_with_mlx_and_the_system():
@@ -59,5 +58,6 @@ def test_a_broken_mlx_is_reported_and_the_rest_is_kept(source, timeout_seconds, 
     (tmp_path / "mlx" / "__init__.py").write_text(source)
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
     base = Snapshot(system="Darwin", sysctl={"machdep.cpu.brand_string": "Apple M2"})
-    hardware = detect(probe_mlx.probe(base, timeout_seconds))
+    monkeypatch.setattr(probes, "MLX_TIMEOUT_SECONDS", timeout_seconds)
+    hardware = detect(probes.probe_mlx(base))
     assert (hardware.chip_name, hardware.backend, hardware.mlx_error) == ("M2", None, error)

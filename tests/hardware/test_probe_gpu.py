@@ -2,9 +2,8 @@
 
 import pytest
 
-from pytest_mlx.hardware import probe_mlx
-from pytest_mlx.hardware.detect import detect
-from pytest_mlx.hardware.snapshot import Snapshot
+from pytest_mlx.hardware.detect import Snapshot, detect
+from pytest_mlx.hardware.probes import probe_mlx
 from pytest_mlx.machine.description import mlx_problem
 
 METAL_BUILD = """
@@ -49,7 +48,7 @@ def install(pytester):
 )
 def test_a_gpu_counts_once_it_has_run_a_kernel(install, kernel, backend, error):
     install(kernel)
-    hardware = detect(probe_mlx.probe(M5))
+    hardware = detect(probe_mlx(M5))
     assert (hardware.backend, hardware.gpu_error, hardware.mlx_version) == (backend, error, "0.32.5")
     assert hardware.nax is False  # the build's answer, although the chip has the units
 
@@ -72,7 +71,7 @@ def test_a_broken_gpu_skips_what_would_run_on_it_and_stops_a_benchmark_run(insta
 
 def test_a_mac_without_a_metal_device_has_no_backend_and_is_not_told_to_upgrade(install):
     install(devices=0)
-    hardware = detect(probe_mlx.probe(M5))
+    hardware = detect(probe_mlx(M5))
     assert hardware.backend is None
     assert "sandbox" in mlx_problem(hardware)
     assert "pip" not in mlx_problem(hardware)

@@ -1,5 +1,6 @@
 """The macOS probes, on values that Macs have printed."""
 
+import ctypes
 import json
 import shutil
 import subprocess
@@ -8,10 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from pytest_mlx.hardware import probe_macos
+from pytest_mlx.hardware import probes
 from pytest_mlx.hardware.detect import detect
-from pytest_mlx.hardware.probe_macos import IOREG, POWER_SETTINGS, POWER_SOURCE
-from pytest_mlx.hardware.snapshot import Snapshot
+from pytest_mlx.hardware.probes import IOREG, POWER_SETTINGS, POWER_SOURCE
 
 RECORDED = json.loads((Path(__file__).parents[1] / "data" / "macos_tool_output.json").read_text())
 SYSCTL = {
@@ -22,13 +22,18 @@ SYSCTL = {
 }
 
 
-def probed(outputs=(), sysctl=()):
-    base = Snapshot(system="Darwin", machine="arm64")
-    return detect(probe_macos.probe(base, lambda command: dict(outputs).get(command, ""), dict(sysctl).get))
+@pytest.fixture
+def probed(monkeypatch):
+    def probe(outputs=(), sysctl=()):
+        monkeypatch.setattr(probes, "run_tool", lambda command: dict(outputs).get(command, ""))
+        monkeypatch.setattr(probes, "read_sysctl", dict(sysctl).get)
+        return detect(probes.probe_macos())
+
+    return probe
 
 
 @pytest.mark.parametrize("name", [name for name in RECORDED if name.startswith("ioreg-")])
-def test_gpu_cores_and_chip_come_from_the_registry(name):
+def test_gpu_cores_and_chip_come_from_the_registry(probed, name):
     entry, line = RECORDED[name]["ioreg"], RECORDED[name]["ioreg_line"]
     text = f'+-o {entry["class"]}\n  {{\n    "model" = "{entry["model"]}"\n    {line}\n  }}'
     hardware = probed({IOREG: text})
@@ -44,7 +49,7 @@ def test_gpu_cores_and_chip_come_from_the_registry(name):
         ("", None),
     ],
 )
-def test_power_source(text, source):
+def test_power_source(probed, text, source):
     assert probed({POWER_SOURCE: text}).power_source == source
 
 
@@ -58,35 +63,37 @@ def test_power_source(text, source):
         (" hibernatemode        1", None),
     ],
 )
-def test_low_power_mode(line, low):
+def test_low_power_mode(probed, line, low):
     assert (
         probed({POWER_SETTINGS: f"Currently in use:\n standby              1\n{line}\n"}).low_power_mode
         is low
     )
 
 
-def test_only_tools_that_prove_something_are_run_and_by_absolute_path():
+def test_only_tools_that_prove_something_are_run_and_by_absolute_path(monkeypatch):
     commands = []
-    probe_macos.probe(Snapshot(), lambda command: commands.append(command) or "", SYSCTL.get)
+    monkeypatch.setattr(probes, "run_tool", lambda command: commands.append(command.split()) or "")
+    monkeypatch.setattr(probes, "read_sysctl", SYSCTL.get)
+    probes.probe_macos()
     assert {command[0] for command in commands} == {"/usr/sbin/ioreg", "/usr/bin/pmset"}
     assert not any("therm" in command for command in commands)
 
 
-def test_a_denied_key_is_unknown_and_the_others_are_read():
+def test_a_denied_key_is_unknown_and_the_others_are_read(probed):
     hardware = probed(sysctl={**SYSCTL, "hw.memsize": None})
     assert (hardware.total_memory_gb, hardware.chip_name, hardware.cpu_cores) == (None, "M4 Max", 14)
     assert (hardware.memory_bandwidth_gbs, hardware.virtual) == (410, False)
 
 
 def test_a_missing_or_stuck_tool_prints_nothing(tmp_path, monkeypatch):
-    assert probe_macos.run_tool((sys.executable, "-c", "print('found', end='')")) == "found"
-    assert probe_macos.run_tool((str(tmp_path / "missing"),)) == ""
-    monkeypatch.setattr(probe_macos, "TOOL_TIMEOUT_SECONDS", 0.1)
-    assert probe_macos.run_tool((sys.executable, "-c", "import time; time.sleep(60); print('late')")) == ""
+    assert probes.run_tool("echo found") == "found\n"
+    assert probes.run_tool(str(tmp_path / "missing")) == ""
+    monkeypatch.setattr(probes, "TOOL_TIMEOUT_SECONDS", 0.1)
+    assert probes.run_tool("sleep 60") == ""
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
-def test_sysctl_is_called_as_its_c_prototype_says(tmp_path):
+def test_sysctl_is_called_as_its_c_prototype_says(tmp_path, monkeypatch):
     source, library = tmp_path / "sysctl.c", tmp_path / "libsysctl.so"
     source.write_text("""
         #include <string.h>
@@ -98,5 +105,7 @@ def test_sysctl_is_called_as_its_c_prototype_says(tmp_path):
         }
     """)
     subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
-    assert probe_macos.read_sysctl("hw.memsize", str(library)) == SYSCTL["hw.memsize"]
-    assert probe_macos.read_sysctl("hw.denied", str(library)) is None
+    loaded = ctypes.CDLL(library)
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: loaded)
+    assert probes.read_sysctl("hw.memsize") == SYSCTL["hw.memsize"]
+    assert probes.read_sysctl("hw.denied") is None

@@ -2,8 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_mlx.hardware.chips import Bin, builtin_chips
-from pytest_mlx.machine.user_chips import extended_table
+from pytest_mlx.hardware.chips import Bin, builtin_chips, extended_table
 
 
 def bins(name, *lines):
