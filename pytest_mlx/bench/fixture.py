@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_mlx.compat.items import add_fixtures
+from pytest_mlx.compat import add_fixtures
 
 if TYPE_CHECKING:
     from pytest_mlx.bench.mlx_benchmark import MLXBenchmark

@@ -20,8 +20,7 @@ from pytest_mlx.bench.measure import measure
 from pytest_mlx.bench.recorder import READS_TIMINGS
 from pytest_mlx.bench.session import Benchmarking
 from pytest_mlx.bench.workload_identity import identify, own_code
-from pytest_mlx.compat import pytest_benchmark
-from pytest_mlx.compat.items import skip_at_test
+from pytest_mlx.compat import pytest_benchmark, skip_at_test
 from pytest_mlx.counting.count import LOOP_WAITS, count_workload
 from pytest_mlx.counting.work import Work
 from pytest_mlx.judge.limits import memory_limit

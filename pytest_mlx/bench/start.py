@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_mlx.compat import pytest_benchmark
-from pytest_mlx.compat.rootdir import find_setup
+from pytest_mlx.compat import find_setup, pytest_benchmark
 from pytest_mlx.files import check_writable_file, check_writable_folder
 from pytest_mlx.machine.current import benchmark_device, check_no_conflict, real_machine
 from pytest_mlx.machine.description import mlx_problem

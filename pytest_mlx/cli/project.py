@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from pytest_mlx.compat.rootdir import find_setup
+from pytest_mlx.compat import find_setup
 from pytest_mlx.files import check_writable_file
 from pytest_mlx.options import DEFAULT_HISTORY, SUITE_ID, Setting, ini_setting, read_setting
 from pytest_mlx.report.formatting import one_line

@@ -27,7 +27,8 @@ def hardware_profile(pytestconfig: pytest.Config, hardware: HardwareInfo) -> dic
     """The "bandwidth" and "gpu_cores" of the chip's bin (the highest that fits), or None if it has none."""
     from pytest_mlx.machine.current import chip_table
 
-    if not (bins := chip_table(pytestconfig).get(hardware.chip_name)):
+    bins = chip_table(pytestconfig).get(hardware.chip_name)
+    if not bins:
         return None
     bandwidth = hardware.memory_bandwidth_gbs
     cores = (one.gpu_cores for one in bins if one.gpu_cores and one.bandwidth_gbs == bandwidth)
@@ -37,10 +38,15 @@ def hardware_profile(pytestconfig: pytest.Config, hardware: HardwareInfo) -> dic
 @pytest.fixture
 def mlx_device(request: pytest.FixtureRequest) -> Iterator[mx.Device]:
     """Runs the test once on each usable device, which is MLX's default device meanwhile."""
-    from pytest_mlx.selection.devices import default_device
+    from pytest_mlx.selection.devices import chosen_device
 
-    with default_device(request) as device:
-        yield device
+    name = chosen_device(request)
+    import mlx.core as mx
+
+    previous = mx.default_device()
+    mx.set_default_device(mx.Device(getattr(mx, name)))
+    yield mx.default_device()
+    mx.set_default_device(previous)
 
 
 @pytest.hookimpl(trylast=True)

@@ -1,82 +1,73 @@
-"""Skipping the tests whose markers the machine does not meet.
+"""Skipping the tests whose markers the machine does not meet, and reporting on the machine and the skips.
 
 Markers are evaluated in one pass after collection, so a run in which all hold pays nothing for each test.
 """
 
 import sys
-from collections.abc import Container, Iterable
+from collections.abc import Container, Generator
+from typing import Any
 
 import pytest
 
-from pytest_mlx.compat.items import skip_at_test
-from pytest_mlx.machine.current import chip_table, machine, stopping_on_usage_error
+from pytest_mlx.compat import skip_at_test
+from pytest_mlx.machine.current import benchmark_device, chip_table, machine, stopping_on_usage_error
+from pytest_mlx.machine.description import describe
 from pytest_mlx.options import get_options
-from pytest_mlx.selection.outcomes import SHORTFALL, hardware_reason
+from pytest_mlx.selection.requirements import XFAIL_OPTIONS, shortfall
+from pytest_mlx.selection.specs import parse_specs
 
-_ERROR = pytest.StashKey[ValueError | pytest.UsageError]()
-_CONDITIONAL = ("mlx_skipif", "mlx_xfail")
+_SHORTFALL = pytest.StashKey[str]()  # on each test that has requirements; empty if they are met
+_ERROR = pytest.StashKey[Exception]()
+_HARDWARE_REASONS = pytest.StashKey[set[str]]()
 
 
-def evaluate(config: pytest.Config, items: Iterable[pytest.Item], marker_names: Container[str]) -> bool:
-    """Note on each marked test how it fares. Returns whether any must be kept from running."""
-    known: dict[str, str | None] = {}
-
-    def reason_for(mark: pytest.Mark, device: str | None) -> str | None:
-        key = (
-            f"{mark.name}{mark.args}{mark.kwargs}{device}"  # as text, since True == 1 and a list has no hash
-        )
-        if key not in known:
-            known[key] = _reason(config, mark, device)
-        return known[key]
-
+def evaluate(session: pytest.Session, marker_names: Container[str]) -> bool:
+    """Note on each marked test how it fares. Return whether any must be kept from running."""
+    reasons: dict[str, str | None] = {}
     faulty = False
-    for item in items:
-        if not (marks := [mark for mark in item.iter_markers() if mark.name in marker_names]):
+    for item in session.items:
+        marks = [mark for mark in item.iter_markers() if mark.name in marker_names]
+        if not marks:
             continue
-        try:
-            found = [(mark, reason) for mark in marks if (reason := reason_for(mark, _own_device(item)))]
-        except (ValueError, pytest.UsageError) as error:
-            item.stash[_ERROR], faulty = error, True
-            continue
+        device = item.callspec.params.get("mlx_device") if hasattr(item, "callspec") else None
         skips = []
-        for mark, reason in found:
-            if mark.name == "mlx_xfail":
-                from pytest_mlx.selection.conditions import as_xfail
-
-                item.add_marker(as_xfail(mark, reason))
-            else:
+        for mark in marks:
+            key = f"{mark.name}{mark.args}{mark.kwargs}{device}"  # as text: True == 1, and a list has no hash
+            if key not in reasons:
+                try:
+                    reasons[key] = _reason(session.config, mark, device)
+                except (ValueError, pytest.UsageError) as error:
+                    item.stash[_ERROR], faulty = error, True
+                    break
+            reason = reasons[key]
+            if reason and mark.name == "mlx_xfail":
+                options = {name: value for name, value in mark.kwargs.items() if name in XFAIL_OPTIONS}
+                item.add_marker(pytest.mark.xfail(reason=reason, **options))
+            elif reason:
                 skips.append(reason)
-        item.stash[SHORTFALL] = "; ".join(dict.fromkeys(skips))
-    return faulty or any(known.values())
+        item.stash[_SHORTFALL] = "; ".join(dict.fromkeys(skips))
+    return faulty or any(reasons.values())
 
 
-def _reason(config: pytest.Config, mark: pytest.Mark, device: str | None) -> str | None:
-    """Why the marker skips a test or expects it to fail; None if it does neither."""
-    hardware, chips = machine(config), chip_table(config)
-    # Late, since only a test with a hardware marker needs them.
-    from pytest_mlx.selection.conditions import reason_if_matched
-    from pytest_mlx.selection.requirements import shortfall
+def _reason(config: pytest.Config, mark: pytest.Mark, own_device: object) -> str | None:
+    """`own_device` is this case's, if the test uses mlx_device."""
+    hardware, device = machine(config), get_options(config).device
+    if isinstance(own_device, str) and own_device in ("gpu", "cpu"):
+        device = own_device
+    elif hardware.has_gpu and not hardware.simulated and "mlx.core" in sys.modules:
+        from pytest_mlx.measure.device import default_device_name
 
-    check = reason_if_matched if mark.name in _CONDITIONAL else shortfall
+        device = default_device_name()  # a conftest.py may have set it
     try:
-        return check(mark, hardware, chips, device or _run_device(config))
+        return shortfall(mark, hardware, chip_table(config), device)
     except ValueError as error:
         raise ValueError(f"{mark.name}: {error}") from None
 
 
-def _own_device(item: pytest.Item) -> str | None:
-    """The device of this case of a test that uses mlx_device."""
-    device = item.callspec.params.get("mlx_device") if hasattr(item, "callspec") else None
-    return device if isinstance(device, str) and device in ("gpu", "cpu") else None
-
-
-def _run_device(config: pytest.Config) -> str:
-    hardware = machine(config)
-    if hardware.has_gpu and not hardware.simulated and "mlx.core" in sys.modules:
-        from pytest_mlx.measure.device import default_device_name
-
-        return default_device_name()  # a conftest.py may have set it
-    return get_options(config).device
+def hardware_reason(config: pytest.Config, reason: str) -> str:
+    """Note that a skip with this reason is the hardware's doing."""
+    config.stash.setdefault(_HARDWARE_REASONS, set()).add(reason)
+    return reason
 
 
 class Gate:
@@ -93,5 +84,64 @@ class Gate:
 
     # After skip and skipif, whose reasons come first, and before any fixture.
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        if reason := item.stash.get(SHORTFALL, ""):
+        reason = item.stash.get(_SHORTFALL, "")
+        if reason:
             skip_at_test(hardware_reason(item.config, reason))
+
+
+def check_runner(config: pytest.Config) -> None:
+    """Stop unless the machine is what --mlx-expect and --mlx-device ask for."""
+    options, hardware = get_options(config), machine(config)
+    if options.expect:
+        try:
+            expected = parse_specs([options.expect], chip_table(config))
+        except ValueError as error:
+            raise pytest.UsageError(f"--mlx-expect: {error}") from None
+        if not expected.matches(hardware.chip):
+            raise pytest.UsageError(f"--mlx-expect: needs {expected}; this is {describe(hardware)}")
+    if options.device == "gpu":
+        benchmark_device(config)
+
+
+class Reporter:
+    """In a run with one of our flags: the header, --mlx-fail-on=skip, and which marked tests ran."""
+
+    def __init__(self) -> None:
+        self.ran: dict[str, bool] = {}
+
+    def pytest_report_header(self, config: pytest.Config) -> str:
+        hardware = machine(config)
+        version = f", MLX {hardware.mlx_version}" if hardware.mlx_version else ""
+        return f"mlx: {describe(hardware)}{version}"
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        config = terminalreporter.config
+        # -q hides the header, and a simulated run must never pass for a real one.
+        if get_options(config).simulate and (terminalreporter.no_header or not terminalreporter.showheader):
+            terminalreporter.write_line(self.pytest_report_header(config))
+
+    # The outermost wrapper, so that xfail cannot excuse the failure.
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        report = yield
+        if _SHORTFALL in item.stash:
+            report.mlx_has_requirements = True  # xdist carries it from a worker to the controller
+        if (
+            report.skipped
+            and isinstance(report.longrepr, tuple)
+            and "skip" in get_options(item.config).fail_on
+        ):
+            reason = report.longrepr[2].removeprefix("Skipped: ")
+            if reason in item.config.stash.get(_HARDWARE_REASONS, ()):
+                report.outcome = "failed"
+                report.longrepr = f"{reason} (--mlx-fail-on=skip)"
+        return report
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if not hasattr(report, "mlx_has_requirements"):
+            return
+        # Whatever kept the body from running counts as a skip: the test is just as uncovered.
+        if report.when == "setup":
+            self.ran[report.nodeid] = report.passed
+        elif report.when == "call":
+            self.ran[report.nodeid] = not report.skipped or hasattr(report, "wasxfail")

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from pytest_mlx.compat import add_suite_property
 from pytest_mlx.options import early_tf32, get_options
 
 if TYPE_CHECKING:
@@ -29,9 +32,10 @@ SHARED_MARKERS = {
     "mlx_xfail": "(chip=, backend=, device=, virtual=, macos=, mlx=, reason=, raises=, run=, strict=): "
     "expect a failure if all given match.",
 }
-_LOG = "mlx-requirements-log"
+_TF32 = "MLX_ENABLE_TF32"
+_REPORTER = "mlx-requirements-reporter"
 _GATE = "mlx-requirements-gate"
-_WORKER_PROPERTIES = pytest.StashKey[dict[str, str]]()
+_PROPERTIES = pytest.StashKey[dict[str, str]]()
 
 
 # Before any conftest.py, which may compute something as it is imported.
@@ -40,10 +44,22 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 
 def _set_tf32(config: pytest.Config, enabled: bool | None) -> None:
+    """Set it for this process and those that it starts, until the run ends."""
     if enabled is not None:
-        from pytest_mlx.selection.tf32 import set_tf32
+        before = os.environ.get(_TF32)
+        config.add_cleanup(lambda: _apply_tf32(before))
+        _apply_tf32(str(int(enabled)))
 
-        set_tf32(config, enabled)
+
+def _apply_tf32(value: str | None) -> None:
+    if value is None:
+        os.environ.pop(_TF32, None)
+    else:
+        os.environ[_TF32] = value
+    # MLX reads the variable once. Its later releases can be told of a change.
+    settings = getattr(sys.modules.get("mlx.core"), "config", None)
+    if settings:
+        settings.update(_TF32, int(value != "0"))
 
 
 @pytest.hookimpl(trylast=True)
@@ -64,16 +80,12 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     config = session.config
     if not get_options(config).given:
         return
-    from pytest_mlx.selection.outcomes import FailOnSkip, RequirementsLog
-    from pytest_mlx.selection.runner import RunnerHeader, check_runner
+    from pytest_mlx.selection.gate import Reporter, check_runner
 
     _set_tf32(config, get_options(config).tf32)  # again: the flag overrides a conftest.py
     if not hasattr(config, "workerinput"):
         check_runner(config)
-        config.pluginmanager.register(RunnerHeader(config), "mlx-header")
-    config.pluginmanager.register(RequirementsLog(), _LOG)
-    if "skip" in get_options(config).fail_on:
-        config.pluginmanager.register(FailOnSkip(), "mlx-fail-on-skip")
+    config.pluginmanager.register(Reporter(), _REPORTER)
     if get_options(config).isolate:
         from pytest_mlx.selection.isolation import Isolation
 
@@ -81,45 +93,54 @@ def pytest_sessionstart(session: pytest.Session) -> None:
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
-    config, items = session.config, session.items
+    config = session.config
     _set_tf32(config, get_options(config).tf32)  # and it overrides a test module
     markers = _our_markers(config)  # again: a conftest.py deeper in the tree may have registered one
-    if config.option.collectonly or not any(
-        mark.name in markers for item in items for mark in item.iter_markers()
-    ):
+    used = (mark.name in markers for item in session.items for mark in item.iter_markers())
+    if config.option.collectonly or not any(used):
         return
     from pytest_mlx.selection.gate import Gate, evaluate
 
-    if evaluate(config, items, markers) and not config.pluginmanager.has_plugin(_GATE):
+    if evaluate(session, markers) and not config.pluginmanager.has_plugin(_GATE):
         config.pluginmanager.register(Gate(), _GATE)
 
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_testnodedown(node: Any) -> None:
-    if properties := getattr(node, "workeroutput", {}).get("mlx_properties"):
-        node.config.stash[_WORKER_PROPERTIES] = properties
+    """Under xdist, only the workers know whether a marker or fixture was used."""
+    properties = getattr(node, "workeroutput", {}).get("mlx_properties", {})
+    node.config.stash.setdefault(_PROPERTIES, {}).update(properties)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_sessionfinish(session: pytest.Session) -> None:
+    """Record the machine in JUnit's report, if the run has used a flag, marker or fixture of ours."""
     config = session.config
     if not config.getoption("xmlpath", None):
         return
-    from pytest_mlx.selection import junit
+    from pytest_mlx.machine.current import machine_if_used
 
-    # Under xdist, only the workers know whether a marker or fixture was used.
-    properties = config.stash.get(_WORKER_PROPERTIES, None) or junit.properties(config)
+    properties = config.stash.get(_PROPERTIES, {})
+    hardware = machine_if_used(config)
+    if hardware:
+        for name, fact in (vars(hardware) | {"bandwidth_uncertain": hardware.bandwidth_uncertain}).items():
+            key = "mlx_" + name.removeprefix("mlx_")
+            if isinstance(fact, bool):
+                properties[key] = str(fact).lower()
+            elif isinstance(fact, int | float):
+                properties[key] = f"{fact:g}"
+            elif isinstance(fact, str) and not name.endswith("_error"):  # an error may hold paths
+                properties[key] = fact
     if hasattr(config, "workeroutput"):
         config.workeroutput["mlx_properties"] = properties
-    else:
-        from pytest_mlx.compat.junit import add_suite_properties
-
-        add_suite_properties(config, properties)
+    for name, text in properties.items():
+        add_suite_property(config, name, text)
 
 
 def requirements_log(config: pytest.Config) -> Requirements:
-    """The tests with hardware markers that ran and were skipped so far, in a run with one of our flags."""
+    """Return the marked tests that ran and were skipped so far, in a run with one of our flags."""
     from pytest_mlx.results.records import Requirements
 
-    log = config.pluginmanager.get_plugin(_LOG)
-    return Requirements(ran=log.ids(ran=True), skipped=log.ids(ran=False)) if log else Requirements()
+    outcomes = getattr(config.pluginmanager.get_plugin(_REPORTER), "ran", {})
+    ran = {nodeid for nodeid in outcomes if outcomes[nodeid]}
+    return Requirements(ran=tuple(sorted(ran)), skipped=tuple(sorted(outcomes.keys() - ran)))

@@ -3,65 +3,52 @@
 import itertools
 import operator
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from pytest_mlx.hardware.chips import TIERS, Chip, ChipTable, known_tiers, parse_chip, squeezed, suggestion
 
-MAX_SPEC_LENGTH = 200
-_BOUNDS: dict[str, Callable[[int, int], bool]] = {
-    ">=": operator.ge,
-    "<=": operator.le,
-    ">": operator.gt,
-    "<": operator.lt,
-}
-_CLAUSE = re.compile(r"(>=|<=|!=|==|>|<|)(.*)")
-_GENERATION = re.compile(r"(?:apple)?([ma])([1-9][0-9]{0,2})?\*")
-_TIER = re.compile(r"(?:apple)?(m?)\*([a-z]+)")
+_MAX_LENGTH = 200
+_BOUNDS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
+_WILDCARD = r"(?:apple)?(?:([ma])([1-9][0-9]{0,2})?)?\*([a-z]*)|applesilicon"
 _FORMS = '"M3 Max", "M3*", "* Max", ">=M3", ">=M2,<M4" or "!=M1*"'
 
 
-@dataclass(frozen=True)
-class _Clause:
-    """One comparison. A part that is None matches anything."""
+class _Clause(NamedTuple):
+    """One comparison. A family that is empty, a generation of 0 and a tier of None match anything."""
 
-    operator: str  # empty for "is"
-    family: str | None
-    generation: int | None
+    sign: str  # empty for "is"
+    family: str
+    generation: int
     tier: str | None
 
     def holds(self, chip: Chip) -> bool:
-        if self.operator in _BOUNDS:
-            return self._bounds(chip, _BOUNDS[self.operator])
+        if self.sign in _BOUNDS:
+            compare = _BOUNDS[self.sign]
+            if chip.family != "M" or not compare(chip.generation, self.generation):
+                return False
+            return not self.tier or (
+                chip.tier in TIERS and compare(TIERS.index(chip.tier), TIERS.index(self.tier))
+            )
         same = (
-            self.family in (None, chip.family)
-            and self.generation in (None, chip.generation)
+            self.family in ("", chip.family)
+            and self.generation in (0, chip.generation)
             and self.tier in (None, chip.tier)
         )
-        return same != (self.operator == "!=")
-
-    def _bounds(self, chip: Chip, compare: Callable[[int, int], bool]) -> bool:
-        if chip.family != "M" or self.generation is None or not compare(chip.generation, self.generation):
-            return False
-        return not self.tier or (
-            chip.tier in TIERS and compare(TIERS.index(chip.tier), TIERS.index(self.tier))
-        )
+        return same != (self.sign == "!=")
 
     def __str__(self) -> str:
-        if self.generation is None:
-            return f"{self.operator}{self.family or ''}* {self.tier or ''}".rstrip()
-        suffix = "*" if self.tier is None else f" {self.tier}".rstrip()
-        return f"{self.operator}{self.family}{self.generation}{suffix}"
+        star = "*" if self.tier is None or not self.generation else ""
+        return f"{self.sign}{self.family}{self.generation or ''}{star} {self.tier or ''}".rstrip()
 
 
-_Spec = tuple[_Clause, ...]
+_Spec = list[_Clause]
 
 
-@dataclass(frozen=True)
-class ChipFilter:
+class ChipFilter(NamedTuple):
     """Any of the wanted specs, less the excluded chips. With none wanted, any Apple Silicon."""
 
-    wanted: tuple[_Spec, ...]
+    wanted: list[_Spec]
     excluded: _Spec
 
     def matches(self, chip: Chip | None) -> bool:
@@ -75,29 +62,40 @@ class ChipFilter:
         return f"{wanted} except {excluded}" if excluded else wanted
 
 
-def parse_specs(texts: Sequence[str], chips: ChipTable) -> ChipFilter:
+def parse_specs(texts: Sequence[object], chips: ChipTable) -> ChipFilter:
     """Raises ValueError for a spec that is malformed, or that cannot mean what its author wanted."""
-    specs = [_parse_spec(text, chips) for text in texts]
-    exclusions = [spec for spec in specs if all(clause.operator == "!=" for clause in spec)]
-    chip_filter = ChipFilter(
-        wanted=tuple(spec for spec in specs if spec not in exclusions),
-        excluded=tuple(itertools.chain(*exclusions)),
-    )
-    _refuse_open_range(chip_filter.wanted)
-    if not any(map(chip_filter.matches, _witnesses(specs))):
-        raise ValueError(f"no chip can be {chip_filter}")
-    return chip_filter
+    found = ChipFilter([], [])
+    for text in texts:
+        spec = _parse_spec(text, chips)
+        if all(clause.sign == "!=" for clause in spec):
+            found.excluded.extend(spec)
+        else:
+            found.wanted.append(spec)
+    witnesses = _witnesses(*found.wanted, found.excluded)
+    bounds = [spec[0] for spec in found.wanted if len(spec) == 1]
+    for low, high in itertools.permutations(bounds, 2):
+        is_range = low.sign.startswith(">") and high.sign.startswith("<")
+        if is_range and all(low.holds(chip) or high.holds(chip) for chip in witnesses if chip.family == "M"):
+            raise ValueError(
+                f'separate specs mean either, so "{low}" and "{high}" match every M-series chip; '
+                f'for both, use a comma: "{low},{high}"'
+            )
+    if not any(map(found.matches, witnesses)):
+        raise ValueError(f"no chip can be {found}")
+    return found
 
 
 def _holds(spec: _Spec, chip: Chip) -> bool:
     return all(clause.holds(chip) for clause in spec)
 
 
-def _parse_spec(text: str, chips: ChipTable) -> _Spec:
-    if len(text) > MAX_SPEC_LENGTH:
-        raise ValueError(f"a spec has at most {MAX_SPEC_LENGTH} characters, not {len(text)}")
-    spec = tuple(_parse_clause(part, chips) for part in text.split(","))
-    if not any(_holds(spec, chip) for chip in _witnesses([spec])):
+def _parse_spec(text: object, chips: ChipTable) -> _Spec:
+    if not isinstance(text, str):
+        raise ValueError(f'each argument must be text such as "M3 Max", not {text!r:.40}')
+    if len(text) > _MAX_LENGTH:
+        raise ValueError(f"a spec has at most {_MAX_LENGTH} characters, not {len(text)}")
+    spec = [_parse_clause(part, chips) for part in text.split(",")]
+    if not any(_holds(spec, chip) for chip in _witnesses(spec)):
         raise ValueError(
             f"no chip can be {text.strip()!r}: a comma means both; for either, give separate specs "
             'or a range such as ">=M2,<M4"'
@@ -106,52 +104,35 @@ def _parse_spec(text: str, chips: ChipTable) -> _Spec:
 
 
 def _parse_clause(text: str, chips: ChipTable) -> _Clause:
-    match = _CLAUSE.fullmatch(squeezed(text))
-    assert match
-    sign, name = match[1].replace("==", ""), match[2]
-    if name in ("*", "apple*", "applesilicon"):
-        clause = _Clause(sign, None, None, None)
-    elif found := _GENERATION.fullmatch(name):
-        clause = _Clause(sign, found[1].upper(), int(found[2]) if found[2] else None, None)
-    elif (found := _TIER.fullmatch(name)) and found[2].capitalize() in known_tiers(chips):
-        clause = _Clause(sign, found[1].upper() or None, None, found[2].capitalize())
-    elif (chip := parse_chip(name)) and chip.tier in known_tiers(chips):
+    sign, name = re.findall(r"(?:==|(>=|<=|!=|>|<|))(.*)", squeezed(text))[0]
+    chip, wildcard = parse_chip(name), re.fullmatch(_WILDCARD, name)
+    clause = None
+    if chip:
         clause = _Clause(sign, chip.family, chip.generation, chip.tier)
-    else:
+    elif wildcard:
+        family, generation, tier = wildcard.groups("")
+        clause = _Clause(sign, family.upper(), int(generation or 0), tier.capitalize() or None)
+    if clause is None or (clause.tier or "") not in known_tiers(chips):
         hint = suggestion(name, chips, sign) or f"; specs look like {_FORMS}"
         raise ValueError(f"{text.strip()!r} is not a chip spec{hint}")
-    if sign in _BOUNDS:
-        _check_bound(clause)
+    if sign not in _BOUNDS:
+        return clause
+    if clause.family != "M" or not clause.generation:
+        raise ValueError(f'"{clause}": a bound needs an M-series generation, as in "{sign}M3"')
+    if clause.tier and clause.tier not in TIERS:
+        raise ValueError(f'"{clause}": only Pro, Max and Ultra have an order')
+    if clause.tier and "=" not in sign:
+        raise ValueError(
+            f'"{clause}" is ambiguous: write "{sign}M{clause.generation}" for the generation, '
+            f'or "{sign}=M{clause.generation} {clause.tier}" to bound the tier too'
+        )
     return clause
 
 
-def _check_bound(clause: _Clause) -> None:
-    if clause.family != "M" or clause.generation is None:
-        raise ValueError(f'"{clause}": a bound needs an M-series generation, as in "{clause.operator}M3"')
-    if clause.tier and clause.tier not in TIERS:
-        raise ValueError(f'"{clause}": only Pro, Max and Ultra have an order')
-    if clause.tier and clause.operator in ("<", ">"):
-        raise ValueError(
-            f'"{clause}" is ambiguous: write "{clause.operator}M{clause.generation}" for the generation, '
-            f'or "{clause.operator}=M{clause.generation} {clause.tier}" to bound the tier too'
-        )
-
-
-def _refuse_open_range(wanted: tuple[_Spec, ...]) -> None:
-    bounds = [spec[0] for spec in wanted if len(spec) == 1 and spec[0].operator in _BOUNDS]
-    for low, high in itertools.product(bounds, bounds):
-        if low.operator.startswith(">") and high.operator.startswith("<"):
-            m_series = (chip for chip in _witnesses([(low, high)]) if chip.family == "M")
-            if all(low.holds(chip) or high.holds(chip) for chip in m_series):
-                raise ValueError(
-                    f'separate specs mean either, so "{low}" and "{high}" match every M-series chip; '
-                    f'for both, use a comma: "{low},{high}"'
-                )
-
-
-def _witnesses(specs: Sequence[_Spec]) -> Iterator[Chip]:
-    """A chip from every class that these specs can tell apart."""
-    clauses = list(itertools.chain(*specs))
-    generations = {1} | {max(1, (one.generation or 1) + step) for one in clauses for step in (-1, 0, 1)}
-    tiers = {*TIERS, *(one.tier for one in clauses if one.tier)}
-    return itertools.starmap(Chip, itertools.product("MA", generations, tiers))
+def _witnesses(*specs: _Spec) -> list[Chip]:
+    """Return a chip from every class that these specs can tell apart."""
+    generations, tiers = {1, 2}, set(TIERS)
+    for clause in itertools.chain(*specs):
+        generations.update(max(1, clause.generation + step) for step in (-1, 0, 1))
+        tiers.add(clause.tier or "")
+    return [Chip(*parts) for parts in itertools.product("MA", generations, tiers)]

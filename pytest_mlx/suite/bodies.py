@@ -9,8 +9,7 @@ from pytest_mlx.bench.benchmark import Benchmark, BuiltIn
 from pytest_mlx.bench.benchmark_options import BenchmarkOptions
 from pytest_mlx.bench.measure import measure
 from pytest_mlx.bench.session import Benchmarking
-from pytest_mlx.compat import pytest_benchmark
-from pytest_mlx.compat.items import skip_at_test
+from pytest_mlx.compat import pytest_benchmark, skip_at_test
 from pytest_mlx.counting.count import count_kernel
 from pytest_mlx.judge.limits import bandwidth_limit
 from pytest_mlx.judge.verdicts import slow_conditions
@@ -25,7 +24,7 @@ from pytest_mlx.measure.kernel import (
 )
 from pytest_mlx.report.wording import explain, plain
 from pytest_mlx.results.records import IMPOSSIBLE_SHARE, Result
-from pytest_mlx.selection.outcomes import hardware_reason
+from pytest_mlx.selection.gate import hardware_reason
 from pytest_mlx.suite.cases import SuiteCase
 from pytest_mlx.suite.floors import describe_bandwidth, find_floors
 

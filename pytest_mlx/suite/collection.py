@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 from pytest_mlx.bench.start import benchmarking
-from pytest_mlx.compat.items import reparse_id
+from pytest_mlx.compat import reparse_id
 from pytest_mlx.options import SUITE_ID, get_options, is_benchmark, is_built_in
 from pytest_mlx.suite import bodies as suite_module
 from pytest_mlx.suite.cases import cases

@@ -4,7 +4,7 @@ import pytest
 
 from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.hardware.chips import builtin_chips
-from pytest_mlx.selection.conditions import reason_if_matched
+from pytest_mlx.selection.requirements import shortfall
 
 skipif = pytest.mark.mlx_skipif
 GUEST = HardwareInfo(
@@ -23,7 +23,7 @@ UNMET = {
 
 
 def applies(marker, hardware=GUEST):
-    return reason_if_matched(marker.mark, hardware, builtin_chips(), "auto") is not None
+    return shortfall(marker.mark, hardware, builtin_chips(), "auto") is not None
 
 
 @pytest.mark.parametrize("name", MET)
