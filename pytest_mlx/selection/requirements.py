@@ -27,7 +27,7 @@ _MAX_AMOUNT = 1_000_000
 def shortfall(
     mark: pytest.Mark, hardware: HardwareInfo, chips: ChipTable, device: str = "auto"
 ) -> str | None:
-    """Return why the marker skips a test or expects it to fail, or None. Raises ValueError if it is malformed.
+    """Return why the marker skips a test or expects it to fail, or None. Raises ValueError if malformed.
 
     `device` is the one that was chosen for the test, or "auto" for MLX's own choice.
     """

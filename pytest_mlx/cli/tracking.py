@@ -1,42 +1,34 @@
-"""pytest-mlx compare: a result file, judged as a run would be against its history."""
+"""The commands that judge saved runs, and accept what they show: compare and accept."""
 
-import argparse
+import difflib
 import functools
 import itertools
 import math
+import os
+from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
-from pytest_mlx.cli.project import Project, warn
+from pytest_mlx.cli.project import Project, default_history, warn
 from pytest_mlx.judge.baseline import find_saved
 from pytest_mlx.machine.identity import machine_facts, machine_key
-from pytest_mlx.options import DEFAULT_TOLERANCE, read_setting
+from pytest_mlx.options import DEFAULT_TOLERANCE, SUITE_ID, read_setting
 from pytest_mlx.report import summary, wording
 from pytest_mlx.report.formatting import one_line, percent
 from pytest_mlx.results.history import History, in_order, list_runs, read_acceptances, read_newest_first
 from pytest_mlx.results.measurement import Measurement
-from pytest_mlx.results.records import Past, Result, Run, parse_time
-from pytest_mlx.results.result_file import StoredRun, read_run, read_stored
+from pytest_mlx.results.records import EVERYTHING, Past, Result, Run, parse_time, selects
+from pytest_mlx.results.result_file import StoredRun, read_run, read_stored, write_acceptance
+from pytest_mlx.results.sources import load_runs
 
 TWO_FILES_TOLERANCE = 0.2  # two files say nothing of how runs vary
+_CUT_OFF = "the run was cut off, so results are missing"
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "old", type=Path, metavar="OLD", help="a result file, pytest-benchmark's JSON, or a history"
-    )
-    parser.add_argument("new", type=Path, metavar="NEW", help="a result file, or pytest-benchmark's JSON")
-    parser.add_argument(
-        "--tolerance",
-        metavar="PCT",
-        help="the smallest slowdown that counts (default: mlx_tolerance; else 5, or 20 for two files)",
-    )
-    parser.add_argument("--force", action="store_true", help="compare even if the machines differ")
-
-
-def run(arguments: argparse.Namespace) -> int:
+def compare(arguments: Namespace) -> int:
+    """Judge a result file as a run would be judged against its history."""
     named = Project().given("tolerance", arguments.tolerance, "--tolerance")
     tolerance, new = read_setting("tolerance", named), read_run(arguments.new)
     if not new.results:
@@ -62,9 +54,10 @@ def run(arguments: argparse.Namespace) -> int:
     latest = next(history.runs(), None)
     if latest is None:
         warn(f"{arguments.old} holds no run before {arguments.new}, and a run is never its own baseline")
-    for path, one in ((arguments.new, new), *([(latest.path, latest.run)] if latest else [])):
-        if not one.complete:
-            warn(f"{path}: the run was cut off, so results are missing")
+    elif not latest.run.complete:
+        warn(f"{latest.path}: {_CUT_OFF}")
+    if not new.complete:
+        warn(f"{arguments.new}: {_CUT_OFF}")
     timed = any(result.seconds is not None for result in results)
     # A run that only counts has neither rates nor the built-in suite.
     earlier = latest.results.items() if latest else ()
@@ -80,23 +73,25 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _history(old: Path, new: Run, force: bool) -> History:
     """Return OLD's runs from NEW's machine, or else from one that may be the same, or else by force."""
-    entries = list_runs(old, warn) if old.is_dir() else []
-    single = None if old.is_dir() else read_stored(old)
     warn_once = functools.cache(warn)
+    entries = list_runs(old, warn) if old.is_dir() else []
+    single = [] if old.is_dir() else [read_stored(old)]
 
     def stored() -> Iterator[StoredRun]:
-        return (one for one in ([single] if single else read_newest_first(entries, warn_once)) if one.results)
+        return (one for one in single or read_newest_first(entries, warn_once) if one.results)
 
-    if (latest := next(stored(), None)) is None:
+    latest = next(stored(), None)
+    if latest is None:
         raise ValueError(f"{old}: holds no results")
-    for alike in (
+    for runs in (
         (one for one in stored() if machine_key(one.run.hardware) == machine_key(new.hardware)),
         (one for one in stored() if not _machine_differences(one.run, new)),
         (one for one in stored() if force),
     ):
-        if first := next(alike, None):
-            runs = _before(itertools.chain([first], alike), new, of_folder=single is None)
-            return History(runs, read_acceptances(old, warn), warn_once)
+        first = next(runs, None)
+        if first:
+            earlier = _before(itertools.chain([first], runs), new, old.is_dir())
+            return History(earlier, read_acceptances(old, warn), warn_once)
     raise ValueError(
         f"the machines differ ({'; '.join(_machine_differences(latest.run, new))}); --force compares anyway"
     )
@@ -170,3 +165,45 @@ def _print(run: Run, earlier_ids: set[str]) -> None:
     for result_id in sorted(earlier_ids.difference(result.id for result in run.results)):
         print(f"{'vanished' if run.complete else 'not run':<12} {one_line(result_id)}")
     print(*map(one_line, summary.summarize(run).notes), sep="\n")
+
+
+def accept(arguments: Namespace) -> int:
+    history, reason = arguments.history or default_history(), arguments.reason.strip()
+    if not reason:
+        raise ValueError("--reason needs a few words on why the change is intended")
+    ids = [_from_rootdir(one.strip()) for one in arguments.ids if one.strip()]
+    if ids and history.is_dir():
+        runs = load_runs([history], lambda message: None, latest=20)
+        known = {result.id for run in runs for result in run.results}
+        for given in ids:
+            # Only a warning: the benchmark may have run on other machines alone.
+            if known and not any(selects(given, one) for one in known):
+                near = difflib.get_close_matches(given, known)
+                warn(f"{history} has no benchmark {given}" + (f"; did you mean {near[0]}?" if near else ""))
+    if arguments.source:
+        regressed = [result.id for result in read_run(arguments.source).results if result.is_regression]
+        if not regressed:
+            raise ValueError(f"{arguments.source}: holds no regression to accept")
+        ids += regressed
+    if not ids:
+        raise ValueError("name the benchmarks to accept, or give a result file with --from=RESULT.json")
+    distinct = tuple(dict.fromkeys(ids))
+    print(f"Wrote {write_acceptance(history, distinct, reason)}")
+    print("Commit it with the change. Each machine starts a new baseline for:")
+    for one in distinct:
+        print("  every benchmark" if one == EVERYTHING else f"  {one_line(one)}")
+    return 0
+
+
+def _from_rootdir(test_id: str) -> str:
+    """pytest prints ids from the current folder, and stores them from its rootdir."""
+    file, separator, rest = test_id.partition("::")
+    if Path(file).name == SUITE_ID:
+        file = SUITE_ID
+    elif os.path.exists(file):  # noqa: PTH110 (Path.exists raises for a name that is too long)
+        rootdir = Project().rootdir
+        if rootdir.resolve().is_relative_to(Path(file).resolve()):
+            file = EVERYTHING
+        else:
+            file = os.path.relpath(file, rootdir)
+    return file + separator + rest
