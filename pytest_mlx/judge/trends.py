@@ -5,20 +5,23 @@ import math
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.judge.lines import work_causes
-from pytest_mlx.judge.steps import SMALLEST_STEP, find_steps, noise_of
 from pytest_mlx.judge.work import compare_work, weights_for
 from pytest_mlx.machine.identity import machine_key
 from pytest_mlx.results.measurement import Measurement, same_benchmark
 from pytest_mlx.results.records import Change, Finding, Past, Result, Run
 
 SMALLEST_WORK_STEP = 0.01  # a count has no noise, so this only keeps trifles out
+SMALLEST_STEP = math.log1p(0.05)
+_CONFIRMING_RUNS = 3
+_LEVEL_RUNS = 15  # a level is set by its first runs, so that a slow drift ends it too
+_LARGE_STEP = math.log1p(0.2)
+_STEP_TO_SIGMA = 1.4826 / math.sqrt(2)
 
 
-@dataclass(frozen=True)
-class Level:
+class Level(NamedTuple):
     """The timed points from `start` up to, but not including, `stop`."""
 
     start: int
@@ -47,37 +50,36 @@ class Step:
         return bool(self.work or self.paired_time or self.memory)
 
 
-@dataclass(frozen=True)
-class Trend:
+class Trend(NamedTuple):
     machine: str
-    hardware: HardwareInfo
     id: str
     device: str | None
-    points: tuple[Past, ...]
-    levels: tuple[Level, ...]
-    steps: tuple[Step, ...]  # the proven ones first, and the latest first among each kind
+    points: list[Past]
+    levels: list[Level]
+    steps: list[Step]  # the proven ones first, and the latest first among each kind
 
 
 def build_trends(oldest_first: Iterable[Run]) -> list[Trend]:
     series: dict[tuple[str, str, str | None], list[Past]] = {}
     for run in oldest_first:
         machine = machine_key(run.hardware)
-        for result in () if run.hardware.simulated else run.results:
-            if result.seconds or result.work:
+        for result in run.results:
+            if (result.seconds or result.work) and not run.hardware.simulated:
                 series.setdefault((machine, result.id, result.device), []).append(Past(result, run))
     return [_trend(*key, points) for key, points in series.items()]
 
 
 def _trend(machine: str, result_id: str, device: str | None, points: list[Past]) -> Trend:
-    steps = {step.index: step for index in range(len(points)) if (step := _known_step(points, index))}
-    levels = tuple(_levels(points, [index for index, step in steps.items() if _moves_time(step)]))
+    known = (_known_step(points, index) for index in range(len(points)))
+    steps = {step.index: step for step in known if step}
+    levels = list(_levels(points, [index for index, step in steps.items() if _moves_time(step)]))
     for before, level in itertools.pairwise(levels):
         if not any(_moves_time(steps[at]) for at in range(before.stop, level.start + 1) if at in steps):
             commits = points[before.stop - 1].run.commit, points[level.start].run.commit
             step = steps.get(level.start, Step(level.start, *commits))
             steps[level.start] = replace(step, level_time=level.seconds / before.seconds - 1)
     ordered = sorted(steps.values(), key=lambda step: (not step.is_proven, -step.index))
-    return Trend(machine, points[-1].run.hardware, result_id, device, tuple(points), levels, tuple(ordered))
+    return Trend(machine, result_id, device, points, levels, ordered)
 
 
 def _known_step(points: Sequence[Past], index: int) -> Step | None:
@@ -87,42 +89,32 @@ def _known_step(points: Sequence[Past], index: int) -> Step | None:
     base = _base(result)
     if previous and base == _base(previous.result):
         base = None  # a second run against one base says what changed since the first
-    if base and (step := _step_from_base(points[index], index, base)).is_proven:
-        return step
+    memory = result.memory_verdict if result.memory_verdict in ("larger", "smaller") else None
+    if base:
+        work = result.work_change if result.work_verdict in ("more", "less") else None
+        time = result.change.estimate if result.change and result.verdict in ("slower", "faster") else None
+        if work or time or memory:
+            return Step(index, base, run.commit, work=work, paired_time=time, memory=memory)
     if previous is None:
         return None
     since, before = previous.run.commit, previous.result
     if not same_benchmark(before, result):
         return Step(index, since, run.commit, restart=True)
     counts = _changed_counts(previous, points[index])
-    paired_time = _between(before.change, result.change) if _base(result) and not base else None
-    moved = result.memory_verdict in ("larger", "smaller") and result.memory_verdict != before.memory_verdict
-    if not (counts or paired_time or moved):
+    time = _between(before.change, result.change) if _base(result) and not base else None
+    if memory == before.memory_verdict:
+        memory = None
+    if not (counts or time or memory):
         return None
     # Work that the base does too came with a commit that has no run of its own.
     in_base = base and base != since and abs(result.work_change or 0) < SMALLEST_WORK_STEP
     until = base if in_base and result.work_verdict == "same" else run.commit
     work = counts.change if counts else None
-    memory = result.memory_verdict if moved else None
-    return Step(index, since, until, work=work, counts=counts, paired_time=paired_time, memory=memory)
+    return Step(index, since, until, work=work, counts=counts, paired_time=time, memory=memory)
 
 
 def _base(result: Result) -> str | None:
     return result.against.commit if result.against else None
-
-
-def _step_from_base(point: Past, index: int, base: str) -> Step:
-    result, run = point
-    return Step(
-        index,
-        base,
-        run.commit,
-        work=result.work_change if result.work_verdict in ("more", "less") else None,
-        paired_time=result.change.estimate
-        if result.change and result.verdict in ("slower", "faster")
-        else None,
-        memory=result.memory_verdict if result.memory_verdict in ("larger", "smaller") else None,
-    )
 
 
 def _changed_counts(previous: Past, point: Past) -> Finding | None:
@@ -162,3 +154,43 @@ def _levels(points: Sequence[Past], cuts: list[int]) -> Iterator[Level]:
         for first, end in itertools.pairwise([0, *found, len(indices)] if indices else []):
             band = min(0.99, -math.expm1(-2 * noise_of(seconds[first:end])))
             yield Level(indices[first], indices[end - 1] + 1, statistics.median(seconds[first:end]), band)
+
+
+def noise_of(seconds: Sequence[float]) -> float:
+    """The standard deviation of the logarithm, from successive differences, which steps barely touch."""
+    moves = [abs(math.log(after / before)) for before, after in itertools.pairwise(seconds)]
+    return _STEP_TO_SIGMA * statistics.median_low(moves) if moves else 0.0
+
+
+def find_steps(
+    seconds: Sequence[float], last_is_confirmed: bool = False, noise: float | None = None
+) -> list[int]:
+    """The index of the first run of each new level. One odd run is no step, unless a verdict confirms it."""
+    values = [math.log(one) for one in seconds]
+    noise = noise_of(seconds) if noise is None else noise
+    steps: list[int] = []
+    start = 0
+    for index in range(1, len(values)):
+        settled = values[start : min(index, start + _LEVEL_RUNS)]
+        level = statistics.median(settled)
+        ahead = [value - level for value in values[index : index + _CONFIRMING_RUNS]]
+        if len(ahead) == 1 and not last_is_confirmed:
+            break
+        step = statistics.median(ahead)
+        least = max(SMALLEST_STEP, 4 * noise * math.sqrt(1 / 2 + 2 / len(settled)) + noise)
+        if len(settled) < 2 or (len(ahead) < _CONFIRMING_RUNS and not last_is_confirmed):
+            least = max(least, _LARGE_STEP)
+        if abs(step) > least and all(one / step > 0.5 for one in ahead):
+            start = _beginning(values, index, start + 1, level, step)
+            steps.append(start)
+    return steps
+
+
+def _beginning(values: Sequence[float], index: int, earliest: int, level: float, step: float) -> int:
+    """Noise can hide a small step for some runs: go back to the split that fits the two levels best."""
+    best, best_fit, fit = index, 0.0, 0.0
+    for candidate in range(index - 1, max(earliest, index - 4 * _LEVEL_RUNS) - 1, -1):
+        fit += min(1.0, (values[candidate] - level) / step) - 0.4
+        if fit > best_fit:
+            best, best_fit = candidate, fit
+    return best

@@ -6,7 +6,6 @@ import io
 import json
 import re
 from collections.abc import Iterable, Sequence
-from decimal import Decimal
 
 from pytest_mlx.judge.work import known_figure
 from pytest_mlx.machine.description import describe
@@ -15,21 +14,28 @@ from pytest_mlx.report.work_text import describe_unknown
 from pytest_mlx.results.records import Result, Run
 
 BENCHER_MAX_NAME_BYTES = 1024
-_NANOSECONDS = 1e9
+# A spreadsheet runs such text, quoted or not, unless an apostrophe leads. A negative number is harmless.
+_FORMULA = r"(?!-[0-9]+(\.[0-9]+)?\Z)([\t\r]|\s*[=+@-])"
+# Another tool cannot be told that a count is unknown or varies, so it gets none then.
 _COUNTS = ("operations", "flops", "bytes", "waits")
 _RESULT_COLUMNS = (
-    *("id", "test", "group", "rate_of", "device", "outcome", "verdict", "work_verdict", "memory_verdict"),
-    *(
-        "seconds",
-        "spread",
-        "bandwidth_gbs",
-        "efficiency",
-        "gflops",
-        "tokens_per_second",
-        "items_per_second",
-        "unit",
-    ),
-    *(f"{figure}_memory_bytes" for figure in ("peak", "total", "input", "retained", "cache")),
+    "id",
+    "test",
+    "group",
+    "rate_of",
+    "device",
+    "outcome",
+    "verdict",
+    "work_verdict",
+    "memory_verdict",
+    "seconds",
+    "spread",
+    "bandwidth_gbs",
+    "efficiency",
+    "gflops",
+    "tokens_per_second",
+    "items_per_second",
+    "unit",
 )
 
 
@@ -37,13 +43,29 @@ def github_action_benchmark(run: Run, results: Iterable[Result], metric: str) ->
     """A file has one direction: "time" is customSmallerIsBetter, "rate" is customBiggerIsBetter."""
     entries = []
     for result in results:
-        figures = _rates(result) if metric == "rate" else _time(result)
-        if figures:
-            unit, value = next(iter(figures.items()))
-            spread = {} if result.spread is None else {"range": f"± {value * result.spread:.3g}"}
-            entries.append(
-                {"name": result.id, "unit": unit, "value": value, **spread, "extra": describe(run.hardware)}
-            )
+        figures = {"ns": _nanoseconds(result)}
+        if metric == "rate":
+            # Not by what bounds the work, which may differ from run to run: a series must keep its unit.
+            figures = {
+                "tokens/s": result.tokens_per_second,
+                "GB/s": result.bandwidth_gbs,
+                "GFLOP/s": result.gflops,
+            }
+            if result.items_per_second:
+                figures = {per_second(result): result.items_per_second}
+        for unit, value in figures.items():
+            if value is not None:
+                spread = {} if result.spread is None else {"range": f"± {value * result.spread:.3g}"}
+                entries.append(
+                    {
+                        "name": result.id,
+                        "unit": unit,
+                        "value": value,
+                        **spread,
+                        "extra": describe(run.hardware),
+                    }
+                )
+                break
     if not entries and metric == "time":
         raise ValueError("no result has a time: export --format=bencher or csv for counts and memory")
     if not entries:
@@ -56,71 +78,60 @@ def github_action_benchmark(run: Run, results: Iterable[Result], metric: str) ->
 def bencher(results: Iterable[Result]) -> str:
     benchmarks = {}
     for result in results:
-        latency = {"value": time["ns"]} if (time := _time(result)) else {}
-        if latency and result.spread is not None:
-            latency["lower_value"] = latency["value"] * max(0, 1 - result.spread)
-            latency["upper_value"] = latency["value"] * (1 + result.spread)
-        others = {
+        time = _nanoseconds(result)
+        figures = {
+            "latency": time,
             "bandwidth": result.bandwidth_gbs,
             "gflops": result.gflops,
             "tokens-per-second": result.tokens_per_second,
             "items-per-second": result.items_per_second,
             **{f"{name}-memory": size for name, size in memory_figures(result).items()},
-            **{f"work-{name}": count for name, count in _counts(result).items()},
+            **{f"work-{name}": known_figure(result.work, name) for name in _COUNTS},
         }
-        measures = {name: {"value": value} for name, value in others.items() if value is not None}
-        benchmarks[_bencher_name(result.id)] = ({"latency": latency} if latency else {}) | measures
+        measures = {name: {"value": value} for name, value in figures.items() if value is not None}
+        if time and result.spread is not None:
+            measures["latency"]["lower_value"] = time * max(0, 1 - result.spread)
+            measures["latency"]["upper_value"] = time * (1 + result.spread)
+        benchmarks[_bencher_name(result.id)] = measures
     return _json(benchmarks)
 
 
 def spreadsheet(runs: Sequence[Run]) -> str:
     """CSV: a row for each result of each run."""
+    rows = [_row(run, result) for run in runs for result in run.results]
     output = io.StringIO()
-    writer = csv.writer(output)
-    parameters = dict.fromkeys(name for run in runs for result in run.results for name in result.parameters)
-    writer.writerow(
-        (
-            *("time", "commit", "branch", "machine", "mlx_version"),
-            *_RESULT_COLUMNS,
-            *("change", "change_low", "change_high"),
-            *(f"work_{name}" for name in (*_COUNTS, "compared", "unknown")),
-            *(f"param_{name}" for name in parameters),
-        )
-    )
-    for run in runs:
-        origin = (run.time, run.commit, run.branch, describe(run.hardware), run.versions.get("MLX"))
-        for result in run.results:
-            figures = (getattr(result, name) for name in _RESULT_COLUMNS)
-            change = (result.change and getattr(result.change, name) for name in ("estimate", "low", "high"))
-            unknown = (" ".join(result.work_compared), result.work and describe_unknown(result.work))
-            sweep = (_parameter(result, name) for name in parameters)
-            writer.writerow(
-                map(_inert, (*origin, *figures, *change, *_counts(result).values(), *unknown, *sweep))
-            )
+    writer = csv.DictWriter(output, dict.fromkeys(column for row in rows for column in row))
+    writer.writeheader()
+    writer.writerows(rows)
     return output.getvalue()
 
 
-def _parameter(result: Result, name: str) -> str | Decimal:
-    """As text, an axis of -1 would get an apostrophe."""
-    text = result.parameters.get(name, "")
-    return Decimal(text) if re.fullmatch(r"-[0-9]+(\.[0-9]+)?", text) else text
+def _row(run: Run, result: Result) -> dict[str, object]:
+    change = result.change
+    row: dict[str, object] = {
+        "time": run.time,
+        "commit": run.commit,
+        "branch": run.branch,
+        "machine": describe(run.hardware),
+        "mlx_version": run.versions.get("MLX"),
+        **{name: getattr(result, name) for name in _RESULT_COLUMNS},
+        **{f"{name}_memory_bytes": size for name, size in memory_figures(result).items()},
+        "change": change and change.estimate,
+        "change_low": change and change.low,
+        "change_high": change and change.high,
+        **{f"work_{name}": known_figure(result.work, name) for name in _COUNTS},
+        "work_compared": " ".join(result.work_compared),
+        "work_unknown": result.work and describe_unknown(result.work),
+        **{f"param_{name}": text for name, text in result.parameters.items()},
+    }
+    for column, cell in row.items():
+        if isinstance(cell, str) and re.match(_FORMULA, cell):
+            row[column] = f"'{cell}"
+    return row
 
 
-def _counts(result: Result) -> dict[str, int | None]:
-    """Another tool cannot be told that a figure is unknown or varies, so it gets none then."""
-    return {name: known_figure(result.work, name) for name in _COUNTS}
-
-
-def _time(result: Result) -> dict[str, float]:
-    return {} if result.seconds is None or result.rate_of else {"ns": result.seconds * _NANOSECONDS}
-
-
-def _rates(result: Result) -> dict[str, float]:
-    rates = {"tokens/s": result.tokens_per_second, "GB/s": result.bandwidth_gbs, "GFLOP/s": result.gflops}
-    if result.items_per_second:
-        return {per_second(result): result.items_per_second}
-    # Not by what bounds the work, which may differ from run to run: a series must keep its unit.
-    return {unit: rate for unit, rate in rates.items() if rate is not None}
+def _nanoseconds(result: Result) -> float | None:
+    return None if result.seconds is None or result.rate_of else result.seconds * 1e9
 
 
 def _bencher_name(name: str) -> str:
@@ -130,14 +141,6 @@ def _bencher_name(name: str) -> str:
     # The digest keeps apart long names that differ only at their ends.
     suffix = "~" + hashlib.sha256(encoded).hexdigest()[:12]
     return encoded[: BENCHER_MAX_NAME_BYTES - len(suffix)].decode(errors="ignore") + suffix
-
-
-def _inert(cell: object) -> object:
-    """A spreadsheet runs text that starts like a formula, quoted or not, unless an apostrophe leads."""
-    is_formula = isinstance(cell, str) and (
-        cell[:1] in ("\t", "\r") or cell.lstrip().startswith(tuple("=+-@"))
-    )
-    return f"'{cell}" if is_formula else cell
 
 
 def _json(document: object) -> str:

@@ -14,8 +14,10 @@ _LEAST_ESTIMATE = 0.001  # a smaller rate would be shown with one digit or none
 
 def significant(value: float) -> str:
     """At least three digits, and never an exponent."""
-    decimals = 0 if value >= 999.95 else 1 if value >= 9.995 else 2 if value >= 0.1 else 4
-    return f"{value:,.{decimals}f}"
+    for least, decimals in ((999.95, 0), (9.995, 1), (0.1, 2)):
+        if value >= least:
+            return f"{value:,.{decimals}f}"
+    return f"{value:,.4f}"
 
 
 def time_unit(seconds: float) -> tuple[str, float]:

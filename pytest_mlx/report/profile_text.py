@@ -1,11 +1,10 @@
 """A profile as sentences and tables, which the terminal and the HTML report both show."""
 
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from pytest_mlx.counting.work import LineWork
 from pytest_mlx.judge import profiles
-from pytest_mlx.judge.profiles import LineTime, Total
 from pytest_mlx.profiling.profile import Profile
 from pytest_mlx.report.formatting import Rate, duration, one_line, percent, size
 from pytest_mlx.results.records import Result
@@ -13,6 +12,7 @@ from pytest_mlx.results.records import Result
 ROWS = 20  # of a table in full
 _ROLES = {"compiled": " (compiled call)", "backward": " (backward pass)"}
 _LEAST_SHARE = 0.01  # of the call or of the peak, for a row
+_TEXTS = ("line", "source", "module", "function")  # the other columns hold figures
 
 
 class Table(NamedTuple):
@@ -47,77 +47,69 @@ def describe_profile(profile: Profile) -> list[str]:
 
 def profile_tables(result: Result, rows: int) -> Iterator[Table]:
     """Yield each table that has anything to show, with its top rows."""
-    assert result.profile is not None
+    for title, found in _rows(result).items():
+        shown = found[:rows]
+        figures, texts = {}, {}
+        for heading in dict.fromkeys(heading for row in shown for heading in row):
+            cells = [one_line(row.get(heading, "")) for row in shown]
+            if heading in _TEXTS:
+                texts[heading] = cells
+            else:
+                figures[heading] = cells
+        if shown:
+            yield Table(title, figures, texts)
+
+
+def _rows(result: Result) -> dict[str, list[dict[str, str]]]:
+    """Return the rows under each title, the most telling first."""
     profile, counted = result.profile, result.work.by_line if result.work else {}
+    assert profile is not None
 
-    def is_shown(total: Total) -> bool:
-        return profile.dispatch_bound or total.seconds > 0
+    def times(seconds: float) -> dict[str, str]:
+        return {"time": duration(seconds), "of call": _share(seconds, profile)}
 
-    lines = [line for line in profiles.by_line(profile, result.work) if is_shown(line.total)][:rows]
-    figures = _figures([line.total for line in lines], profile) | _rates(lines)
-    places = [(line.frame.key + _ROLES.get(line.role, ""), line.frame.source) for line in lines]
-    modules = [pair for pair in profiles.by_module(profile).items() if is_shown(pair[1])][:rows]
-    functions = [one for one in profile.functions if one.seconds >= _LEAST_SHARE * profile.seconds][:rows]
+    def amounts(total: profiles.Total) -> dict[str, str]:
+        return {"operations": f"{total.operations:,}"} if profile.dispatch_bound else times(total.seconds)
 
-    def counted_table(
-        title: str, heading: str, of: Callable[[LineWork], int], show: Callable[[int], str]
-    ) -> Table:
-        least = _LEAST_SHARE * sum(map(of, counted.values()))
-        top = sorted((key for key in counted if of(counted[key]) > least), key=lambda key: -of(counted[key]))[
-            :rows
-        ]
-        cells = [show(of(counted[key])) for key in top]
-        return Table(title, {heading: cells}, _places([(key, counted[key].source) for key in top]))
+    def largest(field: str) -> list[tuple[str, int]]:
+        figures = Counter({key: getattr(line, field) for key, line in counted.items()})
+        least = _LEAST_SHARE * figures.total()
+        return [(key, figure) for key, figure in figures.most_common() if figure > least]
 
-    unread = [(profile.frames[index].key, profile.frames[index].source) for index in profile.unread_state]
-    tables = [
-        Table("the device, by line", figures, _places(places)),
-        Table(
-            "the device, by module",
-            _figures([total for _, total in modules], profile),
-            {"module": [one_line(name) for name, _ in modules]},
-        ),
-        Table(
-            "Python, by function",
-            _times([function.seconds for function in functions], profile),
-            {
-                "function": [one_line(function.function) for function in functions],
-                "line": [one_line(f"{function.path}:{function.line}") for function in functions],
-            },
-        ),
-        counted_table("memory at the peak, estimated", "held", lambda line: line.peak_bytes, size),
-        counted_table("waits for the device", "waits", lambda line: line.waits, "{:,}".format),
-        Table(
-            "state that no output reads: unless evaluated, its graph grows with each call",
-            {},
-            _places(unread[:rows]),
-        ),
-    ]
-    yield from (table for table in tables if any(table.texts.values()))
+    lines = []
+    for frame, role, total, rate in profiles.by_line(profile, result.work):
+        row = amounts(total) | {"line": frame.key + _ROLES.get(role, ""), "source": frame.source}
+        if rate:
+            row["rate"] = str(Rate(rate.value, rate.unit, estimated=True))
+            row["of ceiling"] = percent(rate.ceiling_share)
+        if total.seconds or profile.dispatch_bound:
+            lines.append(row)
+    unread = (profile.frames[index] for index in profile.unread_state)
+    return {
+        "the device, by line": lines,
+        "the device, by module": [
+            amounts(total) | {"module": name}
+            for name, total in profiles.by_module(profile).items()
+            if total.seconds or profile.dispatch_bound
+        ],
+        "Python, by function": [
+            times(one.seconds) | {"function": one.function, "line": f"{one.path}:{one.line}"}
+            for one in profile.functions
+            if one.seconds >= _LEAST_SHARE * profile.seconds
+        ],
+        "memory at the peak, estimated": [
+            {"held": size(held), "line": key, "source": counted[key].source}
+            for key, held in largest("peak_bytes")
+        ],
+        "waits for the device": [
+            {"waits": f"{waits:,}", "line": key, "source": counted[key].source}
+            for key, waits in largest("waits")
+        ],
+        "state that no output reads: unless evaluated, its graph grows with each call": [
+            {"line": frame.key, "source": frame.source} for frame in unread
+        ],
+    }
 
 
 def _share(seconds: float, profile: Profile) -> str:
     return percent(seconds / profile.seconds if profile.seconds else 0)
-
-
-def _times(times: list[float], profile: Profile) -> dict[str, list[str]]:
-    return {"time": list(map(duration, times)), "of call": [_share(seconds, profile) for seconds in times]}
-
-
-def _figures(totals: list[Total], profile: Profile) -> dict[str, list[str]]:
-    if profile.dispatch_bound:
-        return {"operations": [f"{total.operations:,}" for total in totals]}
-    return _times([total.seconds for total in totals], profile)
-
-
-def _rates(lines: list[LineTime]) -> dict[str, list[str]]:
-    rates = [line.rate for line in lines]
-    columns = {
-        "rate": [str(Rate(rate.value, rate.unit, estimated=True)) if rate else "" for rate in rates],
-        "of ceiling": [percent(rate.ceiling_share) if rate else "" for rate in rates],
-    }
-    return columns if any(rates) else {}
-
-
-def _places(places: list[tuple[str, str]]) -> dict[str, list[str]]:
-    return {"line": [one_line(key) for key, _ in places], "source": [one_line(text) for _, text in places]}

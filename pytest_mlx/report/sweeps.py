@@ -4,11 +4,10 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from pytest_mlx.report import summary
-from pytest_mlx.report.formatting import Rate, one_line, rates, significant, time_unit
+from pytest_mlx.report.formatting import one_line, rates, significant, time_unit
 from pytest_mlx.results.records import Result
 
 
@@ -22,8 +21,7 @@ class Scaling(NamedTuple):
     lines: list[Line]
 
 
-@dataclass(frozen=True)
-class Sweep:
+class Sweep(NamedTuple):
     title: str
     results: list[Result]
 
@@ -42,15 +40,19 @@ class Sweep:
         # A test that failed its own assertions may be fast because it is wrong.
         credible = list(filter(summary.is_credible, self.results)) or self.results
         columns = {}
-        if shortest := min((one.seconds for one in credible if one.seconds), default=None):
+        shortest = min((one.seconds for one in credible if one.seconds), default=None)
+        if shortest:
             unit, scale = time_unit(shortest)
             times = [one.seconds for one in self.results]
             if not all(one.rate_of for one in self.results):
                 columns[f"{time} ({unit})"] = [significant(one / scale) if one else "" for one in times]
             columns[ratio] = [f"{significant(one / shortest)}x" if one else "" for one in times]
-        if rate_unit := self.rate_unit():
-            found = [rate_in(rate_unit, one) for one in self.results]
-            columns[rate_unit] = [rate.number() if rate else "" for rate in found]
+        rate_unit = self.rate_unit()
+        if rate_unit:
+            numbers = (
+                (rate.number() for rate in rates(one) if rate.unit == rate_unit) for one in self.results
+            )
+            columns[rate_unit] = [next(own, "") for own in numbers]
         return columns
 
     def table(self) -> dict[str, list[str]]:
@@ -74,7 +76,8 @@ class Sweep:
         for row, (label, result) in enumerate(zip(columns.pop(across), self.results, strict=True)):
             others = [(name, cells[row]) for name, cells in columns.items() if cells[row]]
             name = ", ".join(f"{name}={text}" if text[0].isdigit() else text for name, text in others)
-            if summary.is_credible(result) and (number := _number(label)) is not None:
+            number = _number(label)
+            if number is not None and summary.is_credible(result):
                 lines.setdefault(name, Line(name, [])).points.append((number, label, result))
         for line in lines.values():
             line.points.sort(key=lambda point: point[0])
@@ -84,17 +87,12 @@ class Sweep:
 
 def split_sweeps(results: Sequence[Result]) -> tuple[list[Result], list[Sweep]]:
     """Return the user's benchmarks that stand alone, and the sweeps."""
-    own = [one for one in results if one.kind is None]
     groups: dict[str, list[Result]] = {}
-    for result in own:
-        if key := result.group or result.test:
-            groups.setdefault(key, []).append(result)
-    sweeps = [Sweep(one_line(key), members) for key, members in groups.items() if len(members) > 1]
-    return [one for one in own if len(groups.get(one.group or one.test or "", ())) < 2], sweeps
-
-
-def rate_in(unit: str, result: Result) -> Rate | None:
-    return next((one for one in rates(result) if one.unit == unit), None)
+    for result in results:
+        if result.kind is None:
+            groups.setdefault(result.group or result.test or result.id, []).append(result)
+    alone = [members[0] for members in groups.values() if len(members) == 1]
+    return alone, [Sweep(one_line(key), members) for key, members in groups.items() if len(members) > 1]
 
 
 def _is_numeric(labels: list[str]) -> bool:

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from pytest_mlx.judge.steps import find_steps
+from pytest_mlx.judge.trends import find_steps
 
 
 def noisy(levels, seed, noise=0.015):

@@ -20,7 +20,7 @@ from pytest_mlx.profiling.run import profile_workload
 from pytest_mlx.profiling.steps import Step, added_seconds
 from pytest_mlx.profiling.unread import find_unread_state
 from pytest_mlx.report.page import render_html
-from pytest_mlx.report.page.profile import flame_boxes
+from pytest_mlx.report.page.figures import flame_boxes
 from pytest_mlx.report.profile_text import describe_profile, profile_tables
 from pytest_mlx.report.terminal import summary_lines
 from pytest_mlx.results.records import Against, Result, Run

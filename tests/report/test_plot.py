@@ -1,6 +1,6 @@
 from pytest_mlx.hardware.info import HardwareInfo
 from pytest_mlx.report.page import render_html
-from pytest_mlx.report.page.changes import changes_plot
+from pytest_mlx.report.page.figures import changes_plot
 from pytest_mlx.results.records import Against, Change, Result, Run
 from pytest_mlx.results.upgrade import upgrade
 

@@ -7,11 +7,8 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 from pytest_mlx.report import formatting, profile_text, summary, wording, work_text
-from pytest_mlx.report.page import charts
-from pytest_mlx.report.page.changes import changes_plot
-from pytest_mlx.report.page.machines import comparison, machines
-from pytest_mlx.report.page.profile import flame_boxes
-from pytest_mlx.report.page.work import cost_bars
+from pytest_mlx.report.page import figures
+from pytest_mlx.report.page.machines import chart_data, comparison, machines
 from pytest_mlx.report.sweeps import split_sweeps
 from pytest_mlx.results.records import Run
 
@@ -32,11 +29,8 @@ def render_html(runs: Sequence[Run], warnings: Sequence[str] = ()) -> str:
         machines=fleet,
         comparison=comparison(fleet),
         warnings=warnings,
-        data=[charts.chart_data(machine) for machine in fleet],
-        changes_plot=changes_plot,
-        cost_bars=cost_bars,
-        plotted=charts.plotted,
-        flame_boxes=flame_boxes,
+        data=list(map(chart_data, fleet)),
+        figures=figures,
         profile_text=profile_text,
         summary=summary,
         wording=wording,
