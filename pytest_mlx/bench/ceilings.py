@@ -8,7 +8,6 @@ from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.judge.limits import Peak
 from pytest_mlx.judge.roofline import DispatchCost
 from pytest_mlx.measure.bandwidth import DEFINITIONS, bandwidth_kernel, dispatch_kernel
-from pytest_mlx.measure.compute import MATMUL_DTYPES, matmul_kernel, uses_tf32
 from pytest_mlx.measure.device import CannotMeasureError, Target, measuring_on
 from pytest_mlx.measure.kernel import (
     Kernel,
@@ -19,6 +18,7 @@ from pytest_mlx.measure.kernel import (
     start_kernel,
 )
 from pytest_mlx.measure.memory_use import MemoryUse
+from pytest_mlx.measure.operators import MATMUL_DTYPES, matmul_kernel, uses_tf32
 from pytest_mlx.measure.stopping import StoppingRule
 from pytest_mlx.measure.timing import time_workload
 from pytest_mlx.options import Options

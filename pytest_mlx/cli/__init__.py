@@ -100,7 +100,7 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
             nargs="*",
             type=_path,
             metavar="SOURCE",
-            help="Result files, pytest-benchmark's JSON and history folders (default: the project's history).",
+            help="Result files, pytest-benchmark's JSON and histories (default: the project's history).",
         )
         return add
 
@@ -124,7 +124,7 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
         "--metric",
         type=str.lower,
         choices=("time", "rate"),
-        help=f"For {ACTION_FORMAT}: time (customSmallerIsBetter, the default) or rate (customBiggerIsBetter).",
+        help=f"For {ACTION_FORMAT}: time (default; customSmallerIsBetter) or rate (customBiggerIsBetter).",
     )
     add("--output", type=_path, metavar="FILE", help="Write here, not to standard output.")
 

@@ -89,9 +89,9 @@ def timeline(arguments: Namespace) -> int:
     steps = _print_steps(line, titles)
     if sum(bool(measured.run.results) for measured in line.measured) > 1:
         print(f"Steps at {steps} of {len(line.measured) - 1} commits.")
-    else:
+    elif not status:
         print("Could not tell: the benchmarks ran at fewer than two commits.")
-        status = status or 1
+        status = 1
     _print_notes(line, titles)
     if line.points:
         print(f"To draw it: pytest-mlx report {shlex.quote(os.path.relpath(folder))}")

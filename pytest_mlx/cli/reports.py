@@ -1,12 +1,12 @@
 """The commands that show saved runs: history, report, export and coverage."""
 
-import itertools
-import statistics
 import sys
 from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 from pytest_mlx.cli import ACTION_FORMAT, DEFAULT_HTML
 from pytest_mlx.cli.project import default_history, warn
@@ -33,7 +33,7 @@ def history(arguments: Namespace) -> int:
     """Print each benchmark's trend on each machine, and where its steps began."""
     if arguments.history:
         arguments.sources.append(arguments.history)
-    runs, _ = _read(arguments.sources, load_for_trends)
+    runs = _read(arguments.sources, load_for_trends)[0]
     wanted = arguments.k.strip().casefold()
     trends: dict[str, list[Trend]] = {}
     for trend in build_trends(runs):
@@ -42,7 +42,7 @@ def history(arguments: Namespace) -> int:
     if not trends:
         matching = f" whose id contains {arguments.k!r}" if wanted else ""
         raise ValueError(f"these runs hold no results{matching}")
-    for _key, of_machine in sorted(trends.items()):
+    for _, of_machine in sorted(trends.items()):
         print(one_line(machine_label(of_machine[0].points[-1].run.hardware)))
         for trend in of_machine:
             _print_trend(trend)
@@ -68,9 +68,7 @@ def _sparkline(trend: Trend) -> str:
     ]
     if not figures:
         return ""
-    width = min(_SPARK_WIDTH, len(figures))
-    edges = [index * len(figures) // width for index in range(width + 1)]
-    medians = [statistics.median(figures[start:stop]) for start, stop in itertools.pairwise(edges)]
+    medians = [np.median(part) for part in np.array_split(figures, min(_SPARK_WIDTH, len(figures)))]
     low = min(medians)
     span = max(max(medians), low * _LEAST_RANGE) - low
     return "".join(_BARS[round((one - low) / span * (len(_BARS) - 1))] for one in medians)

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from pytest_mlx.files import MIB
-from pytest_mlx.measure.cuda_fill import cuda_fill
 from pytest_mlx.measure.device import CannotMeasureError, Target
 from pytest_mlx.measure.graph import pending_operations
 from pytest_mlx.measure.kernel import Kernel
@@ -22,6 +21,11 @@ _OUTPUTS_IN_FLIGHT = 3
 _FLUSH_BYTES = 256 * MIB
 # A smaller share costs more to hand to a stream than it saves.
 _BYTES_PER_STREAM = {"cpu": MIB, "gpu": 256 * MIB}
+# mx.full reads its value and uses large blocks, which costs 3% of the bandwidth on CUDA.
+_CUDA_FILL = """
+    size_t index = size_t(blockIdx.x) * blockDim.x + threadIdx.x;
+    reinterpret_cast<float4*>(out)[index] = make_float4(VALUE, VALUE, VALUE, VALUE);
+"""
 
 
 class _Definition(NamedTuple):
@@ -32,10 +36,23 @@ class _Definition(NamedTuple):
     dtype: mx.Dtype = mx.float32
 
 
+@functools.cache
+def _cuda_fill() -> Any:
+    return mx.fast.cuda_kernel(name="fill_rows", input_names=[], output_names=["out"], source=_CUDA_FILL)
+
+
 def _fill(shape: tuple[int, int]) -> mx.array:
-    if mx.default_device().type == mx.gpu and not mx.metal.is_available():
-        return cuda_fill(shape, _SCALAR)
-    return mx.full(shape, _SCALAR, mx.float32)
+    if mx.default_device().type == mx.cpu or mx.metal.is_available():
+        return mx.full(shape, _SCALAR, mx.float32)
+    outputs: list[mx.array] = _cuda_fill()(
+        inputs=[],
+        template=[("VALUE", _SCALAR)],
+        output_shapes=[shape],
+        output_dtypes=[mx.float32],
+        grid=(shape[0] * WIDTH // 4, 1, 1),
+        threadgroup=(256, 1, 1),
+    )
+    return outputs[0]
 
 
 @functools.cache
@@ -56,14 +73,6 @@ DEFINITIONS = {
 _ROWS = ([1 + index % 251 for index in range(WIDTH)], [1 + index % 127 for index in range(WIDTH)])
 
 
-class _Share(NamedTuple):
-    """One stream's part of a kernel."""
-
-    stream: mx.Stream
-    arguments: list[Any]
-    gaps: list[bytes]  # held, so that no output comes to lie against an input
-
-
 def _gap(array_bytes: int) -> bytes:
     """While it is held, the next array of that size starts at a random distance from the one before.
 
@@ -72,17 +81,6 @@ def _gap(array_bytes: int) -> bytes:
     """
     # Not `random`, whose state belongs to the user's tests.
     return bytes(array_bytes + mmap.PAGESIZE * secrets.randbelow(256))
-
-
-def _share(stream: mx.Stream, definition: _Definition, shape: tuple[int, int]) -> _Share:
-    inputs, gaps = [], []
-    for row in _ROWS[: definition.reads]:
-        with mx.stream(stream):
-            inputs.append(mx.contiguous(mx.broadcast_to(mx.array(row, definition.dtype), shape)))
-        mx.eval(inputs)
-        if stream.device.type == mx.cpu:
-            gaps.append(_gap(inputs[-1].nbytes))
-    return _Share(stream, inputs or [shape], gaps)
 
 
 def _require_fusion(target: Target) -> None:
@@ -96,22 +94,30 @@ def _require_fusion(target: Target) -> None:
             )
 
 
-def bandwidth_kernel(name: str, target: Target, array_bytes: int, *, parallel: bool = True) -> Kernel:
+def bandwidth_kernel(name: str, target: Target, array_bytes: int) -> Kernel:
     definition = DEFINITIONS[name]
     if name == "triad":
         _require_fusion(target)
     target.require_free((definition.reads + definition.writes * _OUTPUTS_IN_FLIGHT) * array_bytes)
 
-    streams = target.streams() if parallel else [mx.default_stream(target.device)]
-    streams = streams[: max(1, array_bytes // _BYTES_PER_STREAM[target.name])]
+    streams = target.streams()[: max(1, array_bytes // _BYTES_PER_STREAM[target.name])]
     shape = (array_bytes // _ROW_BYTES // len(streams), WIDTH)
-    shares = [_share(stream, definition, shape) for stream in streams]
+    shares = []
+    for stream in streams:
+        inputs, gaps = [], []  # the gaps are held, so that no output comes to lie against an input
+        for row in _ROWS[: definition.reads]:
+            with mx.stream(stream):
+                inputs.append(mx.contiguous(mx.broadcast_to(mx.array(row, definition.dtype), shape)))
+            mx.eval(inputs)
+            if target.name == "cpu":
+                gaps.append(_gap(inputs[-1].nbytes))
+        shares.append((stream, inputs or [shape], gaps))
 
     def run() -> list[mx.array]:
         outputs = []
-        for share in shares:
-            with mx.stream(share.stream):
-                outputs.append(definition.operation(*share.arguments))
+        for stream, arguments, _ in shares:
+            with mx.stream(stream):
+                outputs.append(definition.operation(*arguments))
                 if len(streams) > 1:  # evaluated together, the streams would wait for each other
                     mx.async_eval(outputs[-1])
         return outputs

@@ -1,27 +1,34 @@
-"""The operations that models spend their time in, in real models' shapes and with plain references."""
+"""The matrix kernels, and the operations that models spend their time in. Each has a plain reference."""
 
-import functools
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import mlx.core as mx
 
 from pytest_mlx.files import MIB
 from pytest_mlx.hardware.info import GIB
-from pytest_mlx.measure.compute import rows_agree
 from pytest_mlx.measure.device import Target
 from pytest_mlx.measure.kernel import Kernel
 
+MATMUL_DTYPES = ("float32", "float16", "bfloat16")
+QUANTIZED_BITS = (4, 8)
 GROUP_SIZE, BITS = 64, 4
 ACTIVE_EXPERTS = 8
 CHAIN_LAYERS = 32
 CACHE_STEP = 256  # mlx-lm grows a KV cache by this many tokens, and attends to a slice of it
+_COLUMNS = 4096
+_CHECKED_ROWS = 4
+_RELATIVE_ERROR = 0.05  # bfloat16 has three digits; a wrong kernel is off by about 1
 _EPSILON = 1e-5
 _ROPE_BASE = 500_000.0
 _BEYOND_CACHES_BYTES = 512 * MIB
 _NEEDED_BYTES = {"gpu": 2 * GIB, "cpu": GIB // 2}  # inputs, outputs in flight and the reference
+_quantized_product = partial(mx.quantized_matmul, group_size=GROUP_SIZE, bits=BITS)
+_dequantize = partial(mx.dequantize, group_size=GROUP_SIZE, bits=BITS)
 
 
 @dataclass(frozen=True)
@@ -51,8 +58,7 @@ SHAPES = {
 }
 
 
-@dataclass(frozen=True)
-class Operator:
+class Operator(NamedTuple):
     """One layer's use of an operation."""
 
     apply: Callable[..., mx.array]
@@ -80,7 +86,7 @@ def operator_kernel(name: str, target: Target) -> Kernel:
 
     def is_right(outputs: list[mx.array]) -> bool:
         wanted = operator.reference(*map(_widened, operator.inputs))
-        return len(outputs) == len(layers) and all(rows_agree(output, wanted) for output in outputs)
+        return len(outputs) == len(layers) and all(_rows_agree(output, wanted) for output in outputs)
 
     return Kernel(
         lambda: [operator.apply(*inputs) for inputs in layers],
@@ -90,18 +96,85 @@ def operator_kernel(name: str, target: Target) -> Kernel:
     )
 
 
+def _matmul_side(target: Target, dtype: str) -> int:
+    if target.name == "gpu":
+        return 8192 if target.discrete and target.array_bytes >= 512 * MIB else 2048
+    # Only Apple's float32 BLAS is fast. The rest reach a few GFLOP/s, and must fit the suite's time.
+    return 1024 if target.hardware.apple_silicon and dtype == "float32" else 256
+
+
+def matmul_kernel(target: Target, dtype: str, side: int | None = None) -> Kernel:
+    side = side or _matmul_side(target, dtype)
+    target.require_free(6 * 4 * side * side)
+    a, b = (_normal(getattr(mx, dtype), side, side, seed=seed) for seed in (1, 2))
+    mx.eval(a, b)
+
+    def is_right(product: mx.array) -> bool:
+        return all(
+            _rows_agree(product[row], (_widened(a[row, :, None]) * _widened(b)).sum(axis=0))
+            for row in (0, -1)
+        )
+
+    return Kernel(lambda: a @ b, is_right, flops=2 * side**3, array_bytes=a.nbytes)
+
+
+def uses_tf32(target: Target) -> bool:
+    """Whether the float32 matmul rounds its inputs to TF32's 10 bits. Call this inside measuring_on(target).
+
+    It is tried, because the answer depends on the chip, the system, MLX's build and its settings.
+    """
+    if target.name == "cpu":
+        return False
+    side = _matmul_side(target, "float32")
+    lost_in_tf32 = 2.0**-13
+    product = mx.full((side, side), 1 + lost_in_tf32) @ mx.eye(side)
+    return bool(product[0, 0] == 1)
+
+
+def quantized_kernel(target: Target, bits: int) -> Kernel:
+    """One decoding step through one layer. The CPU's kernel is bound by compute, so it gets a small one."""
+    weight_bytes = min(target.array_bytes, 512 * MIB) if target.name == "gpu" else 4 * MIB
+    dtype = SHAPES[target.name].dtype
+    target.require_free(2 * weight_bytes)
+    rows = weight_bytes * 8 // bits // _COLUMNS
+    block = mx.quantize(_normal(dtype, _CHECKED_ROWS, _COLUMNS, seed=1), GROUP_SIZE, bits)
+    vector = _normal(dtype, 1, _COLUMNS, seed=2)
+    inputs = [vector, *(mx.tile(part, (rows // _CHECKED_ROWS, 1)) for part in block)]
+    mx.eval(inputs)
+
+    def is_right(product: mx.array) -> bool:
+        wanted = (_widened(_dequantize(*block, bits=bits)) * _widened(vector)).sum(axis=1)
+        return _rows_agree(product[0], mx.tile(wanted, rows // _CHECKED_ROWS))
+
+    return Kernel(
+        lambda: _quantized_product(*inputs, bits=bits),
+        is_right,
+        bytes=sum(one.nbytes for one in inputs) + rows * vector.itemsize,
+        flops=2 * rows * _COLUMNS,
+        array_bytes=weight_bytes,
+    )
+
+
+def _rows_agree(found: mx.array, wanted: mx.array) -> bool:
+    """Whether each row is what rounding alone could make of the float32 row that was wanted."""
+    if found.shape != wanted.shape:
+        return False
+    error = mx.abs(_widened(found) - wanted).sum(axis=-1)
+    return bool(mx.all(error <= _RELATIVE_ERROR * mx.abs(wanted).sum(axis=-1)))
+
+
 def _widened(array: mx.array) -> mx.array:
     return array.astype(mx.float32) if mx.issubdtype(array.dtype, mx.floating) else array
 
 
-def _normal(shapes: Shapes, *shape: int, seed: int, scale: float = 1.0) -> mx.array:
+def _normal(dtype: mx.Dtype, *shape: int, seed: int, scale: float = 1.0) -> mx.array:
     # An explicit key leaves the user's random state alone.
-    return mx.random.normal(shape, shapes.dtype, scale=scale, key=mx.random.key(seed))
+    return mx.random.normal(shape, dtype, scale=scale, key=mx.random.key(seed))
 
 
 def _weight(shapes: Shapes, outputs: int, inputs: int, seed: int) -> mx.array:
     """Scaled so that a layer's output is as large as its input."""
-    return _normal(shapes, outputs, inputs, seed=seed, scale=inputs**-0.5)
+    return _normal(shapes.dtype, outputs, inputs, seed=seed, scale=inputs**-0.5)
 
 
 def _quantized_weight(shapes: Shapes, outputs: int, inputs: int, seed: int) -> tuple[mx.array, ...]:
@@ -110,12 +183,8 @@ def _quantized_weight(shapes: Shapes, outputs: int, inputs: int, seed: int) -> t
     return parts
 
 
-def _quantized_product(x: mx.array, packed: mx.array, scales: mx.array, biases: mx.array) -> mx.array:
-    return mx.quantized_matmul(x, packed, scales, biases, group_size=GROUP_SIZE, bits=BITS)
-
-
-def _dequantized_product(x: mx.array, packed: mx.array, scales: mx.array, biases: mx.array) -> mx.array:
-    product = x @ mx.dequantize(packed, scales, biases, GROUP_SIZE, BITS).T
+def _dequantized_product(x: mx.array, *weight: mx.array) -> mx.array:
+    product = x @ _dequantize(*weight).T
     mx.eval(product)
     return product
 
@@ -140,9 +209,10 @@ def _attention(shapes: Shapes, queries: int, context: int, spare: int = 0) -> Op
             mx.eval(heads[-1])
         return mx.stack(heads)[None]
 
-    query = _normal(shapes, 1, shapes.heads, queries, shapes.head_size, seed=1)
+    query = _normal(shapes.dtype, 1, shapes.heads, queries, shapes.head_size, seed=1)
     keys, values = (
-        _normal(shapes, 1, shapes.kv_heads, context + spare, shapes.head_size, seed=seed) for seed in (2, 3)
+        _normal(shapes.dtype, 1, shapes.kv_heads, context + spare, shapes.head_size, seed=seed)
+        for seed in (2, 3)
     )
     visible_pairs = queries * context - queries * (queries - 1) // 2
     return Operator(
@@ -160,7 +230,7 @@ def _matvec(shapes: Shapes) -> Operator:
     return Operator(
         lambda x, weight: x @ weight.T,
         lambda x, weight: (x * weight).sum(axis=1)[None],
-        (_normal(shapes, 1, shapes.hidden, seed=1), weight),
+        (_normal(shapes.dtype, 1, shapes.hidden, seed=1), weight),
         flops=2 * weight.size,
         layered_on=("gpu", "cpu"),
     )
@@ -171,7 +241,7 @@ def _quantized_matmul(shapes: Shapes, rows: int) -> Operator:
     return Operator(
         _quantized_product,
         _dequantized_product,
-        (_normal(shapes, rows, shapes.hidden, seed=1), *weight),
+        (_normal(shapes.dtype, rows, shapes.hidden, seed=1), *weight),
         flops=2 * rows * shapes.intermediate * shapes.hidden,
     )
 
@@ -182,10 +252,7 @@ def _gather_qmm(shapes: Shapes) -> Operator:
     weights = [_quantized_weight(shapes, outputs, inputs, seed=2 + expert) for expert in range(experts)]
     chosen = mx.random.permutation(experts, key=mx.random.key(0)).reshape(-1, ACTIVE_EXPERTS)
 
-    def apply(
-        x: mx.array, chosen: mx.array, packed: mx.array, scales: mx.array, biases: mx.array
-    ) -> mx.array:
-        return mx.gather_qmm(x, packed, scales, biases, rhs_indices=chosen, group_size=GROUP_SIZE, bits=BITS)
+    product = partial(mx.gather_qmm, group_size=GROUP_SIZE, bits=BITS)
 
     def reference(x: mx.array, chosen: mx.array, *weight: mx.array) -> mx.array:
         products = [
@@ -194,17 +261,22 @@ def _gather_qmm(shapes: Shapes) -> Operator:
         ]
         return mx.stack(products).reshape(*chosen.shape, 1, outputs)
 
-    x = _normal(shapes, len(chosen), 1, 1, inputs, seed=1)
+    x = _normal(shapes.dtype, len(chosen), 1, 1, inputs, seed=1)
     stacked = (mx.stack(list(parts)) for parts in zip(*weights, strict=True))
-    return Operator(apply, reference, (x, chosen, *stacked), flops=2 * experts * outputs * inputs)
+    return Operator(
+        lambda x, chosen, *weight: product(x, *weight, rhs_indices=chosen),
+        reference,
+        (x, chosen, *stacked),
+        flops=2 * experts * outputs * inputs,
+    )
 
 
 def _rms_norm(shapes: Shapes) -> Operator:
-    x = _normal(shapes, shapes.prompt, shapes.hidden, seed=1, scale=3.0)
+    x = _normal(shapes.dtype, shapes.prompt, shapes.hidden, seed=1, scale=3.0)
     return Operator(
         lambda x, weight: mx.fast.rms_norm(x, weight, _EPSILON),
         lambda x, weight: weight * x / mx.sqrt((x * x).mean(axis=-1, keepdims=True) + _EPSILON),
-        (x, _normal(shapes, shapes.hidden, seed=2)),
+        (x, _normal(shapes.dtype, shapes.hidden, seed=2)),
         flops=4 * x.size,  # a square, a sum and two products
     )
 
@@ -218,7 +290,7 @@ def _rope(shapes: Shapes) -> Operator:
         cos, sin = mx.cos(angles), mx.sin(angles)
         return mx.concatenate([first * cos - second * sin, first * sin + second * cos], axis=-1)
 
-    x = _normal(shapes, 1, shapes.heads, shapes.prompt, size, seed=1)
+    x = _normal(shapes.dtype, 1, shapes.heads, shapes.prompt, size, seed=1)
     return Operator(
         lambda x: mx.fast.rope(x, size, traditional=False, base=_ROPE_BASE, scale=1.0, offset=0),
         reference,
@@ -240,7 +312,7 @@ def _convolution(shapes: Shapes) -> Operator:
     return Operator(
         lambda x, weight: mx.conv1d(x, weight, stride=stride, padding=1),
         reference,
-        (_normal(shapes, 1, frames, channels, seed=1), weight),
+        (_normal(shapes.dtype, 1, frames, channels, seed=1), weight),
         flops=2 * (frames // stride) * weight.size,
         layered_on=(),
     )
@@ -255,11 +327,11 @@ def _quantized_chain(shapes: Shapes) -> Operator:
         return x
 
     size = shapes.small_hidden
-    x = _normal(shapes, 1, size, seed=1)
+    x = _normal(shapes.dtype, 1, size, seed=1)
     weights = [_quantized_weight(shapes, size, size, seed=2 + layer) for layer in range(CHAIN_LAYERS)]
     return Operator(
-        functools.partial(through, _quantized_product),
-        functools.partial(through, _dequantized_product),
+        partial(through, _quantized_product),
+        partial(through, _dequantized_product),
         (x, *itertools.chain(*weights)),
         flops=2 * CHAIN_LAYERS * size * size,
         extra_bytes=2 * (CHAIN_LAYERS - 1) * x.nbytes,
@@ -275,7 +347,7 @@ OPERATORS: dict[str, Callable[[Shapes], Operator]] = {
     "matvec": _matvec,
     "qmm-1": lambda shapes: _quantized_matmul(shapes, 1),
     "qmm-8": lambda shapes: _quantized_matmul(shapes, 8),
-    "qmm-512": lambda shapes: replace(_quantized_matmul(shapes, 512), layered_on=()),
+    "qmm-512": lambda shapes: _quantized_matmul(shapes, 512)._replace(layered_on=()),
     "gather_qmm": _gather_qmm,
     "rms_norm": _rms_norm,
     "rope": _rope,

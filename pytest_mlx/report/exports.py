@@ -14,8 +14,8 @@ from pytest_mlx.report.work_text import describe_unknown
 from pytest_mlx.results.records import Result, Run
 
 BENCHER_MAX_NAME_BYTES = 1024
-# A spreadsheet runs such text, quoted or not, unless an apostrophe leads. A negative number is harmless.
-_FORMULA = r"(?!-[0-9]+(\.[0-9]+)?\Z)([\t\r]|\s*[=+@-])"
+# A spreadsheet runs such text, quoted or not, unless an apostrophe leads.
+_FORMULA = r"[\t\r]|\s*[=+@-]"
 # Another tool cannot be told that a count is unknown or varies, so it gets none then.
 _COUNTS = ("operations", "flops", "bytes", "waits")
 _RESULT_COLUMNS = (
@@ -122,12 +122,16 @@ def _row(run: Run, result: Result) -> dict[str, object]:
         **{f"work_{name}": known_figure(result.work, name) for name in _COUNTS},
         "work_compared": " ".join(result.work_compared),
         "work_unknown": result.work and describe_unknown(result.work),
-        **{f"param_{name}": text for name, text in result.parameters.items()},
     }
-    for column, cell in row.items():
-        if isinstance(cell, str) and re.match(_FORMULA, cell):
-            row[column] = f"'{cell}"
+    row = {column: _inert(cell) for column, cell in row.items()}
+    for name, text in result.parameters.items():
+        # An axis of -1 stays a number.
+        row[f"param_{name}"] = text if re.fullmatch(r"-[0-9]+(\.[0-9]+)?", text) else _inert(text)
     return row
+
+
+def _inert(cell: object) -> object:
+    return f"'{cell}" if isinstance(cell, str) and re.match(_FORMULA, cell) else cell
 
 
 def _nanoseconds(result: Result) -> float | None:

@@ -1,7 +1,9 @@
-"""The bodies of the built-in suite's tests."""
+"""The built-in benchmarks, and the shares of the published peak that the bandwidth kernels must reach."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import pytest
 
@@ -11,10 +13,13 @@ from pytest_mlx.bench.measure import measure
 from pytest_mlx.bench.session import Benchmarking
 from pytest_mlx.compat import pytest_benchmark, skip_at_test
 from pytest_mlx.counting.count import count_kernel
-from pytest_mlx.judge.limits import bandwidth_limit
+from pytest_mlx.hardware import HardwareInfo
+from pytest_mlx.judge.limits import Peak, bandwidth_limit
 from pytest_mlx.judge.verdicts import slow_conditions
-from pytest_mlx.measure.device import CannotMeasureError, measuring_on
+from pytest_mlx.measure.bandwidth import DEFINITIONS, bandwidth_kernel, dispatch_kernel, sweep_sizes
+from pytest_mlx.measure.device import CannotMeasureError, Target, measuring_on
 from pytest_mlx.measure.kernel import (
+    Kernel,
     KernelError,
     WrongOutputError,
     kernel_errors,
@@ -22,11 +27,88 @@ from pytest_mlx.measure.kernel import (
     start_kernel,
     stopping_rule,
 )
-from pytest_mlx.report.wording import explain, plain
-from pytest_mlx.results.records import IMPOSSIBLE_SHARE, Result
+from pytest_mlx.measure.operators import (
+    MATMUL_DTYPES,
+    OPERATORS,
+    QUANTIZED_BITS,
+    matmul_kernel,
+    operator_kernel,
+    quantized_kernel,
+)
+from pytest_mlx.report.formatting import percent, significant, size
+from pytest_mlx.report.wording import describe_peak, explain, plain
+from pytest_mlx.results.records import IMPOSSIBLE_SHARE
 from pytest_mlx.selection.gate import hardware_reason
-from pytest_mlx.suite.cases import SuiteCase
-from pytest_mlx.suite.floors import describe_bandwidth, find_floors
+
+# Healthy Apple GPUs reach 73 to 96% of peak; their CPUs, and VMs, may reach only a third.
+BEST_FLOOR = 0.6
+KERNEL_FLOOR = 0.3
+
+
+class Floors(NamedTuple):
+    peak: Peak | None
+    best: float | None = None  # shares of the peak
+    each: float | None = None
+    why_none: str = ""
+
+
+def find_floors(hardware: HardwareInfo, device: str, peak: Peak | None, asked: float | None) -> Floors:
+    if peak is None:
+        return Floors(None, why_none="this machine's peak is unknown (--mlx-peak-bandwidth sets it)")
+    if asked == 0:
+        return Floors(peak, why_none="--mlx-min-efficiency is 0")
+    if device == "gpu" and hardware.virtual is False:
+        best = asked or BEST_FLOOR
+        return Floors(peak, best, min(KERNEL_FLOOR, best * KERNEL_FLOOR / BEST_FLOOR))
+    if asked:
+        return Floors(peak, asked)
+    what = "a virtual machine" if hardware.virtual else "possibly a virtual machine"
+    if device == "cpu":
+        what = "a CPU"
+    return Floors(peak, why_none=f"this is {what} (--mlx-min-efficiency sets one)")
+
+
+def describe_bandwidth(floors: Floors, best: tuple[str, float] | None, passed: bool | None) -> str:
+    """Return one sentence for the reports. `passed` is None if the floor's test did not run."""
+    peak = floors.peak
+    found = f"best bandwidth {significant(best[1])} GB/s ({best[0]})" if best else "bandwidth"
+    if best and peak:
+        found += f", {percent(best[1] / peak.gbs)} of {describe_peak(peak.gbs, peak.source)}"
+    if peak and peak.floor_gbs != peak.gbs:
+        found += f"; the bin is uncertain, so floors use {peak.floor_gbs:g} GB/s"
+    if floors.best is None or passed is None:
+        return f"{found}. No minimum is enforced: {floors.why_none or 'test_best_bandwidth did not run'}"
+    return f"{found}: {'passes' if passed else 'FAILS'} the floor of {percent(floors.best)}"
+
+
+class SuiteCase(NamedTuple):
+    kind: str
+    name: str
+    build: Callable[[], Kernel]
+
+    @property
+    def test_name(self) -> str:
+        return f"test_{self.kind}[{self.name.replace(' ', '')}]"
+
+
+def cases(target: Target, operators: bool) -> Iterator[SuiteCase]:
+    """Their names are ids in stored histories: never rename one."""
+
+    def large(name: str) -> Kernel:
+        return bandwidth_kernel(name, target, target.array_bytes)
+
+    for name in DEFINITIONS:
+        yield SuiteCase("bandwidth", name, partial(large, name))
+    for array_bytes in sweep_sizes(target):
+        yield SuiteCase("sweep", size(array_bytes), partial(bandwidth_kernel, "add", target, array_bytes))
+    yield SuiteCase("dispatch", "latency", dispatch_kernel)
+    for dtype in MATMUL_DTYPES:
+        yield SuiteCase("matmul", dtype, partial(matmul_kernel, target, dtype))
+    for bits in QUANTIZED_BITS:
+        yield SuiteCase("quantized", f"{bits}-bit", partial(quantized_kernel, target, bits))
+    if operators:
+        for name in OPERATORS:
+            yield SuiteCase("operator", name, partial(operator_kernel, name, target))
 
 
 class Suite:
@@ -38,7 +120,7 @@ class Suite:
         options, peak = session.options, session.peak(self._target)
         self.floors = find_floors(session.hardware, self._target.name, peak, options.min_efficiency)
         if options.simulate is not None:
-            self.floors = replace(self.floors, why_none="this run is simulated")
+            self.floors = self.floors._replace(why_none="this run is simulated")
 
     def run_case(self, case: SuiteCase, item: pytest.Item, fixture: Any) -> None:
         pytest_benchmark.claim(fixture)
@@ -58,14 +140,21 @@ class Suite:
             raise pytest.fail.Exception(failure, pytrace=False) from None
         except WrongOutputError as error:
             raise pytest.fail.Exception(f"{case.name}: {error}", pytrace=False) from None
-        self._note_ceiling(case, result)
+        if case.kind == "matmul":
+            self._ceilings.gflops_by_dtype[case.name] = result.gflops or 0
+        elif case.kind == "bandwidth":
+            is_impossible = (result.efficiency or 0) > IMPOSSIBLE_SHARE
+            self._ceilings.bandwidth_by_kernel[case.name] = None if is_impossible else result.bandwidth_gbs
+            self._impossible |= is_impossible
+            self._describe()
 
     def check_best(self, fixture: Any) -> None:
         """Check the best kernel against its floor. Run alone, as under --lf, it measures for itself."""
         pytest_benchmark.claim(fixture)
         if self._best() is None:
             self._ceilings.bandwidth_gbs()
-        if (best := self._best()) is None:
+        best = self._best()
+        if best is None:
             pytest.fail("no bandwidth kernel could run, or fit in the memory that is free", pytrace=False)
         recorder, name = self._session.recorder, f"the best kernel, {best[0]},"
         failures = bandwidth_limit(name, best[1], self.floors.best, self.floors.peak)
@@ -97,17 +186,6 @@ class Suite:
             peak=None if case.kind == "sweep" else self.floors.peak,
             built_in=BuiltIn(case.kind, case.name, kernel.array_bytes, self.floors.each),
         )
-
-    def _note_ceiling(self, case: SuiteCase, result: Result) -> None:
-        if case.kind == "matmul":
-            self._ceilings.gflops_by_dtype[case.name] = result.gflops or 0
-        elif case.kind == "bandwidth":
-            if (result.efficiency or 0) > IMPOSSIBLE_SHARE:
-                self._impossible = True
-                self._ceilings.bandwidth_by_kernel[case.name] = None
-            else:
-                self._ceilings.bandwidth_by_kernel[case.name] = result.bandwidth_gbs or 0
-            self._describe()
 
     def _best(self) -> tuple[str, float] | None:
         measured = [(name, gbs) for name, gbs in self._ceilings.bandwidth_by_kernel.items() if gbs]

@@ -11,13 +11,11 @@ import pytest
 from pytest_mlx.bench.start import benchmarking
 from pytest_mlx.compat import reparse_id
 from pytest_mlx.options import SUITE_ID, get_options, is_benchmark, is_built_in
-from pytest_mlx.suite import bodies as suite_module
-from pytest_mlx.suite.cases import cases
+from pytest_mlx.suite import bodies
 
 # Away from the rootdir, pytest prints ids with a relative path in front.
 _PASTED_ID = re.compile(rf"(?:\.\./)*{SUITE_ID}(?:::(.+))?", re.DOTALL)
 _FLOOR_TEST = "test_best_bandwidth"
-_Body = Callable[[pytest.Item, Any], None]
 
 
 class SuiteCollection:
@@ -25,17 +23,24 @@ class SuiteCollection:
         session = benchmarking(config)
         self._options = options = get_options(config)
         self._may_be_empty = session.is_side  # the change may bring the first benchmark
-        suite = suite_module.Suite(session)
-        pasted = [match[1] for match in map(_PASTED_ID.fullmatch, config.args) if match]
-        operators = options.operators or any(name and name.startswith("test_operator") for name in pasted)
-        self._bodies: dict[str, _Body] = {
-            case.test_name: partial(suite.run_case, case) for case in cases(session.target, operators)
+        suite = bodies.Suite(session)
+        pasted = [match[1] or "" for match in map(_PASTED_ID.fullmatch, config.args) if match]
+        operators = options.operators or any(name.startswith("test_operator") for name in pasted)
+        self._bodies: dict[str, Callable[[pytest.Item, Any], None]] = {
+            case.test_name: partial(suite.run_case, case) for case in bodies.cases(session.target, operators)
         }
         if suite.floors.best is not None:
             self._bodies[_FLOOR_TEST] = lambda item, benchmark: suite.check_best(benchmark)
 
-        self._names = self._chosen(pasted) if pasted else [] if options.suite == "off" else list(self._bodies)
-        self._module: pytest.Module | None = None
+        if not pasted and options.suite != "off":
+            pasted = [""]  # the whole suite
+        chosen = set()
+        for wanted in pasted:
+            found = {name for name in self._bodies if wanted in ("", name, name.partition("[")[0])}
+            if not found:
+                raise pytest.UsageError(f"not found: {SUITE_ID}::{wanted}; it has {', '.join(self._bodies)}")
+            chosen |= found
+        self._names = [name for name in self._bodies if name in chosen]
         if not self._names and config.getoption("mlx_min_efficiency") and options.min_efficiency:
             raise pytest.UsageError("--mlx-min-efficiency judges the built-in suite, which is off")
         if not self._names and config.getoption("mlx_operators"):
@@ -46,15 +51,6 @@ class SuiteCollection:
                 "--mlx-min-efficiency needs a peak, and none is known for this device: "
                 "add --mlx-peak-bandwidth=GBS"
             )
-
-    def _chosen(self, pasted: list[str | None]) -> list[str]:
-        def selects(wanted: str | None, name: str) -> bool:
-            return wanted in (None, name, name.partition("[")[0])
-
-        for wanted in pasted:
-            if not any(selects(wanted, name) for name in self._bodies):
-                raise pytest.UsageError(f"not found: {SUITE_ID}::{wanted}; it has {', '.join(self._bodies)}")
-        return [name for name in self._bodies if any(selects(wanted, name) for wanted in pasted)]
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
@@ -75,9 +71,10 @@ class SuiteCollection:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_modifyitems(self, session: pytest.Session, items: list[pytest.Item]) -> None:
         # Made by hand rather than collected, which the project's naming options and --lf could prevent.
-        module = pytest.Module.from_parent(session, path=Path(suite_module.__file__), nodeid=SUITE_ID)
-        module.name, module.obj, self._module = SUITE_ID, suite_module, module
-        added: list[Any] = [_item(module, name, self._bodies[name]) for name in self._names]
+        module = pytest.Module.from_parent(session, path=Path(bodies.__file__), nodeid=SUITE_ID)
+        module.name, module.obj = SUITE_ID, bodies
+        self._module = module
+        added: list[Any] = [self._item(name) for name in self._names]
         hooks = session.config.hook
         hooks.pytest_collectreport(report=pytest.CollectReport(SUITE_ID, "passed", None, added))
         for item in added:
@@ -96,17 +93,16 @@ class SuiteCollection:
         # A floor that was asked for holds for whichever kernels were selected.
         names = [item.name for item in ordered]
         asked = self._options.min_efficiency and _FLOOR_TEST in self._bodies and _FLOOR_TEST not in names
-        if asked and self._module and any(name.startswith("test_bandwidth[") for name in names):
-            session.items.insert(ours[-1] + 1, _item(self._module, _FLOOR_TEST, self._bodies[_FLOOR_TEST]))
+        if asked and any(name.startswith("test_bandwidth[") for name in names):
+            session.items.insert(ours[-1] + 1, self._item(_FLOOR_TEST))
 
+    def _item(self, name: str) -> pytest.Function:
+        def built_in_benchmark(request: pytest.FixtureRequest, benchmark: Any) -> None:
+            self._bodies[name](request.node, benchmark)
 
-def _item(module: pytest.Module, name: str, body: _Body) -> pytest.Function:
-    def built_in_benchmark(request: pytest.FixtureRequest, benchmark: Any) -> None:
-        body(request.node, benchmark)
-
-    item = pytest.Function.from_parent(module, name=name, callobj=built_in_benchmark)
-    reparse_id(item)
-    # The project's autouse fixtures could change the device, or need things that the suite does not have.
-    item.fixturenames[:] = ["request", "benchmark"]
-    item.add_marker("mlx_benchmark")
-    return item
+        item = pytest.Function.from_parent(self._module, name=name, callobj=built_in_benchmark)
+        reparse_id(item)
+        # The project's autouse fixtures could change the device, or need things that the suite does not have.
+        item.fixturenames[:] = ["request", "benchmark"]
+        item.add_marker("mlx_benchmark")
+        return item

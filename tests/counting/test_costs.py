@@ -14,7 +14,7 @@ from pytest_mlx.counting.costs import RULES, RULES_VERSION, Call
 from pytest_mlx.counting.count import count_work
 from pytest_mlx.counting.layout import Operand
 from pytest_mlx.hardware import detect_hardware
-from pytest_mlx.measure import bandwidth, compute
+from pytest_mlx.measure import bandwidth, operators
 from pytest_mlx.measure.device import Target, default_device_name
 
 
@@ -113,7 +113,7 @@ def test_the_bandwidth_kernels(name):
 
 def test_the_matrix_kernels():
     target = Target(detect_hardware(), default_device_name())
-    dense, quantized = compute.matmul_kernel(target, "float16", 64), compute.quantized_kernel(target, 4)
+    dense, quantized = operators.matmul_kernel(target, "float16", 64), operators.quantized_kernel(target, 4)
     assert count_work(dense.run).flops == dense.flops
     work = count_work(quantized.run)
     assert (work.flops, work.bytes) == (quantized.flops, quantized.bytes)

@@ -6,10 +6,10 @@ import pytest
 from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.measure import device
 from pytest_mlx.measure.bandwidth import DEFINITIONS, bandwidth_kernel, dispatch_kernel
-from pytest_mlx.measure.compute import MATMUL_DTYPES, matmul_kernel, quantized_kernel
 from pytest_mlx.measure.device import CannotMeasureError, Target, default_device_name, measuring_on
 from pytest_mlx.measure.graph import pending_operations
 from pytest_mlx.measure.kernel import WrongOutputError, measure_kernel
+from pytest_mlx.measure.operators import MATMUL_DTYPES, matmul_kernel, quantized_kernel
 from pytest_mlx.measure.reach import find_arrays
 
 MIB = 2**20
@@ -48,11 +48,12 @@ def test_a_kernels_check_accepts_its_output_and_refuses_another(target, name):
 @pytest.mark.parametrize(
     ("name", "arrays"), [("read", 1), ("write", 1), ("scale", 2), ("add", 3), ("triad", 3)]
 )
-def test_the_declared_bytes_are_what_a_kernel_holds_and_makes(target, name, arrays):
+def test_the_declared_bytes_are_what_a_kernel_holds_and_makes(target, name, arrays, monkeypatch):
+    monkeypatch.setattr(Target, "streams", lambda self: [mx.default_stream(self.device)])
     mx.synchronize()
     mx.clear_cache()
     before = mx.get_active_memory()
-    kernel = bandwidth_kernel(name, target, 16 * MIB, parallel=False)
+    kernel = bandwidth_kernel(name, target, 16 * MIB)
     mx.reset_peak_memory()
     mx.eval(kernel.run())
     assert kernel.bytes == arrays * 16 * MIB
@@ -60,7 +61,7 @@ def test_the_declared_bytes_are_what_a_kernel_holds_and_makes(target, name, arra
 
 
 def test_the_triad_is_one_kernel(target):
-    assert pending_operations(bandwidth_kernel("triad", target, MIB, parallel=False).run()) == 1
+    assert pending_operations(bandwidth_kernel("triad", target, MIB).run()) == 1
 
 
 def test_a_wrong_output_gives_no_figure(target):

@@ -4,9 +4,8 @@ import mlx.core as mx
 import pytest
 
 from pytest_mlx.measure import operators
-from pytest_mlx.measure.compute import uses_tf32
 from pytest_mlx.measure.device import Target, default_device_name, measuring_on
-from pytest_mlx.measure.operators import OPERATORS, SHAPES, Shapes, operator_kernel
+from pytest_mlx.measure.operators import OPERATORS, SHAPES, Shapes, operator_kernel, uses_tf32
 
 MIB = 2**20
 SMALL = Shapes(mx.float32, 128, 256, 4, 2, 64, 16, 32, 64, (16, 64, 128), (20, 32), 128)

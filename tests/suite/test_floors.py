@@ -6,7 +6,7 @@ from pytest_mlx.judge.limits import Peak, bandwidth_limit
 from pytest_mlx.judge.verdicts import slow_conditions
 from pytest_mlx.options import get_options
 from pytest_mlx.report.wording import explain, plain
-from pytest_mlx.suite.floors import describe_bandwidth, find_floors
+from pytest_mlx.suite.bodies import describe_bandwidth, find_floors
 
 MAC = HardwareInfo("M3 Max", 64, 400, None, backend="metal", virtual=False, min_bandwidth_gbs=300)
 GUEST = HardwareInfo("M1", 7, 68.25, None, backend="metal", virtual=True)
