@@ -23,7 +23,6 @@ _DOUBLE_TOLERANCE = (1e-7, 1e-7)
 # TF32 rounds a product's inputs by up to 2**-10. This leaves room for a few products in a row.
 _TF32_ERROR = 2**-7
 _SHOWN_DIFFERENCES = 5
-_NUMBER_KINDS = "biufc"
 _EXACT_IN_DOUBLE = 2**53
 
 
@@ -55,25 +54,31 @@ def assert_close(
 def _differences(
     actual: object, expected: object, path: str, rtol: float | None, atol: float | None
 ) -> Iterator[str]:
-    kinds = {_kind(actual), _kind(expected)}
-    if kinds == {"value"}:
+    kind, wanted_kind = _kind(actual), _kind(expected)
+    if "array" in (kind, wanted_kind):
+        ours, theirs = _array(actual), _array(expected)
+        if ours and theirs:
+            difference = _array_difference(ours, theirs, rtol, atol)
+            if difference:
+                yield f"{path}: {difference}"
+            return
+    if kind != wanted_kind:
+        yield f"{path} is of type {_type_name(actual)}, expected {_type_name(expected)}"
+    elif kind == "value":
         if actual != expected:
             yield f"{path} is {actual!r:.80}, expected {expected!r:.80}"
-    elif "array" in kinds and (ours := _array(actual)) and (theirs := _array(expected)):
-        if difference := _array_difference(ours, theirs, rtol, atol):
-            yield f"{path}: {difference}"
-    elif len(kinds) > 1 or kinds == {"array"}:
-        yield f"{path} is of type {_type_name(actual)}, expected {_type_name(expected)}"
     else:
-        by_name = all(isinstance(side, tuple) and hasattr(side, "_fields") for side in (actual, expected))
+        by_name = hasattr(actual, "_fields") and hasattr(expected, "_fields")
         parts, wanted = _parts(actual, by_name), _parts(expected, by_name)
-        if kinds == {"sequence"} and not by_name and len(parts) != len(wanted):
+        if kind == "sequence" and not by_name and len(parts) != len(wanted):
             yield f"{path} has {len(parts)} items, expected {len(wanted)}"
             return
-        yield from (f"{path}{step} is missing" for step in wanted if step not in parts)
-        yield from (f"{path}{step} was not expected" for step in parts if step not in wanted)
-        for step in parts:
-            if step in wanted:
+        for step in wanted | parts:
+            if step not in parts:
+                yield f"{path}{step} is missing"
+            elif step not in wanted:
+                yield f"{path}{step} was not expected"
+            else:
                 yield from _differences(parts[step], wanted[step], path + step, rtol, atol)
 
 
@@ -94,15 +99,15 @@ def _kind(value: object) -> str:
     )
 
 
-def _parts(container: Any, named_tuple: bool) -> dict[str, object]:
+def _parts(container: Any, by_name: bool) -> dict[str, object]:
     """Return the parts by the text that reaches each, such as "['bias']"."""
-    if named_tuple:
-        return {f".{name}": part for name, part in zip(container._fields, container, strict=True)}
     if isinstance(container, Mapping):
         return {f"[{key!r}]": part for key, part in container.items()}
-    if isinstance(container, list | tuple):
-        return {f"[{index}]": part for index, part in enumerate(container)}
-    return {f".{field.name}": getattr(container, field.name) for field in dataclasses.fields(container)}
+    if dataclasses.is_dataclass(container):
+        return {f".{field.name}": getattr(container, field.name) for field in dataclasses.fields(container)}
+    if by_name:
+        return {f".{name}": part for name, part in container._asdict().items()}
+    return {f"[{index}]": part for index, part in enumerate(container)}
 
 
 def _is_mlx(value: object) -> bool:
@@ -123,7 +128,7 @@ def _array(value: Any) -> _Array | None:
         mx.eval(readable)  # here an error is raised; in NumPy's conversion it could end the process
         return _Array(np.asarray(readable), dtype)
     if isinstance(value, np.ndarray | np.generic):
-        if value.dtype.kind not in _NUMBER_KINDS:
+        if value.dtype.kind not in "biufc":
             raise TypeError(f"assert_close compares numbers, not an array of {value.dtype}")
         return _Array(np.asarray(value), value.dtype.name)
     if _is_plain(value):

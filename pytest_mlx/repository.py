@@ -1,15 +1,23 @@
 """Reading commits out of the user's git repository. Nothing here writes to it."""
 
+import functools
 import os
+import re
 import shlex
 import subprocess
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 # With these set, even a private index would leave files in .git, or leave out files.
-_PLAIN_INDEX = ("core.splitIndex=false", "core.sparseCheckout=false", "core.fsmonitor=false")
-_SUBMODULE_MODE = "160000"
+_PLAIN_INDEX = (
+    "-c",
+    "core.splitIndex=false",
+    "-c",
+    "core.sparseCheckout=false",
+    "-c",
+    "core.fsmonitor=false",
+)
+_SUBMODULE = r"(?:^|\0)160000 commit (\w+)\t([^\0]+)"  # an entry of `git ls-tree -z`
 _FETCH = (
     "Run `git fetch --unshallow origin '+refs/heads/*:refs/remotes/origin/*'`, "
     "or give actions/checkout `fetch-depth: 0`"
@@ -31,12 +39,12 @@ class Repository:
         except GitError as error:
             raise GitError(f"needs a git repository at {folder}: {error}") from None
 
-    def git(self, *arguments: str, environ: Mapping[str, str] | None = None) -> str:
+    def git(self, *arguments: str, **environ: str) -> str:
         try:
             done = subprocess.run(
                 ["git", "--no-optional-locks", *arguments],
                 cwd=self.root,
-                env={**os.environ, **(environ or {})},
+                env=os.environ | environ,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
             )
@@ -55,7 +63,8 @@ class Repository:
 
     def commit(self, ref: str) -> str:
         """Return the full name of the commit that a branch, tag or abbreviation stands for."""
-        if found := self._find(ref):
+        found = self._find(ref)
+        if found:
             return found
         if self._find(f"origin/{ref}"):
             raise GitError(f"git knows no {ref!r}; did you mean origin/{ref}?")
@@ -64,8 +73,8 @@ class Repository:
         raise GitError(f"git knows no commit, branch or tag {ref!r}")
 
     def merge_base(self, ref: str) -> str:
-        commits = self.commit("HEAD"), self.commit(ref)
-        if found := self.answer("merge-base", *commits):
+        found = self.answer("merge-base", self.commit("HEAD"), self.commit(ref))
+        if found:
             return found
         if self._is_shallow():
             raise GitError(f"the merge base with {ref!r} is not in this shallow clone. {_FETCH}")
@@ -73,9 +82,12 @@ class Repository:
 
     def commits_between(self, good: str, bad: str) -> dict[str, list[str]]:
         """Return the descendants of `good` up to `bad`, each after its parents and with their names."""
-        order = ("--ancestry-path", "--topo-order", "--reverse", "--parents")
-        lines = map(str.split, self.git("rev-list", *order, f"{good}..{bad}").splitlines())
-        if commits := {commit: parents for commit, *parents in lines}:
+        listing = self.git(
+            "rev-list", "--ancestry-path", "--topo-order", "--reverse", "--parents", f"{good}..{bad}"
+        )
+        lines = map(str.split, listing.splitlines())
+        commits = {commit: parents for commit, *parents in lines}
+        if commits:
             return commits
         advice = f" in this shallow clone. {_FETCH}" if self._is_shallow() else ""
         raise GitError(f"{good[:10]} does not come before {bad[:10]}{advice}")
@@ -95,11 +107,6 @@ class Repository:
         same = self.describe(commit, "%T") == self.describe("HEAD", "%T")
         return same and not self.git("status", "--porcelain", "--untracked-files=no")
 
-    def files(self, commit: str, folder: Path) -> set[Path]:
-        """Return the files that a commit has in one folder of the working tree."""
-        names = self.git("--literal-pathspecs", "ls-tree", "-z", "--name-only", commit, f"{folder}/")
-        return {self.root / name for name in names.split("\0")[:-1]}
-
     def describe(self, commit: str, layout: str) -> str:
         return self.git("log", "-1", "--no-show-signature", f"--format={layout}", commit, "--")
 
@@ -111,34 +118,27 @@ class Repository:
         # A private index: a worktree would have to be registered, and an archive omits export-ignore files.
         folder.mkdir(parents=True, exist_ok=True)
         index = folder / ".git-index"
-        private = {"GIT_INDEX_FILE": str(index)}
-        settings = [*(f for setting in _PLAIN_INDEX for f in ("-c", setting)), f"--work-tree={folder}"]
+        git = functools.partial(self.git, *_PLAIN_INDEX, f"--work-tree={folder}", GIT_INDEX_FILE=str(index))
         # Unlike checkout-index, this fetches all that a blobless clone lacks in one request.
-        read = ("read-tree", "--reset", "-u", "--no-recurse-submodules", commit)
-        self.git(*settings, *read, environ=private | {"GIT_LFS_SKIP_SMUDGE": "1"})
-        large = self.git(*settings, "ls-files", "-z", ":(top,attr:filter=lfs)", environ=private)
+        git("read-tree", "--reset", "-u", "--no-recurse-submodules", commit, GIT_LFS_SKIP_SMUDGE="1")
+        large = git("ls-files", "-z", ":(top,attr:filter=lfs)")
         changed = set(self.changed(commit)) if large else ()
         for name in large.split("\0")[:-1]:
             (folder / name).unlink(missing_ok=True)
             if name in changed or not (self.root / name).exists():
-                self.git(*settings, "checkout-index", "--", name, environ=private)
+                git("checkout-index", "--", name)
             else:
                 (folder / name).symlink_to(self.root / name)
         index.unlink()
-        for entry in self.git("ls-tree", "-r", "-z", commit).split("\0"):
-            if entry.startswith(_SUBMODULE_MODE):
-                facts, _, name = entry.partition("\t")
-                self._check_out_submodule(name, facts.split()[2], folder)
-
-    def _check_out_submodule(self, name: str, commit: str, folder: Path) -> None:
-        submodule = Repository(self.root / name)
-        if not (submodule.root / ".git").exists():
-            return
-        if not submodule._find(commit):
-            deepen = " --unshallow" if submodule._is_shallow() else ""
-            fetch = f"git -C {shlex.quote(str(submodule.root))} fetch{deepen} origin {commit}"
-            raise GitError(f"the submodule {name} lacks commit {commit[:10]}: run `{fetch}`")
-        submodule.check_out(commit, folder / name)
+        for pinned, name in re.findall(_SUBMODULE, self.git("ls-tree", "-r", "-z", commit)):
+            submodule = Repository(self.root / name)
+            if not (submodule.root / ".git").exists():
+                continue
+            if not submodule._find(pinned):
+                deepen = " --unshallow" if submodule._is_shallow() else ""
+                fetch = f"git -C {shlex.quote(str(submodule.root))} fetch{deepen} origin {pinned}"
+                raise GitError(f"the submodule {name} lacks commit {pinned[:10]}: run `{fetch}`")
+            submodule.check_out(pinned, folder / name)
 
     def _find(self, ref: str) -> str | None:
         return self.answer("rev-parse", "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}")

@@ -17,12 +17,11 @@ from pytest_mlx.judge.pairs import compare_pairs
 from pytest_mlx.judge.verdicts import Policy, judge
 from pytest_mlx.judge.work import weights_for
 from pytest_mlx.options import is_benchmark, is_built_in
-from pytest_mlx.paired.base import changed_requirements, find_base
 from pytest_mlx.paired.driver import Driver, Evidence, Limits, is_of
 from pytest_mlx.paired.launch import OwnImports
 from pytest_mlx.paired.messages import Side
 from pytest_mlx.paired.process import SHARED_RESOURCE, Launcher, SideError, scratch_folder
-from pytest_mlx.paired.sides import Invocation, invocation_of
+from pytest_mlx.paired.sides import Invocation, changed_requirements, find_base, invocation_of
 from pytest_mlx.progress import in_terminal
 from pytest_mlx.report.wording import accept_command
 from pytest_mlx.repository import GitError

@@ -12,10 +12,10 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 import psutil
 
@@ -87,43 +87,38 @@ class Launcher:
     hardware: dict[str | None, HardwareInfo] = field(default_factory=dict)  # by interpreter, once probed
 
     def __call__(self, side: Side) -> "WorkerProcess":
-        invocation = self.invocation
-        folder, rootdir = (invocation.place(one, side) for one in (invocation.folder, invocation.rootdir))
-        for needed in (folder, rootdir):  # the change may have added them
-            needed.mkdir(parents=True, exist_ok=True)
-        scratch = self.scratch / f"worker-{abs(hash(side))}"
-        scratch.mkdir(exist_ok=True)
-        imports = invocation.folder_first, invocation.imports(side)
-        job = invocation.job(side, scratch, self.hardware.get(side.python))
-        # Else the order of a set, and so perhaps the work, differs between the sides.
-        environ = {"PYTHONHASHSEED": "0", **invocation.environ, "PWD": str(folder)}
-        worker = WorkerProcess(side, folder, environ, self)
-        worker.send(imports, job)
-        return worker
+        return WorkerProcess(side, self)
 
 
 class WorkerProcess:
     """A context manager: on leaving it, the worker and whatever it started are gone."""
 
-    def __init__(self, side: Side, folder: Path, environ: Mapping[str, str], launcher: Launcher) -> None:
+    def __init__(self, side: Side, launcher: Launcher) -> None:
+        invocation, scratch = launcher.invocation, launcher.scratch / f"worker-{abs(hash(side))}"
+        folder = invocation.place(invocation.folder, side)
+        for needed in (scratch, folder, invocation.place(invocation.rootdir, side)):
+            needed.mkdir(parents=True, exist_ok=True)  # the change may have added the last two
+        imports = invocation.folder_first, invocation.imports(side)
+        job = invocation.job(side, scratch, launcher.hardware.get(side.python))
         self.side, self._launcher = side, launcher
         self.state: Collected | Offer | Finished | None = None  # where it waits, by its own last word
         self._patience_seconds = max(launcher.limit_seconds, PATIENCE_SECONDS)
         self._test: str | None = None
-        self._is_busy = True
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         self._channel, theirs = multiprocessing.Pipe()
         with theirs:
             self._process = subprocess.Popen(
                 [side.python or sys.executable, "-uP", launch.__file__, str(theirs.fileno())],
                 cwd=folder,
-                env=environ,
+                # Else the order of a set, and so perhaps the work, differs between the sides.
+                env={"PYTHONHASHSEED": "0", **invocation.environ, "PWD": str(folder)},
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=subprocess.STDOUT,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
+        self.send(imports, job)
 
     def __enter__(self) -> "WorkerProcess":
         return self
@@ -148,7 +143,7 @@ class WorkerProcess:
     @functools.cached_property
     def collected(self) -> Collected:
         """Wait for the worker's first message."""
-        collected = cast(Collected, self._reply())
+        collected: Collected = self._reply()
         self._launcher.hardware[self.side.python] = collected.hardware
         return collected
 
@@ -164,7 +159,7 @@ class WorkerProcess:
         self.send(command)
         return self._reply()
 
-    def _reply(self) -> object:
+    def _reply(self) -> Any:
         deadline, used = time.monotonic() + self._patience_seconds, None
         # A process that the worker forked can hold the channel open after the worker's end.
         while not self._channel.poll(_POLL_SECONDS):
@@ -184,7 +179,7 @@ class WorkerProcess:
             self._ended()
         self._is_busy = False
         if isinstance(reply, Refused):
-            self._fail(f"cannot be measured: {reply.reason}")
+            raise SideError(self.side, self._test, f"{self.side.name} cannot be measured: {reply.reason}")
         if isinstance(reply, Collected | Offer | Finished):
             self.state = reply
         return reply
@@ -206,28 +201,22 @@ class WorkerProcess:
         self._wait(_EXIT_SECONDS)
         status = self._process.returncode or 0
         how = f"crashed ({signal.strsignal(-status)})" if status < 0 else f"stopped (exit status {status})"
-        output, advice = self._last_output(), ""
-        if "ImportError" in output or "ModuleNotFoundError" in output:
-            advice = "If it needs other packages or its own build, see --mlx-against-python. "
-        self._fail(f"{how} while {self._doing}.", f"{advice}Its output:\n{output}")
+        self._fail(how)
 
     def _hung(self) -> NoReturn:
         self._process.send_signal(signal.SIGUSR1)  # it prints its stack
         self._wait(_POLL_SECONDS)
         self._fail(
-            f"gave no answer and did no work for {self._patience_seconds:g} s while {self._doing}.",
-            f"{SHARED_RESOURCE} If it needs longer, raise --mlx-against-time. "
-            f"Its output:\n{self._last_output()}",
+            f"gave no answer and did no work for {self._patience_seconds:g} s",
+            f"{SHARED_RESOURCE} If it needs longer, raise --mlx-against-time. ",
         )
 
-    @property
-    def _doing(self) -> str:
-        return f"running {self._test}" if self._test else "collecting its tests"
-
-    def _fail(self, what: str, details: str = "") -> NoReturn:
-        raise SideError(self.side, self._test, f"{self.side.name} {what} {details}".strip())
-
-    def _last_output(self) -> str:
-        size = os.fstat(file := self._output.fileno()).st_size
-        start = max(0, size - _OUTPUT_BYTES)
-        return os.pread(file, _OUTPUT_BYTES, start).decode(errors="replace").strip()
+    def _fail(self, what: str, advice: str = "") -> NoReturn:
+        file = self._output.fileno()
+        start = max(0, os.fstat(file).st_size - _OUTPUT_BYTES)
+        output = os.pread(file, _OUTPUT_BYTES, start).decode(errors="replace").strip()
+        if not advice and ("ImportError" in output or "ModuleNotFoundError" in output):
+            advice = "If it needs other packages or its own build, see --mlx-against-python. "
+        doing = f"running {self._test}" if self._test else "collecting its tests"
+        message = f"{self.side.name} {what} while {doing}. {advice}Its output:\n{output}"
+        raise SideError(self.side, self._test, message.strip())

@@ -1,21 +1,27 @@
 """The two sides of a comparison: each one's files, interpreter and pytest command."""
 
+import contextlib
 import functools
 import os
 import subprocess
 import sys
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import tomllib
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import pytest
 
+from pytest_mlx.files import BadFileError
 from pytest_mlx.hardware import HardwareInfo
-from pytest_mlx.options import INITIAL_ENVIRON, SUITE_ID, get_options, is_built_in
+from pytest_mlx.options import INITIAL_ENVIRON, SUITE_ID, Options, get_options, is_built_in
 from pytest_mlx.paired import layout
 from pytest_mlx.paired.messages import PROTOCOL, Job, Side
-from pytest_mlx.repository import Repository
+from pytest_mlx.repository import GitError, Repository
+from pytest_mlx.results.records import Acceptance, parse_time
+from pytest_mlx.results.result_file import ACCEPTED, read_acceptance
 
 _CHECK = "from pytest_mlx.paired.messages import PROTOCOL; import pytest, mlx.core; print(PROTOCOL)"
 _CHECK_SECONDS = 60
@@ -70,7 +76,8 @@ class Invocation:
 
     def with_benchmarks(self, repository: Repository, commit: str, folder: Path, name: str) -> Side:
         """Check out a commit in a folder, with the working tree's benchmarks in place of its own."""
-        repository.check_out(commit, tree := folder / self.working_tree.name)
+        tree = folder / self.working_tree.name
+        repository.check_out(commit, tree)
         files, paths = self._from_root(self.files or ()), self.benchmark_paths()
         # A test file counts even if git ignores it.
         layout.replace_paths(tree, paths, self.working_tree, [*repository.working_files(), *files])
@@ -80,7 +87,7 @@ class Invocation:
 
     def job(self, side: Side, scratch: Path, hardware: HardwareInfo | None) -> Job:
         files, optional = (
-            [str(file) for one in paths if (file := self.place(one, side)).exists()]
+            list(filter(os.path.exists, (str(self.place(one, side)) for one in paths)))
             for paths in (self.files or (), self.optional)
         )
         arguments = [
@@ -188,11 +195,94 @@ def invocation_of(
     )
 
 
-def find_interpreter(given: Path) -> str:
-    """Return an interpreter that can be a side, given it or its environment's folder. Raises ValueError."""
+@dataclass(frozen=True)
+class Base:
+    working_tree: Path
+    repository: Repository | None
+    commit: str | None  # None if the base is the working tree in another environment
+    python: str | None
+
+    def side(self, folder: Path) -> Side:
+        """Return the base as a side. A commit is checked out in the folder."""
+        if not (self.repository and self.commit):
+            return Side(f"the base ({self.python})", self.working_tree, python=self.python)
+        tree = folder / self.working_tree.name
+        self.repository.check_out(self.commit, tree)
+        return Side(f"the base ({self.commit[:10]})", tree, self.commit, self.python)
+
+    def changed(self) -> list[str]:
+        return self.repository.changed(self.commit) if self.repository and self.commit else []
+
+    def is_the_change(self) -> bool:
+        return bool(
+            self.repository and self.commit and not self.python and self.repository.is_at(self.commit)
+        )
+
+    def new_acceptances(self, history: Path) -> Iterator[Acceptance]:
+        """Yield those that came with the change. Once one is merged, it excuses nothing more."""
+        for file in filter(Path.is_file, sorted(history.resolve().glob(f"{ACCEPTED}/[!.]*"))):
+            with contextlib.suppress(BadFileError):  # the history names it in a warning
+                acceptance = read_acceptance(file)
+                if self._lacks(acceptance, file):
+                    yield acceptance
+
+    def _lacks(self, acceptance: Acceptance, file: Path) -> bool:
+        repository, commit = self.repository, self.commit or "HEAD"
+        if repository is None:  # the base is an environment, and as old as its interpreter
+            return parse_time(acceptance.time).timestamp() >= Path(str(self.python)).lstat().st_mtime
+        if file.is_relative_to(repository.root) and not repository.answer("check-ignore", str(file)):
+            return not repository.answer(
+                "rev-parse", "--verify", f"{commit}:{file.relative_to(repository.root)}"
+            )
+        # No commit will ever hold it.
+        return parse_time(acceptance.time) >= datetime.fromisoformat(repository.describe(commit, "%cI"))
+
+
+def find_base(options: Options, rootdir: Path) -> Base:
+    repository = commit = None
+    try:
+        found = Repository.around(rootdir)
+        found.commit("HEAD")
+        repository, commit = found, options.against and found.merge_base(options.against)
+    except GitError as error:
+        if options.against:
+            raise pytest.UsageError(f"--mlx-against: {error}") from None
+    python = _find_interpreter(options.against_python) if options.against_python else None
+    tree = repository.root if repository else rootdir.resolve()
+    for flag, paths in (("source", options.against_source), ("helpers", options.against_helpers)):
+        for path in paths:
+            if not (path.exists() and path.resolve().is_relative_to(tree)):
+                raise pytest.UsageError(f"--mlx-against-{flag}: {tree} does not hold {path}")
+            if flag == "source" and not path.is_dir():
+                raise pytest.UsageError(f"--mlx-against-source: {path} is not a folder")
+    return Base(tree, repository, commit, python)
+
+
+def changed_requirements(base: Side, change: Side, changed: list[str]) -> list[str]:
+    """Return the files in which the sides ask for different packages."""
+    return [
+        name
+        for name in changed
+        if (change.tree / name).is_file()
+        and _requirements(base.tree / name) != _requirements(change.tree / name)
+    ]
+
+
+def _requirements(file: Path) -> object:
+    if not any(map(file.match, ("*requirements*.txt", "*.lock", "pyproject.toml"))):
+        return None
+    text = file.read_text("utf-8-sig", "replace")
+    with contextlib.suppress(ValueError):
+        if file.name == "pyproject.toml":
+            return tomllib.loads(text).get("project", {}).get("dependencies")
+    return text
+
+
+def _find_interpreter(given: Path) -> str:
+    """Return an interpreter that can be a side, given it or its environment's folder."""
     python = given / "bin" / "python" if given.is_dir() else given
     if not python.exists():
-        raise ValueError(f"{python} does not exist")
+        raise pytest.UsageError(f"--mlx-against-python: {python} does not exist")
     try:
         done = subprocess.run(
             [python, "-P", "-c", _CHECK],
@@ -201,10 +291,11 @@ def find_interpreter(given: Path) -> str:
             timeout=_CHECK_SECONDS,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise ValueError(f"{python} does not run: {error}") from None
+        raise pytest.UsageError(f"--mlx-against-python: {python} does not run: {error}") from None
     if done.returncode or done.stdout.split()[-1:] != [PROTOCOL.encode()]:
         cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or "it gave another answer"
-        raise ValueError(
-            f"{python} needs MLX and the same pytest-mlx as {sys.executable}: install them there ({cause})"
+        raise pytest.UsageError(
+            f"--mlx-against-python: {python} needs MLX and the same pytest-mlx as {sys.executable}: "
+            f"install them there ({cause})"
         )
     return str(python)

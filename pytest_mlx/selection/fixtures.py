@@ -38,7 +38,7 @@ def hardware_profile(pytestconfig: pytest.Config, hardware: HardwareInfo) -> dic
 @pytest.fixture
 def mlx_device(request: pytest.FixtureRequest) -> Iterator[mx.Device]:
     """Runs the test once on each usable device, which is MLX's default device meanwhile."""
-    from pytest_mlx.selection.devices import chosen_device
+    from pytest_mlx.selection.gate import chosen_device
 
     name = chosen_device(request)
     import mlx.core as mx
@@ -52,6 +52,6 @@ def mlx_device(request: pytest.FixtureRequest) -> Iterator[mx.Device]:
 @pytest.hookimpl(trylast=True)
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "mlx_device" in metafunc.fixturenames:
-        from pytest_mlx.selection.devices import parametrize
+        from pytest_mlx.selection.gate import parametrize_devices
 
-        parametrize(metafunc)
+        parametrize_devices(metafunc)

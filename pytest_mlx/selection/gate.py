@@ -1,4 +1,4 @@
-"""Skipping the tests whose markers the machine does not meet, and reporting on the machine and the skips.
+"""Skipping the tests and devices that this machine cannot run, and reporting on it and on the skips.
 
 Markers are evaluated in one pass after collection, so a run in which all hold pays nothing for each test.
 """
@@ -9,13 +9,21 @@ from typing import Any
 
 import pytest
 
-from pytest_mlx.compat import skip_at_test
-from pytest_mlx.machine.current import benchmark_device, chip_table, machine, stopping_on_usage_error
-from pytest_mlx.machine.description import describe
+from pytest_mlx import values
+from pytest_mlx.compat import is_ours_to_parametrize, skip_at_test
+from pytest_mlx.machine.current import (
+    benchmark_device,
+    chip_table,
+    machine,
+    real_machine,
+    stopping_on_usage_error,
+)
+from pytest_mlx.machine.description import describe, gpu_problem, mlx_problem
 from pytest_mlx.options import get_options
 from pytest_mlx.selection.requirements import XFAIL_OPTIONS, shortfall
 from pytest_mlx.selection.specs import parse_specs
 
+_DEVICES = ("gpu", "cpu")
 _SHORTFALL = pytest.StashKey[str]()  # on each test that has requirements; empty if they are met
 _ERROR = pytest.StashKey[Exception]()
 _HARDWARE_REASONS = pytest.StashKey[set[str]]()
@@ -52,7 +60,7 @@ def evaluate(session: pytest.Session, marker_names: Container[str]) -> bool:
 def _reason(config: pytest.Config, mark: pytest.Mark, own_device: object) -> str | None:
     """`own_device` is this case's, if the test uses mlx_device."""
     hardware, device = machine(config), get_options(config).device
-    if isinstance(own_device, str) and own_device in ("gpu", "cpu"):
+    if isinstance(own_device, str) and own_device in _DEVICES:
         device = own_device
     elif hardware.has_gpu and not hardware.simulated and "mlx.core" in sys.modules:
         from pytest_mlx.measure.device import default_device_name
@@ -145,3 +153,49 @@ class Reporter:
             self.ran[report.nodeid] = report.passed
         elif report.when == "call":
             self.ran[report.nodeid] = not report.skipped or hasattr(report, "wasxfail")
+
+
+def parametrize_devices(metafunc: pytest.Metafunc) -> None:
+    """Give mlx_device its cases. Its devices are real even in a simulated run."""
+    if not is_ours_to_parametrize(metafunc, "mlx_device"):
+        return
+    config = metafunc.config
+    try:
+        hardware = real_machine(config)
+    except pytest.UsageError:
+        return  # the fixture reports it, once
+    wanted = get_options(config).device
+    # A GPU that should work shows a skip, or half of the test would go missing in silence.
+    if wanted == "auto" and not (hardware.has_gpu or hardware.apple_silicon or hardware.gpu_error):
+        wanted = "cpu"
+    cases = []
+    for name in _DEVICES:
+        if wanted in ("auto", name):
+            reason = _unusable(config, name)
+            cases.append(pytest.param(name, marks=pytest.mark.skip(reason) if reason else ()))
+    metafunc.parametrize("mlx_device", cases, indirect=True)
+
+
+def chosen_device(request: pytest.FixtureRequest) -> str:
+    """Return this case's device, "gpu" or "cpu". Skip the test if it cannot be used."""
+    with stopping_on_usage_error(request.session):
+        real_machine(request.config)
+    if not hasattr(request, "param"):
+        pytest.fail(
+            "mlx_device runs a test once a device, so it must be an argument of a pytest test or fixture; "
+            "unittest methods and getfixturevalue cannot be parametrized",
+            pytrace=False,
+        )
+    name = values.parse_choice(request.param, _DEVICES)
+    reason = _unusable(request.config, name)
+    if reason:
+        pytest.skip(reason)
+    return name
+
+
+def _unusable(config: pytest.Config, name: str) -> str | None:
+    hardware = real_machine(config)
+    reason = mlx_problem(hardware)
+    if not reason and name == "gpu" and not hardware.has_gpu:
+        reason = gpu_problem(hardware)
+    return reason and hardware_reason(config, reason)

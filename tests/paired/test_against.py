@@ -8,9 +8,8 @@ import xml.etree.ElementTree as ET
 
 import pytest
 
-from pytest_mlx.paired.base import Base
 from pytest_mlx.paired.messages import Side
-from pytest_mlx.paired.sides import Invocation
+from pytest_mlx.paired.sides import Base, Invocation
 from pytest_mlx.repository import Repository
 from tests.paired.sources import AGAINST, FAST, SLOW, STEP
 

@@ -4,7 +4,7 @@ import pytest
 
 from pytest_mlx.hardware import HardwareInfo, detect_hardware
 from pytest_mlx.machine import current as machine
-from pytest_mlx.selection import devices
+from pytest_mlx.selection import gate
 
 MAC_WITHOUT_METAL = HardwareInfo("M1", 7, 68.25, None, backend="cpu", system="Darwin")
 
@@ -60,7 +60,7 @@ def test_a_test_may_choose_its_devices_or_bring_its_own_fixture(pytester):
 
 
 def test_a_mac_without_a_metal_device_skips_with_a_reason(pytester, monkeypatch):
-    monkeypatch.setattr(devices, "real_machine", lambda config: MAC_WITHOUT_METAL)
+    monkeypatch.setattr(gate, "real_machine", lambda config: MAC_WITHOUT_METAL)
     pytester.makepyfile("def test_it(mlx_device): pass")
     result = pytester.runpytest("-rs")
     result.assert_outcomes(passed=1, skipped=1)
