@@ -191,7 +191,10 @@ def _array_difference(actual: _Array, expected: _Array, rtol: float | None, atol
         largest("absolute", error),
         largest("relative", relative),
     ]
-    if dtype == "float32" and _could_be_tf32(error, theirs.astype(complex)):
+    # A product's error follows the size of its terms, not that of an element in which they cancel.
+    sizes = np.abs(theirs.astype(complex))
+    is_small = error.max() <= _TF32_ERROR * np.max(sizes, where=np.isfinite(sizes), initial=0)
+    if dtype == "float32" and is_small and os.environ.get("MLX_ENABLE_TF32") != "0":
         lines.append(
             "  If this ran on an M5 or NVIDIA GPU, TF32 could be the cause: float32 products there keep "
             "about 3 digits. --mlx-tf32=off turns it off."
@@ -208,9 +211,3 @@ def _widened(*sides: NDArray[Any]) -> list[NDArray[Any]]:
 
 def _unrounded(number: complex) -> complex | Fraction:
     return Fraction(number) if isinstance(number, float) and math.isfinite(number) else number
-
-
-def _could_be_tf32(errors: NDArray[Any], expected: NDArray[Any]) -> bool:
-    """A product's error follows the size of its terms, not that of an element in which they cancel."""
-    scale = np.max(np.abs(expected), where=np.isfinite(expected), initial=0)
-    return os.environ.get("MLX_ENABLE_TF32") != "0" and bool(np.max(errors) <= _TF32_ERROR * float(scale))

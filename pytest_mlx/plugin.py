@@ -7,7 +7,6 @@ import pytest
 
 from pytest_mlx.bench import fixture
 from pytest_mlx.options import INITIAL_ENVIRON, SUITE_ID, WORKER_PLUGIN, add_options, get_options
-from pytest_mlx.selection import fixtures
 from pytest_mlx.selection import hooks as selection
 
 if TYPE_CHECKING:
@@ -18,7 +17,7 @@ if TYPE_CHECKING:
 def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
     add_options(parser)
     # Not through pytest_plugins, for each entry of which pytest searches every installed package.
-    for module in (selection, fixtures, fixture):
+    for module in (selection, fixture):
         pluginmanager.register(module)
 
 

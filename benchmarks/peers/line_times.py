@@ -14,7 +14,6 @@ from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import make_prompt_cache
 
 from benchmarks.harness.models import LLAMA_1B, LLAMA_4M, build
-from pytest_mlx.judge import profiles
 from pytest_mlx.bench.ceilings import Ceilings
 from pytest_mlx.counting import lines
 from pytest_mlx.counting.count import count_workload
@@ -22,6 +21,7 @@ from pytest_mlx.hardware import detect_hardware
 from pytest_mlx.measure.device import Target, default_device_name
 from pytest_mlx.measure.workload import Workload
 from pytest_mlx.profiling.run import profile_workload
+from pytest_mlx.report.profile_text import by_line, timed_seconds
 
 ON_GPU = default_device_name() == "gpu"
 OPERATIONS = {
@@ -57,7 +57,7 @@ def against_each_alone(dispatch):
     profile, _ = profiled(started(lambda: [operation(x) for operation in OPERATIONS.values()]), dispatch)
     print(f"an empty evaluation: {dispatch.call_seconds * 1e6:.0f} us")
     for name, operation in OPERATIONS.items():
-        (line,) = (row for row in profiles.by_line(profile, None) if row.frame.source.startswith(f'"{name}"'))
+        (line,) = (row for row in by_line(profile, None) if row.frame.source.startswith(f'"{name}"'))
         alone = fastest(started(operation, x))
         print(f"{name}: {alone * 1e6:,.0f} us alone; its line has {line.total.seconds / alone:.2f} of that")
 
@@ -65,7 +65,7 @@ def against_each_alone(dispatch):
 def against_the_call(name, workload, dispatch):
     profile, seconds = profiled(workload, dispatch)
     call = fastest(workload)
-    outcome = f"the lines add up to {profiles.timed_seconds(profile) / call:.2f} of that"
+    outcome = f"the lines add up to {timed_seconds(profile) / call:.2f} of that"
     outcome = "bound by dispatch" if profile.dispatch_bound else outcome
     print(f"{name}: {call * 1e3:.1f} ms; {outcome}; the profile took {seconds:.1f} s")
 

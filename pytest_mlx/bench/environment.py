@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from pytest_mlx.hardware import HardwareInfo
-from pytest_mlx.hardware.probes import gpu_load_percent
+from pytest_mlx.hardware.gpu_load import gpu_load_percent
 from pytest_mlx.judge.verdicts import VALUE_WITHHELD
 from pytest_mlx.repository import Repository
 from pytest_mlx.results.records import METHOD, Run, now

@@ -13,8 +13,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
-from pytest_mlx.cli import INTERRUPTED
-from pytest_mlx.cli.project import Project
+from pytest_mlx.cli import INTERRUPTED, Project
 from pytest_mlx.files import decode, read_json_object, to_json, write_atomically
 from pytest_mlx.judge.bisection import first_slow
 from pytest_mlx.machine.identity import machine_key

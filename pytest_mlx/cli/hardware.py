@@ -3,7 +3,7 @@
 import json
 from argparse import Namespace
 
-from pytest_mlx.cli.project import Project
+from pytest_mlx.cli import Project
 from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.hardware.chips import extended_table
 from pytest_mlx.hardware.detect import detect, read_machine_file

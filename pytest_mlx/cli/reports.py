@@ -8,8 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pytest_mlx.cli import ACTION_FORMAT, DEFAULT_HTML
-from pytest_mlx.cli.project import default_history, warn
+from pytest_mlx.cli import ACTION_FORMAT, DEFAULT_HTML, default_history, warn
 from pytest_mlx.files import check_writable_file, write_atomically
 from pytest_mlx.judge.trends import Trend, build_trends
 from pytest_mlx.machine.description import describe, machine_label

@@ -11,7 +11,7 @@ from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
-from pytest_mlx.cli.project import Project, default_history, warn
+from pytest_mlx.cli import Project, default_history, warn
 from pytest_mlx.judge.baseline import find_saved
 from pytest_mlx.machine.identity import machine_facts, machine_key
 from pytest_mlx.options import DEFAULT_TOLERANCE, SUITE_ID, read_setting

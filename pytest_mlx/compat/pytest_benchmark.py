@@ -37,13 +37,9 @@ _FIGURES = (
 )
 
 
-def _session(config: pytest.Config) -> Any:
-    return getattr(config, "_benchmarksession", None)
-
-
 def why_off(config: pytest.Config) -> str | None:
     """Why pytest-benchmark times nothing in this run; None if it does."""
-    session = _session(config)
+    session = getattr(config, "_benchmarksession", None)
     if session is None:
         return "pytest-benchmark is not loaded: remove `-p no:benchmark`"
     if config.getoption("dist", "no") != "no" or hasattr(config, "workerinput"):
@@ -125,7 +121,7 @@ def hand_over(benchmark: Any, result: Result) -> None:
 
 def hide_table(config: pytest.Config, ours: set[str]) -> None:
     """Its table needs 200 columns and repeats ours. It stays if it has more to say, or was asked for."""
-    session = _session(config)
+    session = getattr(config, "_benchmarksession", None)
     asked = any(str(argument).startswith(_TABLE_FLAGS) for argument in config.invocation_params.args)
     if session is None or asked or session.compare or session.compare_fail or session.histogram:
         return

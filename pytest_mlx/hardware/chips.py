@@ -5,7 +5,6 @@ import difflib
 import functools
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,8 +16,7 @@ _EXAMPLE = "M7 Max: bandwidth=700 gpu_cores=48 cpu_cores=18 memory=48|64"
 _KEYS = ("bandwidth", "gpu_cores", "cpu_cores", "memory")
 
 
-@dataclass(frozen=True)
-class Chip:
+class Chip(NamedTuple):
     family: str
     generation: int
     tier: str  # empty for a base chip

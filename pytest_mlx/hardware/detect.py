@@ -20,23 +20,23 @@ _FIRST_NAX_MACOS = (26, 2)
 FORMAT = 1
 CPU_TIERS = range(4)
 
-SYSCTL_TYPES: dict[str, type] = {
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+SYSCTL_TYPES: dict[str, object] = {
     "machdep.cpu.brand_string": str,
     "hw.model": str,
-    "hw.memsize": int,
-    "hw.ncpu": int,
-    "hw.physicalcpu": int,
-    "kern.hv_vmm_present": int,
-    "sysctl.proc_translated": int,
-    "iogpu.wired_limit_mb": int,
+    "hw.memsize": _Count,
+    "hw.ncpu": _Count,
+    "hw.physicalcpu": _Count,
+    "kern.hv_vmm_present": _Count,
+    "sysctl.proc_translated": _Count,
+    "iogpu.wired_limit_mb": _Count,
     **{f"hw.perflevel{level}.name": str for level in CPU_TIERS},
-    **{f"hw.perflevel{level}.physicalcpu": int for level in CPU_TIERS},
+    **{f"hw.perflevel{level}.physicalcpu": _Count for level in CPU_TIERS},
 }
 
-_Count = Annotated[int, msgspec.Meta(ge=0)]
 # The type of each fact that detection reads. Other keys in a section are kept as they are.
 _SECTIONS: dict[str, dict[str, Any]] = {
-    "sysctl": {name: _Count if kind is int else kind for name, kind in SYSCTL_TYPES.items()},
+    "sysctl": SYSCTL_TYPES,
     "power": {"source": str, "mode": _Count},
     "host": {
         "cpu_model": str,

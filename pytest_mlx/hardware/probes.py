@@ -10,7 +10,7 @@ import platform
 import re
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,20 +18,19 @@ from typing import Any
 import psutil
 
 from pytest_mlx.hardware.detect import SYSCTL_TYPES, Snapshot, without_nulls
-from pytest_mlx.hardware.info import HardwareInfo
 
 ROOT = Path("/")
 MLX_TIMEOUT_SECONDS = 20.0
 TOOL_TIMEOUT_SECONDS = 5.0
 IOREG = "/usr/sbin/ioreg -r -c AGXAccelerator -d 1"
-# The parent class of both Apple's GPUs and a guest's paravirtual one.
-IOREG_LOAD = "/usr/sbin/ioreg -r -c IOAccelerator -d 1 -w 0"
 POWER_SOURCE = "/usr/bin/pmset -g batt"
 POWER_SETTINGS = "/usr/bin/pmset -g"
 _MARK = "pytest-mlx-facts:"
 _NO_LIMIT_BYTES = 2**60  # cgroup v1 writes "unlimited" as a huge number
 _HYPERVISORS = r"(?i)qemu|kvm|vmware|virtual|xen|parallels|google compute|openstack"
-_run = functools.partial(subprocess.run, capture_output=True, stdin=subprocess.DEVNULL)
+_run: Callable[..., subprocess.CompletedProcess[bytes]] = functools.partial(
+    subprocess.run, capture_output=True, stdin=subprocess.DEVNULL
+)
 
 
 @functools.cache
@@ -54,22 +53,6 @@ def available_memory_bytes() -> int:
     """Return the memory that could be taken right now without swapping or passing a container's limit."""
     headroom = [max(0, limit - _memory_in_use(group)) for limit, group in _memory_limits()]
     return min([psutil.virtual_memory().available, *headroom])
-
-
-def gpu_load_percent(hardware: HardwareInfo) -> int | None:
-    """Return the GPU's utilization right now, or None if it cannot be read."""
-    if hardware.backend == "metal":
-        return _find_number(r'"Device Utilization %"\s*=\s*(\d+)', run_tool(IOREG_LOAD))
-    if hardware.backend == "cuda":
-        with contextlib.suppress(ImportError):
-            import mlx.core as mx
-            import pynvml
-
-            with contextlib.suppress(pynvml.NVMLError, KeyError):
-                pynvml.nvmlInit()
-                card = pynvml.nvmlDeviceGetHandleByPciBusId(mx.device_info(mx.Device(mx.gpu))["pci_bus_id"])
-                return int(pynvml.nvmlDeviceGetUtilizationRates(card).gpu)
-    return None
 
 
 def probe_mlx(base: Snapshot) -> Snapshot:
@@ -109,13 +92,13 @@ def probe_macos() -> Snapshot:
     power = {
         "source": _find(r"drawing from '([^']+)'", run_tool(POWER_SOURCE)),
         # Macs that have a high-power mode name the setting "powermode".
-        "mode": _find_number(r"(?m)^\s*(?:low)?powermode\s+(\d+)", run_tool(POWER_SETTINGS)),
+        "mode": find_number(r"(?m)^\s*(?:low)?powermode\s+(\d+)", run_tool(POWER_SETTINGS)),
     }
     return Snapshot(
         "Darwin",
         platform.machine(),
         platform.mac_ver()[0] or None,
-        gpu_core_count=_find_number(r'"gpu-core-count"\s*=\s*(\d+)', registry),
+        gpu_core_count=find_number(r'"gpu-core-count"\s*=\s*(\d+)', registry),
         gpu_model=_find(r'"model"\s*=\s*<?"([^"]+)"', registry),
         sysctl=sysctl,
         power=without_nulls(power),
@@ -144,7 +127,7 @@ def _find(pattern: str, text: str) -> str | None:
     return found[1] if found else None
 
 
-def _find_number(pattern: str, text: str) -> int | None:
+def find_number(pattern: str, text: str) -> int | None:
     found = _find(pattern, text)
     return int(found) if found else None
 

@@ -83,26 +83,22 @@ def _gap(array_bytes: int) -> bytes:
     return bytes(array_bytes + mmap.PAGESIZE * secrets.randbelow(256))
 
 
-def _require_fusion(target: Target) -> None:
-    """Without a working compiler, MLX leaves the triad as two kernels and says nothing."""
-    row = mx.array(_ROWS[0], mx.float32)
-    with mx.stream(target.device):
-        if pending_operations([_fused_triad()(row, row)]) > 1:
-            raise CannotMeasureError(
-                "MLX did not fuse the triad into one kernel: that needs a C++ compiler on the CPU, "
-                "and MLX_DISABLE_COMPILE unset"
-            )
-
-
 def bandwidth_kernel(name: str, target: Target, array_bytes: int) -> Kernel:
     definition = DEFINITIONS[name]
     if name == "triad":
-        _require_fusion(target)
+        # Without a working compiler, MLX leaves it as two kernels and says nothing.
+        with mx.stream(target.device):
+            sample = mx.array(_ROWS[0], mx.float32)
+            if pending_operations([definition.operation(sample, sample)]) > 1:
+                raise CannotMeasureError(
+                    "MLX did not fuse the triad into one kernel: that needs a C++ compiler on the CPU, "
+                    "and MLX_DISABLE_COMPILE unset"
+                )
     target.require_free((definition.reads + definition.writes * _OUTPUTS_IN_FLIGHT) * array_bytes)
 
     streams = target.streams()[: max(1, array_bytes // _BYTES_PER_STREAM[target.name])]
     shape = (array_bytes // _ROW_BYTES // len(streams), WIDTH)
-    shares = []
+    shares: list[tuple[mx.Stream, Any, object]] = []
     for stream in streams:
         inputs, gaps = [], []  # the gaps are held, so that no output comes to lie against an input
         for row in _ROWS[: definition.reads]:

@@ -27,7 +27,8 @@ _EPSILON = 1e-5
 _ROPE_BASE = 500_000.0
 _BEYOND_CACHES_BYTES = 512 * MIB
 _NEEDED_BYTES = {"gpu": 2 * GIB, "cpu": GIB // 2}  # inputs, outputs in flight and the reference
-_quantized_product = partial(mx.quantized_matmul, group_size=GROUP_SIZE, bits=BITS)
+_Function = Callable[..., mx.array]
+_quantized_product: _Function = partial(mx.quantized_matmul, group_size=GROUP_SIZE, bits=BITS)
 _dequantize = partial(mx.dequantize, group_size=GROUP_SIZE, bits=BITS)
 
 
@@ -61,8 +62,8 @@ SHAPES = {
 class Operator(NamedTuple):
     """One layer's use of an operation."""
 
-    apply: Callable[..., mx.array]
-    reference: Callable[..., mx.array]  # the same result from other operations, given float32 inputs
+    apply: _Function
+    reference: _Function  # the same result from other operations, given float32 inputs
     inputs: tuple[mx.array, ...]
     flops: int
     extra_bytes: int = 0  # what it moves, less the size of its inputs and its output
@@ -252,7 +253,7 @@ def _gather_qmm(shapes: Shapes) -> Operator:
     weights = [_quantized_weight(shapes, outputs, inputs, seed=2 + expert) for expert in range(experts)]
     chosen = mx.random.permutation(experts, key=mx.random.key(0)).reshape(-1, ACTIVE_EXPERTS)
 
-    product = partial(mx.gather_qmm, group_size=GROUP_SIZE, bits=BITS)
+    product: _Function = partial(mx.gather_qmm, group_size=GROUP_SIZE, bits=BITS)
 
     def reference(x: mx.array, chosen: mx.array, *weight: mx.array) -> mx.array:
         products = [
@@ -321,7 +322,7 @@ def _convolution(shapes: Shapes) -> Operator:
 def _quantized_chain(shapes: Shapes) -> Operator:
     """Small layers that each wait for the one before, so that the cost of a launch shows."""
 
-    def through(product: Callable[..., mx.array], x: mx.array, *parts: mx.array) -> mx.array:
+    def through(product: _Function, x: mx.array, *parts: mx.array) -> mx.array:
         for start in range(0, len(parts), 3):
             x = product(x, *parts[start : start + 3])
         return x

@@ -1,14 +1,15 @@
-"""A profile as sentences and tables, which the terminal and the HTML report both show."""
+"""A profile added up by line and by module, as the sentences and tables that the reports show."""
 
 from collections import Counter
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
 
-from pytest_mlx.judge import profiles
-from pytest_mlx.profiling.profile import Profile
+from pytest_mlx.counting.work import Site, Work
+from pytest_mlx.profiling.profile import Profile, Stack
 from pytest_mlx.report.formatting import Rate, duration, one_line, percent, size
 from pytest_mlx.results.records import Result
 
+Key = TypeVar("Key")
 ROWS = 20  # of a table in full
 _ROLES = {"compiled": " (compiled call)", "backward": " (backward pass)"}
 _LEAST_SHARE = 0.01  # of the call or of the peak, for a row
@@ -19,6 +20,19 @@ class Table(NamedTuple):
     title: str
     figures: dict[str, list[str]]  # the cells under each heading
     texts: dict[str, list[str]]
+
+
+class Total(NamedTuple):
+    seconds: float  # of the parts that are long enough to time
+    operations: int
+
+
+class LineTime(NamedTuple):
+    frame: Site
+    role: str
+    total: Total
+    rate: Rate | None  # in GB/s or GFLOP/s, whichever is nearer to its ceiling
+    ceiling_share: float
 
 
 def describe_profile(profile: Profile) -> list[str]:
@@ -36,7 +50,7 @@ def describe_profile(profile: Profile) -> list[str]:
             "It is bound by dispatch: its operations are too short to time, so lines are ranked by count."
         )
     elif profile.stacks:
-        total = profiles.timed_seconds(profile)
+        total = timed_seconds(profile)
         sentences.append(f"The lines add up to {duration(total)}, {_share(total, profile)} of the call.")
         if profile.untimed_seconds >= _LEAST_SHARE * profile.seconds:
             sentences.append(
@@ -68,7 +82,7 @@ def _rows(result: Result) -> dict[str, list[dict[str, str]]]:
     def times(seconds: float) -> dict[str, str]:
         return {"time": duration(seconds), "of call": _share(seconds, profile)}
 
-    def amounts(total: profiles.Total) -> dict[str, str]:
+    def amounts(total: Total) -> dict[str, str]:
         return {"operations": f"{total.operations:,}"} if profile.dispatch_bound else times(total.seconds)
 
     def largest(field: str) -> list[tuple[str, int]]:
@@ -77,11 +91,10 @@ def _rows(result: Result) -> dict[str, list[dict[str, str]]]:
         return [(key, figure) for key, figure in figures.most_common() if figure > least]
 
     lines = []
-    for frame, role, total, rate in profiles.by_line(profile, result.work):
+    for frame, role, total, rate, share in by_line(profile, result.work):
         row = amounts(total) | {"line": frame.key + _ROLES.get(role, ""), "source": frame.source}
         if rate:
-            row["rate"] = str(Rate(rate.value, rate.unit, estimated=True))
-            row["of ceiling"] = percent(rate.ceiling_share)
+            row |= {"rate": str(rate), "of ceiling": percent(share)}
         if total.seconds or profile.dispatch_bound:
             lines.append(row)
     unread = (profile.frames[index] for index in profile.unread_state)
@@ -89,7 +102,7 @@ def _rows(result: Result) -> dict[str, list[dict[str, str]]]:
         "the device, by line": lines,
         "the device, by module": [
             amounts(total) | {"module": name}
-            for name, total in profiles.by_module(profile).items()
+            for name, total in by_module(profile).items()
             if total.seconds or profile.dispatch_bound
         ],
         "Python, by function": [
@@ -113,3 +126,42 @@ def _rows(result: Result) -> dict[str, list[dict[str, str]]]:
 
 def _share(seconds: float, profile: Profile) -> str:
     return percent(seconds / profile.seconds if profile.seconds else 0)
+
+
+def timed_seconds(profile: Profile) -> float:
+    """Return what all the lines add up to."""
+    return sum(stack.seconds or 0 for stack in profile.stacks) + profile.untimed_seconds
+
+
+def by_line(profile: Profile, work: Work | None) -> list[LineTime]:
+    """Return the lines, the slowest first; those without a time follow, by their operations."""
+    lines = []
+    totals = _totals(profile, lambda stack: (profile.frames[stack.frames[-1]], stack.role))
+    for (frame, role), total in totals.items():
+        rate, share = None, 0.0
+        counted = work.by_line.get(frame.key) if work else None
+        # There is a rate only if the operations that were timed are those that were counted.
+        if counted and total.seconds and counted.operations == total.operations and role != "compiled":
+            ceiling_gflops = profile.ceiling_gflops.get(counted.dtypes[0]) if counted.dtypes else None
+            for amount, unit, ceiling in (
+                (counted.bytes, "GB/s", profile.ceiling_bandwidth_gbs),
+                (counted.flops, "GFLOP/s", ceiling_gflops),
+            ):
+                value = amount / total.seconds / 1e9
+                if ceiling and value / ceiling > share:
+                    rate, share = Rate(value, unit, estimated=True), value / ceiling
+        lines.append(LineTime(frame, role, total, rate, share))
+    return lines
+
+
+def by_module(profile: Profile) -> dict[str, Total]:
+    """Return each nn.Module's own work, without that of the modules it calls."""
+    return {module: total for module, total in _totals(profile, lambda stack: stack.module).items() if module}
+
+
+def _totals(profile: Profile, key: Callable[[Stack], Key]) -> dict[Key, Total]:
+    totals: dict[Key, Total] = {}
+    for stack in profile.stacks:
+        seconds, operations = totals.get(key(stack), (0, 0))
+        totals[key(stack)] = Total(seconds + (stack.seconds or 0), operations + stack.operations)
+    return dict(sorted(totals.items(), key=lambda item: item[1], reverse=True))

@@ -1,9 +1,10 @@
-"""Selection's hooks. This module loads in every run: the work is imported once a flag or marker is used."""
+"""Selection's hooks and fixtures. This module loads in every run: the work is imported once it is needed."""
 
 from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -12,6 +13,9 @@ from pytest_mlx.compat import add_suite_property
 from pytest_mlx.options import early_tf32, get_options
 
 if TYPE_CHECKING:
+    import mlx.core as mx
+
+    from pytest_mlx.hardware import HardwareInfo
     from pytest_mlx.results.records import Requirements
 
 MARKERS = {
@@ -46,20 +50,18 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 def _set_tf32(config: pytest.Config, enabled: bool | None) -> None:
     """Set it for this process and those that it starts, until the run ends."""
     if enabled is not None:
-        before = os.environ.get(_TF32)
-        config.add_cleanup(lambda: _apply_tf32(before))
-        _apply_tf32(str(int(enabled)))
+        patch = pytest.MonkeyPatch()
+        patch.setenv(_TF32, str(int(enabled)))
+        _update_mlx()
+        config.add_cleanup(_update_mlx)
+        config.add_cleanup(patch.undo)  # the last is called first
 
 
-def _apply_tf32(value: str | None) -> None:
-    if value is None:
-        os.environ.pop(_TF32, None)
-    else:
-        os.environ[_TF32] = value
+def _update_mlx() -> None:
     # MLX reads the variable once. Its later releases can be told of a change.
     settings = getattr(sys.modules.get("mlx.core"), "config", None)
     if settings:
-        settings.update(_TF32, int(value != "0"))
+        settings.update(_TF32, int(os.environ.get(_TF32) != "0"))
 
 
 @pytest.hookimpl(trylast=True)
@@ -144,3 +146,47 @@ def requirements_log(config: pytest.Config) -> Requirements:
     outcomes = getattr(config.pluginmanager.get_plugin(_REPORTER), "ran", {})
     ran = {nodeid for nodeid in outcomes if outcomes[nodeid]}
     return Requirements(ran=tuple(sorted(ran)), skipped=tuple(sorted(outcomes.keys() - ran)))
+
+
+@pytest.fixture(scope="session")
+def hardware(request: pytest.FixtureRequest) -> HardwareInfo:
+    """This machine's HardwareInfo; under --mlx-simulate, the simulated machine's."""
+    from pytest_mlx.machine.current import machine, stopping_on_usage_error
+
+    with stopping_on_usage_error(request.session):
+        return machine(request.config)
+
+
+@pytest.fixture(scope="session")
+def hardware_profile(pytestconfig: pytest.Config, hardware: HardwareInfo) -> dict[str, float | None] | None:
+    """The "bandwidth" and "gpu_cores" of the chip's bin (the highest that fits), or None if it has none."""
+    from pytest_mlx.machine.current import chip_table
+
+    bins = chip_table(pytestconfig).get(hardware.chip_name)
+    if not bins:
+        return None
+    bandwidth = hardware.memory_bandwidth_gbs
+    cores = (one.gpu_cores for one in bins if one.gpu_cores and one.bandwidth_gbs == bandwidth)
+    return {"bandwidth": bandwidth, "gpu_cores": hardware.gpu_cores or max(cores, default=None)}
+
+
+@pytest.fixture
+def mlx_device(request: pytest.FixtureRequest) -> Iterator[mx.Device]:
+    """Runs the test once on each usable device, which is MLX's default device meanwhile."""
+    from pytest_mlx.selection.gate import chosen_device
+
+    name = chosen_device(request)
+    import mlx.core as mx
+
+    previous = mx.default_device()
+    mx.set_default_device(mx.Device(getattr(mx, name)))
+    yield mx.default_device()
+    mx.set_default_device(previous)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if "mlx_device" in metafunc.fixturenames:
+        from pytest_mlx.selection.gate import parametrize_devices
+
+        parametrize_devices(metafunc)

@@ -4,6 +4,7 @@ import pytest
 
 from pytest_mlx.bench.environment import publishable, start_run
 from pytest_mlx.hardware import HardwareInfo, probes
+from pytest_mlx.hardware.gpu_load import gpu_load_percent
 from pytest_mlx.judge.verdicts import slow_conditions
 from tests.judge.series import MAC
 
@@ -79,4 +80,4 @@ def test_a_macs_gpu_load_is_read_from_the_registry(monkeypatch):
     outputs = [line, ""]
     monkeypatch.setattr(probes, "run_tool", lambda command: outputs.pop(0))
     mac = HardwareInfo("M1", 16, 68, 8, backend="metal")
-    assert (probes.gpu_load_percent(mac), probes.gpu_load_percent(mac)) == (41, None)
+    assert (gpu_load_percent(mac), gpu_load_percent(mac)) == (41, None)

@@ -12,7 +12,6 @@ from mlx import nn
 from pytest_mlx.counting.count import count_workload
 from pytest_mlx.counting.work import Site
 from pytest_mlx.hardware import detect_hardware
-from pytest_mlx.judge import profiles
 from pytest_mlx.measure.workload import Workload
 from pytest_mlx.profiling.functions import EvaluationClock, slowest_functions
 from pytest_mlx.profiling.profile import Profile, Stack
@@ -21,7 +20,7 @@ from pytest_mlx.profiling.steps import Step, added_seconds
 from pytest_mlx.profiling.unread import find_unread_state
 from pytest_mlx.report.page import render_html
 from pytest_mlx.report.page.figures import flame_boxes
-from pytest_mlx.report.profile_text import describe_profile, profile_tables
+from pytest_mlx.report.profile_text import by_line, by_module, describe_profile, profile_tables
 from pytest_mlx.report.terminal import summary_lines
 from pytest_mlx.results.records import Against, Result, Run
 
@@ -64,10 +63,10 @@ def profiled():
 
 def test_time_goes_to_the_line_that_asked_for_the_work_and_to_the_function_that_slept(profiled):
     profile = profiled.profile
-    first = profiles.by_line(profile, profiled.work)[0]
+    first = by_line(profile, profiled.work)[0]
     assert first.frame.source.startswith("return mx.sort(")
     assert first.rate.value == profiled.work.by_line[first.frame.key].bytes / first.total.seconds / 1e9
-    assert set(profiles.by_module(profile)) == {"layers.*", "layers.*.norm"}
+    assert set(by_module(profile)) == {"layers.*", "layers.*.norm"}
     assert profile.functions[0].function == "dawdle"
     assert sum(stack.operations for stack in profile.stacks) == profiled.work.operations
     tables = {table.title: table.texts for table in profile_tables(profiled, 5)}

@@ -223,14 +223,16 @@ def _flag(result: Result) -> str | None:
 
 def _work_series(points: Sequence[Past]) -> tuple[str, list[tuple[int, float | None]]]:
     """Return what is plotted, and where it changes to what. It seldom does, so the list is short."""
-    figures: list[float | None] = [
-        weights_for(result.device, run.hardware).of_work(result.work)
-        if result.work and result.work.complete
-        else None
-        for result, run in points
-    ]
+    latest = points[-1].result.work
+    figures: list[float | None] = []
     name = "estimated cost"
-    if figures[-1] is None:  # the operations are known even where their shapes are not
-        operations: list[float | None] = [known_figure(result.work, "operations") for result, _ in points]
-        name, figures = ("operations", operations) if operations[-1] else (name, figures)
+    if latest and not latest.complete and known_figure(latest, "operations"):
+        name = "operations"  # they are known even where their shapes are not
+    for result, run in points:
+        if name == "operations":
+            figures.append(known_figure(result.work, name))
+        elif result.work and result.work.complete:
+            figures.append(weights_for(result.device, run.hardware).of_work(result.work))
+        else:
+            figures.append(None)
     return name, [(at, figure) for at, figure in enumerate(figures) if not at or figure != figures[at - 1]]
