@@ -10,8 +10,8 @@ import pytest
 
 from pytest_mlx.compat import find_setup, pytest_benchmark
 from pytest_mlx.files import check_writable_file, check_writable_folder
+from pytest_mlx.machine import mlx_problem
 from pytest_mlx.machine.current import benchmark_device, check_no_conflict, real_machine
-from pytest_mlx.machine.description import mlx_problem
 from pytest_mlx.options import WORKER_PLUGIN, Options, get_options
 
 if TYPE_CHECKING:

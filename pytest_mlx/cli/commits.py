@@ -16,7 +16,7 @@ from pathlib import Path
 from pytest_mlx.cli import INTERRUPTED, Project
 from pytest_mlx.files import decode, read_json_object, to_json, write_atomically
 from pytest_mlx.judge.bisection import first_slow
-from pytest_mlx.machine.identity import machine_key
+from pytest_mlx.machine import machine_key
 from pytest_mlx.paired.commits import Commits
 from pytest_mlx.paired.driver import Limits
 from pytest_mlx.paired.process import scratch_folder

@@ -8,7 +8,7 @@ from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.hardware.chips import extended_table
 from pytest_mlx.hardware.detect import detect, read_machine_file
 from pytest_mlx.hardware.probes import probe
-from pytest_mlx.machine.description import describe_peak, mlx_problem
+from pytest_mlx.machine import describe_peak, mlx_problem
 
 _YES_NO = {True: "yes", False: "no", None: "unknown"}
 

@@ -11,7 +11,7 @@ import numpy as np
 from pytest_mlx.cli import ACTION_FORMAT, DEFAULT_HTML, default_history, warn
 from pytest_mlx.files import check_writable_file, write_atomically
 from pytest_mlx.judge.trends import Trend, build_trends
-from pytest_mlx.machine.description import describe, machine_label
+from pytest_mlx.machine import describe, machine_label
 from pytest_mlx.report import exports
 from pytest_mlx.report.formatting import counted, moment, one_line, rate, time_per_call
 from pytest_mlx.report.markdown import render_markdown

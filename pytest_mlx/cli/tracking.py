@@ -13,7 +13,7 @@ from pathlib import Path
 
 from pytest_mlx.cli import Project, default_history, warn
 from pytest_mlx.judge.baseline import find_saved
-from pytest_mlx.machine.identity import machine_facts, machine_key
+from pytest_mlx.machine import machine_facts, machine_key
 from pytest_mlx.options import DEFAULT_TOLERANCE, SUITE_ID, read_setting
 from pytest_mlx.report import summary, wording
 from pytest_mlx.report.formatting import one_line, percent
@@ -117,17 +117,10 @@ def _is_same_run(stored: StoredRun, new: Run) -> bool:
     # pytest-benchmark dates each file as it writes it.
     imported = any(None in (raw.get("device"), one.device) for raw, one in shared)
     apart = abs(parse_time(stored.run.time) - parse_time(new.time))
-    return (
-        bool(shared)
-        and apart <= timedelta(minutes=30 * imported)
-        and all(_same_time(raw.get("seconds"), one.seconds) for raw, one in shared)
-    )
-
-
-def _same_time(stored: object, seconds: float | None) -> bool:
-    if isinstance(stored, int | float) and seconds is not None:
-        return math.isclose(stored, seconds)
-    return stored is None and seconds is None
+    if not shared or apart > timedelta(minutes=30 * imported):
+        return False
+    times = ((raw.get("seconds") or 0, one.seconds or 0) for raw, one in shared)
+    return all(isinstance(old, int | float) and math.isclose(old, now) for old, now in times)
 
 
 def _machine_differences(old: Run, new: Run) -> list[str]:

@@ -16,7 +16,7 @@ def ask_mlx() -> dict[str, Any]:
     import mlx.core as mx
 
     metal = mx.metal.is_available()  # a constant of the build
-    gpu: dict[str, Any] = dict(mx.device_info(mx.gpu)) if mx.device_count(mx.gpu) else {}
+    gpu: dict[str, Any] = mx.device_info(mx.gpu) if mx.device_count(mx.gpu) else {}
     if metal and not gpu:  # the Metal build keeps even the CPU's arrays in Metal's buffers
         raise RuntimeError("no Metal device is available")
     with mx.stream(mx.cpu):

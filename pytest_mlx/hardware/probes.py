@@ -10,7 +10,7 @@ import platform
 import re
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -28,9 +28,7 @@ POWER_SETTINGS = "/usr/bin/pmset -g"
 _MARK = "pytest-mlx-facts:"
 _NO_LIMIT_BYTES = 2**60  # cgroup v1 writes "unlimited" as a huge number
 _HYPERVISORS = r"(?i)qemu|kvm|vmware|virtual|xen|parallels|google compute|openstack"
-_run: Callable[..., subprocess.CompletedProcess[bytes]] = functools.partial(
-    subprocess.run, capture_output=True, stdin=subprocess.DEVNULL
-)
+_run: Any = functools.partial(subprocess.run, capture_output=True, stdin=subprocess.DEVNULL)
 
 
 @functools.cache
@@ -117,7 +115,7 @@ def read_sysctl(key: str) -> bytes | None:
 def run_tool(command: str) -> str:
     """Return what a tool printed; nothing if it is missing, denied or stuck."""
     try:
-        return _run(command.split(), timeout=TOOL_TIMEOUT_SECONDS).stdout.decode(errors="replace")
+        return str(_run(command.split(), timeout=TOOL_TIMEOUT_SECONDS).stdout, errors="replace")
     except (OSError, subprocess.TimeoutExpired):
         return ""
 

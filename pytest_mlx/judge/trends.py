@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from pytest_mlx.judge.lines import work_causes
 from pytest_mlx.judge.work import compare_work, weights_for
-from pytest_mlx.machine.identity import machine_key
+from pytest_mlx.machine import machine_key
 from pytest_mlx.results.measurement import Measurement, same_benchmark
 from pytest_mlx.results.records import Change, Finding, Past, Result, Run
 

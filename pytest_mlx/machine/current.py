@@ -13,7 +13,7 @@ from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.hardware.chips import ChipTable, extended_table, known_tiers, parse_chip, suggestion
 from pytest_mlx.hardware.detect import VIRTUAL_SUFFIX, Snapshot, detect, read_machine_file
 from pytest_mlx.hardware.probes import probe
-from pytest_mlx.machine.description import gpu_problem, mlx_problem
+from pytest_mlx.machine import gpu_problem, mlx_problem
 from pytest_mlx.options import get_options
 
 _CHIPS = pytest.StashKey[ChipTable]()

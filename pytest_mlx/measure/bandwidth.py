@@ -83,7 +83,9 @@ def _gap(array_bytes: int) -> bytes:
     return bytes(array_bytes + mmap.PAGESIZE * secrets.randbelow(256))
 
 
-def bandwidth_kernel(name: str, target: Target, array_bytes: int) -> Kernel:
+def bandwidth_kernel(name: str, target: Target, array_bytes: int = 0) -> Kernel:
+    """Without a size, the arrays are the target's large ones."""
+    array_bytes = array_bytes or target.array_bytes
     definition = DEFINITIONS[name]
     if name == "triad":
         # Without a working compiler, MLX leaves it as two kernels and says nothing.

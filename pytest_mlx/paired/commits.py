@@ -12,11 +12,10 @@ from typing import NamedTuple
 from pytest_mlx.bench.edits import with_edits
 from pytest_mlx.bench.environment import start_run
 from pytest_mlx.judge.trends import SMALLEST_WORK_STEP
-from pytest_mlx.paired import layout
 from pytest_mlx.paired.driver import Driver, Limits, is_of, last_error
 from pytest_mlx.paired.messages import Side
 from pytest_mlx.paired.process import Launcher
-from pytest_mlx.paired.sides import Invocation
+from pytest_mlx.paired.sides import Invocation, is_within
 from pytest_mlx.progress import Progress
 from pytest_mlx.report.wording import worded
 from pytest_mlx.repository import Repository
@@ -51,7 +50,7 @@ class Commits:
         root, paths = self.repository.root, self.invocation.benchmark_paths()
         digest = hashlib.sha256()
         for file in sorted({*paths, *self.repository.working_files()}):
-            if layout.is_within(file, paths) and (root / file).is_file():
+            if is_within(file, paths) and (root / file).is_file():
                 digest.update(os.fsencode(file) + hashlib.sha256((root / file).read_bytes()).digest())
         return digest.hexdigest()
 

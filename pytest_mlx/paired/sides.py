@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -17,7 +18,6 @@ import pytest
 from pytest_mlx.files import BadFileError
 from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.options import INITIAL_ENVIRON, SUITE_ID, Options, get_options, is_built_in
-from pytest_mlx.paired import layout
 from pytest_mlx.paired.messages import PROTOCOL, Job, Side
 from pytest_mlx.repository import GitError, Repository
 from pytest_mlx.results.records import Acceptance, parse_time
@@ -25,6 +25,13 @@ from pytest_mlx.results.result_file import ACCEPTED, read_acceptance
 
 _CHECK = "from pytest_mlx.paired.messages import PROTOCOL; import pytest, mlx.core; print(PROTOCOL)"
 _CHECK_SECONDS = 60
+_TEST_FOLDERS = ("test", "tests")
+_BENCHMARK_FOLDERS = (*_TEST_FOLDERS, "bench", "benches", "benchmark", "benchmarks", "perf")
+_SETTINGS = (
+    *("conftest.py", "pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini"),
+    *("pyproject.toml", "tox.ini", "setup.cfg"),
+)
+_NOT_SOURCE = {"build", "dist", "node_modules", "site-packages", "dist-packages"}
 
 
 @dataclass(frozen=True)
@@ -55,8 +62,15 @@ class Invocation:
 
     def benchmark_paths(self) -> set[Path]:
         """Return the files and folders that belong to the benchmarks, from the tree's root."""
-        files, (rootdir,) = self._from_root(self.files or ()), self._from_root([self.rootdir])
-        return layout.benchmark_paths(files, rootdir).union(self._from_root(self.helpers))
+        (rootdir,) = self._from_root([self.rootdir])
+        files = self._from_root(self.files or ())
+        paths = {*files, *self._from_root(self.helpers)}
+        for file in files:
+            paths.update(folder / name for folder in file.parents for name in _SETTINGS)
+            folders = [folder for folder in file.parents if folder.is_relative_to(rootdir)]
+            paths.update(folder / name for folder in folders for name in _TEST_FOLDERS)
+            paths.update([folder for folder in folders[:-1] if folder.name.lower() in _BENCHMARK_FOLDERS][:1])
+        return paths
 
     def edited_helpers(self, repository: Repository, commit: str) -> tuple[str, ...]:
         """Return the modules among the benchmarks' paths of which a commit has another version."""
@@ -68,7 +82,7 @@ class Invocation:
             # git also lists a file that was only touched.
             if (
                 is_helper
-                and layout.is_within(file, paths)
+                and is_within(file, paths)
                 and repository.git("diff-index", "-p", commit, "--", name)
             ):
                 helpers.append(name)
@@ -80,7 +94,7 @@ class Invocation:
         repository.check_out(commit, tree)
         files, paths = self._from_root(self.files or ()), self.benchmark_paths()
         # A test file counts even if git ignores it.
-        layout.replace_paths(tree, paths, self.working_tree, [*repository.working_files(), *files])
+        _replace_paths(tree, paths, self.working_tree, [*repository.working_files(), *files])
         return Side(
             name, tree, commit, borrowed=frozenset(paths), helpers=self.edited_helpers(repository, commit)
         )
@@ -119,7 +133,7 @@ class Invocation:
         )
         modules = self._working_modules
         if side.tree != self.working_tree:
-            modules = modules | layout.modules(side.tree, self._from_root(self.source_folders))
+            modules = modules | _modules(side.tree, self._from_root(self.source_folders))
         return {
             "tree": str(side.tree),
             "working_tree": str(self.working_tree),
@@ -131,7 +145,7 @@ class Invocation:
 
     @functools.cached_property
     def _working_modules(self) -> dict[str, str]:
-        return layout.modules(self.working_tree, self._from_root(self.source_folders))
+        return _modules(self.working_tree, self._from_root(self.source_folders))
 
     def _from_root(self, paths: Iterable[Path]) -> list[Path]:
         real = map(Path.resolve, paths)
@@ -299,3 +313,56 @@ def _find_interpreter(given: Path) -> str:
             f"install them there ({cause})"
         )
     return str(python)
+
+
+def _replace_paths(tree: Path, paths: Collection[Path], source: Path, files: Iterable[Path]) -> None:
+    """Delete these paths in a checkout, and copy in those of the source's files that lie within them."""
+    for path in sorted(paths):
+        for folder in reversed(path.parents[:-1]):
+            if (tree / folder).is_symlink() or (tree / folder).is_file():  # a link may lead out of the tree
+                (tree / folder).unlink()
+        if (tree / path).is_dir() and not (tree / path).is_symlink():
+            shutil.rmtree(tree / path)
+        else:
+            (tree / path).unlink(missing_ok=True)
+    for file in files:
+        if is_within(file, paths) and os.path.lexists(source / file) and not os.path.lexists(tree / file):
+            (tree / file).parent.mkdir(parents=True, exist_ok=True)
+            if (source / file).is_dir() and not (source / file).is_symlink():  # a submodule
+                shutil.copytree(source / file, tree / file, symlinks=True)
+            else:
+                shutil.copy(source / file, tree / file, follow_symlinks=False)
+
+
+def is_within(file: Path, paths: Collection[Path]) -> bool:
+    return any(one in paths for one in (file, *file.parents))
+
+
+def _modules(tree: Path, source_folders: Collection[Path]) -> dict[str, str]:
+    """Return the file, or a namespace package's folder, that each module name could stand for in a tree.
+
+    Without source folders, any folder that is not a package may be one, and the shallowest wins.
+    """
+    files = set(_python_files(tree, source_folders or [Path()]))
+    found = []
+    for path in files | {folder for file in files for folder in file.parents[:-1]}:
+        if path.name == "__init__.py":
+            continue
+        place = path / "__init__.py" if path / "__init__.py" in files else path
+        for home in path.parents:
+            parts = path.relative_to(home).with_suffix("").parts
+            if not all(map(str.isidentifier, parts)):
+                break
+            is_source = home in source_folders if source_folders else home / "__init__.py" not in files
+            if is_source and parts[0] not in sys.stdlib_module_names:
+                found.append((place not in files, len(home.parts), str(place), ".".join(parts)))
+    return {name: place for *_, place, name in sorted(found, reverse=True)}
+
+
+def _python_files(tree: Path, folders: Iterable[Path]) -> Iterator[Path]:
+    for top in folders:
+        for folder, inner, names in os.walk(tree / top):
+            inner[:] = [name for name in inner if name[0] != "." and name not in _NOT_SOURCE]
+            if "pyvenv.cfg" in names or "conda-meta" in inner:
+                inner.clear()
+            yield from (Path(folder, name).relative_to(tree) for name in names if name.endswith(".py"))

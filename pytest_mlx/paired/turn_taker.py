@@ -20,7 +20,6 @@ from pytest_mlx.bench.session import Benchmarking
 from pytest_mlx.counting.work import Work
 from pytest_mlx.measure.memory import clear_caches
 from pytest_mlx.measure.timing import Plan, warm_up
-from pytest_mlx.paired.layout import is_within
 from pytest_mlx.paired.messages import (
     CHECK_STATE,
     EXPLAIN,
@@ -30,6 +29,7 @@ from pytest_mlx.paired.messages import (
     TakeTurn,
     Turn,
 )
+from pytest_mlx.paired.sides import is_within
 from pytest_mlx.profiling.functions import slowest_functions
 from pytest_mlx.results.measurement import Measurement, to_results
 from pytest_mlx.results.records import Result

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from pytest_mlx.judge.work import known_figure
-from pytest_mlx.machine.description import describe
+from pytest_mlx.machine import describe
 from pytest_mlx.report.formatting import memory_figures, per_second
 from pytest_mlx.report.work_text import describe_unknown
 from pytest_mlx.results.records import Result, Run

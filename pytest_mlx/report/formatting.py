@@ -49,13 +49,8 @@ def size(size_bytes: float) -> str:
 
 
 def memory_figures(result: Result) -> dict[str, int | None]:
-    return {
-        "peak": result.peak_memory_bytes,
-        "total": result.total_memory_bytes,
-        "input": result.input_memory_bytes,
-        "retained": result.retained_memory_bytes,
-        "cache": result.cache_memory_bytes,
-    }
+    names = ("peak", "total", "input", "retained", "cache")
+    return {name: getattr(result, f"{name}_memory_bytes") for name in names}
 
 
 class Rate(NamedTuple):

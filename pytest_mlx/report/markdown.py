@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from pytest_mlx.machine.description import describe
+from pytest_mlx.machine import describe
 from pytest_mlx.report import summary, wording
 from pytest_mlx.report.formatting import counted, name_of, one_line
 from pytest_mlx.report.sweeps import split_sweeps

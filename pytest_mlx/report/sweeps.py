@@ -16,11 +16,6 @@ class Line(NamedTuple):
     points: list[tuple[float, str, Result]]  # the number, its label and the result, by that number
 
 
-class Scaling(NamedTuple):
-    parameter: str
-    lines: list[Line]
-
-
 class Sweep(NamedTuple):
     title: str
     results: list[Result]
@@ -65,8 +60,8 @@ class Sweep(NamedTuple):
         first = Counter(rate.unit for one in self.results for rate in rates(one)[:1])
         return max(first, key=first.__getitem__, default=None)
 
-    def scaling(self) -> Scaling | None:
-        """The results over the numeric parameter that has the most values. None if there is none."""
+    def scaling(self) -> tuple[str, list[Line]] | None:
+        """Return the numeric parameter that has the most values, and the lines over it, if there are any."""
         columns = self.parameters()
         numeric = [name for name, cells in columns.items() if _is_numeric(cells)]
         if not numeric:
@@ -82,7 +77,7 @@ class Sweep(NamedTuple):
         for line in lines.values():
             line.points.sort(key=lambda point: point[0])
         drawn = any(len(line.points) > 1 for line in lines.values())
-        return Scaling(across, list(lines.values())) if drawn else None
+        return (across, list(lines.values())) if drawn else None
 
 
 def split_sweeps(results: Sequence[Result]) -> tuple[list[Result], list[Sweep]]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import pytest
 
-from pytest_mlx.machine.description import describe
+from pytest_mlx.machine import describe
 from pytest_mlx.profiling.profile import Profile
 from pytest_mlx.report import profile_text, summary, wording, work_text
 from pytest_mlx.report.formatting import (

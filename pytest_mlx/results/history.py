@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from pytest_mlx.files import BadFileError
-from pytest_mlx.machine.identity import hardware_key, machine_key
+from pytest_mlx.machine import hardware_key, machine_key
 from pytest_mlx.results.records import Acceptance, Past, Run, parse_time
 from pytest_mlx.results.result_file import ACCEPTED, StoredRun, decode_result, read_acceptance, read_stored
 

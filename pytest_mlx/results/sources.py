@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_mlx.files import BadFileError
-from pytest_mlx.machine.identity import machine_key
+from pytest_mlx.machine import machine_key
 from pytest_mlx.results.history import Entry, Warn, future_warning, in_order, list_runs, read_newest_first
 from pytest_mlx.results.records import Result, Run
 from pytest_mlx.results.result_file import StoredRun, decode_result, read_run

@@ -11,6 +11,7 @@ import pytest
 
 from pytest_mlx import values
 from pytest_mlx.compat import is_ours_to_parametrize, skip_at_test
+from pytest_mlx.machine import describe, gpu_problem, mlx_problem
 from pytest_mlx.machine.current import (
     benchmark_device,
     chip_table,
@@ -18,7 +19,6 @@ from pytest_mlx.machine.current import (
     real_machine,
     stopping_on_usage_error,
 )
-from pytest_mlx.machine.description import describe, gpu_problem, mlx_problem
 from pytest_mlx.options import get_options
 from pytest_mlx.selection.requirements import XFAIL_OPTIONS, shortfall
 from pytest_mlx.selection.specs import parse_specs

@@ -14,7 +14,7 @@ from packaging.version import Version
 from pytest_mlx import values
 from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.hardware.chips import ChipTable
-from pytest_mlx.machine.description import gpu_problem, short_name
+from pytest_mlx.machine import gpu_problem, short_name
 from pytest_mlx.selection.specs import parse_specs
 
 XFAIL_OPTIONS = ("raises", "run", "strict")

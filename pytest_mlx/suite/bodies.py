@@ -86,19 +86,12 @@ class SuiteCase(NamedTuple):
     name: str
     build: Callable[[], Kernel]
 
-    @property
-    def test_name(self) -> str:
-        return f"test_{self.kind}[{self.name.replace(' ', '')}]"
-
 
 def cases(target: Target, operators: bool) -> Iterator[SuiteCase]:
     """Their names are ids in stored histories: never rename one."""
 
-    def large(name: str) -> Kernel:
-        return bandwidth_kernel(name, target, target.array_bytes)
-
     for name in DEFINITIONS:
-        yield SuiteCase("bandwidth", name, partial(large, name))
+        yield SuiteCase("bandwidth", name, partial(bandwidth_kernel, name, target))
     for array_bytes in sweep_sizes(target):
         yield SuiteCase("sweep", size(array_bytes), partial(bandwidth_kernel, "add", target, array_bytes))
     yield SuiteCase("dispatch", "latency", dispatch_kernel)
@@ -129,10 +122,10 @@ class Suite:
             with measuring_on(self._target), kernel_errors():
                 result = measure(self._session, self._benchmark(case, item, fixture))
         except CannotMeasureError as error:
-            self._session.recorder.warn(f"{case.test_name} was skipped: {error}")
+            self._session.recorder.warn(f"{item.name} was skipped: {error}")
             skip_at_test(str(error))
         except KernelError as error:
-            failure = f"MLX cannot run {case.test_name} on this {self._target.name.upper()}: {error}"
+            failure = f"MLX cannot run {item.name} on this {self._target.name.upper()}: {error}"
             # A virtual GPU lacks some of a real one's features, which is no fault of the project's.
             if self._target.name == "gpu" and self._target.hardware.virtual:
                 self._session.recorder.warn(failure)

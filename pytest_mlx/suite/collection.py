@@ -27,7 +27,8 @@ class SuiteCollection:
         pasted = [match[1] or "" for match in map(_PASTED_ID.fullmatch, config.args) if match]
         operators = options.operators or any(name.startswith("test_operator") for name in pasted)
         self._bodies: dict[str, Callable[[pytest.Item, Any], None]] = {
-            case.test_name: partial(suite.run_case, case) for case in bodies.cases(session.target, operators)
+            f"test_{case.kind}[{case.name.replace(' ', '')}]": partial(suite.run_case, case)
+            for case in bodies.cases(session.target, operators)
         }
         if suite.floors.best is not None:
             self._bodies[_FLOOR_TEST] = lambda item, benchmark: suite.check_best(benchmark)

@@ -4,7 +4,7 @@ import pytest
 
 from pytest_mlx.hardware.detect import Snapshot, detect
 from pytest_mlx.hardware.probes import probe_mlx
-from pytest_mlx.machine.description import mlx_problem
+from pytest_mlx.machine import mlx_problem
 
 METAL_BUILD = """
 import contextlib, os, types

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from pytest_mlx.files import BadFileError, write_atomically
 from pytest_mlx.judge.baseline import find_baseline
-from pytest_mlx.machine.identity import machine_key
+from pytest_mlx.machine import machine_key
 from pytest_mlx.report.markdown import render_markdown
 from pytest_mlx.results import history as history_module
 from pytest_mlx.results.history import file_name, open_history
