@@ -1,12 +1,12 @@
 """The commands that show saved runs: history, report, export and coverage."""
 
+import itertools
+import statistics
 import sys
 from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-
-import numpy as np
 
 from pytest_mlx.cli import ACTION_FORMAT, DEFAULT_HTML, default_history, warn
 from pytest_mlx.files import check_writable_file, write_atomically
@@ -67,7 +67,9 @@ def _sparkline(trend: Trend) -> str:
     ]
     if not figures:
         return ""
-    medians = [np.median(part) for part in np.array_split(figures, min(_SPARK_WIDTH, len(figures)))]
+    width = min(_SPARK_WIDTH, len(figures))
+    edges = [index * len(figures) // width for index in range(width + 1)]
+    medians = [statistics.median(figures[start:stop]) for start, stop in itertools.pairwise(edges)]
     low = min(medians)
     span = max(max(medians), low * _LEAST_RANGE) - low
     return "".join(_BARS[round((one - low) / span * (len(_BARS) - 1))] for one in medians)
