@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from pytest_mlx.bench.environment import loaded_files
 from pytest_mlx.counting.work import Work
+from pytest_mlx.judge.lines import match_lines
 from pytest_mlx.repository import Repository
 from pytest_mlx.results.records import BETTER, Cause, Finding, Result
 
@@ -33,8 +34,8 @@ def with_edits(result: Result, repository: Repository, commit: str | None = None
     `commit` is the side that was judged, unless that is the working tree. Links between lines are dropped.
     """
     work = result.work or Work()
-    base = next((finding.commit for finding in result.findings if finding.metric == "work"), None)
-    edits = _Edits(repository, base, commit)
+    compared = next((finding for finding in result.findings if finding.metric == "work"), Finding("", ""))
+    edits = _Edits(repository, compared, commit)
     findings = tuple(
         edits.explained(finding, work) if finding.causes else finding for finding in result.findings
     )
@@ -47,8 +48,9 @@ def with_edits(result: Result, repository: Repository, commit: str | None = None
 
 
 class _Edits:
-    def __init__(self, repository: Repository, base: str | None, commit: str | None) -> None:
-        self._repository, self._base, self._commit = repository, base, commit
+    def __init__(self, repository: Repository, compared: Finding, commit: str | None) -> None:
+        self._repository, self._base, self._commit = repository, compared.commit, commit
+        self._counts = compared.counts or (Work(), Work())
         self._source = functools.cache(self._read)
 
     def explained(self, finding: Finding, work: Work) -> Finding:
@@ -62,14 +64,15 @@ class _Edits:
 
     def _nearest_edit(self, causes: Sequence[Cause], work: Work) -> Cause | None:
         keys = [f"{cause.path}:{cause.line}" for cause in causes]
+        # A line that does the work that it did is the last suspect, however near it is.
+        steady = {line.key for line in match_lines(*self._counts) if line.is_steady} - set(keys)
         found = []
-        for order, key in enumerate([*_related(keys[0], work), *keys[1:]]):
+        for order, (origin, key) in enumerate([*_related(keys[0], work), *zip(keys, keys, strict=True)]):
             path, _, number = key.rpartition(":")
             if source := self._source(path):
-                found += [
-                    (kinship, order, abs(edit - int(number)), path, edit)
-                    for kinship, edit in _edits_near(source, int(number))
-                ]
+                for kinship, edit in _edits_near(source, int(number)):
+                    is_harmless = origin in steady or f"{path}:{edit}" in steady
+                    found.append((is_harmless, kinship, order, abs(edit - int(number)), path, edit))
         if not found:
             return None
         *_, path, line = min(found)
@@ -128,12 +131,12 @@ class _Edits:
         return _Source(lines, [node for node in ast.walk(tree) if isinstance(node, ast.stmt)], edited)
 
 
-def _related(key: str, work: Work) -> list[str]:
-    """Return a line and its callers, and then those that feed it with theirs, the nearest first."""
+def _related(key: str, work: Work) -> list[tuple[str, str]]:
+    """Return a line, then those that feed it, the nearest first; each paired with itself and its callers."""
     upstream = [key]
     for line in upstream:
         upstream += [feeder for feeder in work.feeders.get(line, ()) if feeder not in upstream]
-    return list(dict.fromkeys(one for line in upstream for one in (line, *work.callers.get(line, ()))))
+    return [(line, one) for line in upstream for one in (line, *work.callers.get(line, ()))]
 
 
 def _edits_near(source: _Source, line: int) -> Iterator[tuple[int, int]]:

@@ -5,6 +5,7 @@ import importlib.metadata
 import inspect
 import os
 import platform
+import re
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -73,7 +74,7 @@ def publishable(error: str, root: Path) -> str:
     for name, value in sorted(os.environ.items(), key=lambda variable: -len(variable[1])):
         if len(value) >= _LEAST_SECRET_LENGTH:
             line = line.replace(value, f"${name}")
-    return line[:_MAX_ERROR_LENGTH]
+    return re.sub(r"://\S+", "://...", line[:_MAX_ERROR_LENGTH])  # an address may hold a password or a token
 
 
 def loaded_files() -> set[str]:

@@ -24,6 +24,10 @@ class LineChange(NamedTuple):
     before: LineWork  # NO_WORK for a new line
     after: LineWork  # NO_WORK for a line that is gone
 
+    @property
+    def is_steady(self) -> bool:
+        return _figures(self.before) == _figures(self.after)
+
     def cause(self, kind: str, size: float = 0.0) -> Cause:
         path, _, number = self.key.rpartition(":")
         before, after = (None if line is NO_WORK else line for line in (self.before, self.after))

@@ -179,7 +179,7 @@ def _circumstances(now: Side, base: Side, findings: Sequence[Finding]) -> Iterat
         elif "more" in statuses:
             yield Finding("note", "edited")
     elif counted.device and (names := workload_differences(counted, after)):
-        yield Finding("note", "arguments", details=names)
+        yield Finding("gate" if "less" in statuses else "note", "arguments", details=names)
     for metric, texts in differences(before, after).items():
         yield Finding(metric, "changed", details=texts)
 

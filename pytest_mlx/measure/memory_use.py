@@ -12,3 +12,5 @@ class MemoryUse:
     retained_bytes: int | None = None  # the rise that remains after a call, while its output lives
     cache_bytes: int | None = None  # in MLX's buffer cache after a call that began with it empty
     total_bytes: int | None = None  # all that is held for the benchmark at the peak, wherever it is kept
+    # What earlier tests have left and the total lacks, if the call reads any array of theirs.
+    leftover_bytes: int = 0

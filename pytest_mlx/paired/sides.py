@@ -1,24 +1,37 @@
 """The two sides of a comparison: each one's files, interpreter and pytest command."""
 
+import contextlib
 import functools
 import os
+import shutil
 import subprocess
 import sys
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import tomllib
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import pytest
 
+from pytest_mlx.files import BadFileError
 from pytest_mlx.hardware import HardwareInfo
-from pytest_mlx.options import INITIAL_ENVIRON, SUITE_ID, get_options, is_built_in
-from pytest_mlx.paired import layout
+from pytest_mlx.options import INITIAL_ENVIRON, SUITE_ID, Options, get_options, is_built_in
 from pytest_mlx.paired.messages import PROTOCOL, Job, Side
-from pytest_mlx.repository import Repository
+from pytest_mlx.repository import GitError, Repository
+from pytest_mlx.results.records import Acceptance, parse_time
+from pytest_mlx.results.result_file import ACCEPTED, read_acceptance
 
 _CHECK = "from pytest_mlx.paired.messages import PROTOCOL; import pytest, mlx.core; print(PROTOCOL)"
 _CHECK_SECONDS = 60
+_TEST_FOLDERS = ("test", "tests")
+_BENCHMARK_FOLDERS = (*_TEST_FOLDERS, "bench", "benches", "benchmark", "benchmarks", "perf")
+_SETTINGS = (
+    *("conftest.py", "pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini"),
+    *("pyproject.toml", "tox.ini", "setup.cfg"),
+)
+_NOT_SOURCE = {"build", "dist", "node_modules", "site-packages", "dist-packages"}
 
 
 @dataclass(frozen=True)
@@ -49,8 +62,15 @@ class Invocation:
 
     def benchmark_paths(self) -> set[Path]:
         """Return the files and folders that belong to the benchmarks, from the tree's root."""
-        files, (rootdir,) = self._from_root(self.files or ()), self._from_root([self.rootdir])
-        return layout.benchmark_paths(files, rootdir).union(self._from_root(self.helpers))
+        (rootdir,) = self._from_root([self.rootdir])
+        files = self._from_root(self.files or ())
+        paths = {*files, *self._from_root(self.helpers)}
+        for file in files:
+            paths.update(folder / name for folder in file.parents for name in _SETTINGS)
+            folders = [folder for folder in file.parents if folder.is_relative_to(rootdir)]
+            paths.update(folder / name for folder in folders for name in _TEST_FOLDERS)
+            paths.update([folder for folder in folders[:-1] if folder.name.lower() in _BENCHMARK_FOLDERS][:1])
+        return paths
 
     def edited_helpers(self, repository: Repository, commit: str) -> tuple[str, ...]:
         """Return the modules among the benchmarks' paths of which a commit has another version."""
@@ -62,7 +82,7 @@ class Invocation:
             # git also lists a file that was only touched.
             if (
                 is_helper
-                and layout.is_within(file, paths)
+                and is_within(file, paths)
                 and repository.git("diff-index", "-p", commit, "--", name)
             ):
                 helpers.append(name)
@@ -70,17 +90,18 @@ class Invocation:
 
     def with_benchmarks(self, repository: Repository, commit: str, folder: Path, name: str) -> Side:
         """Check out a commit in a folder, with the working tree's benchmarks in place of its own."""
-        repository.check_out(commit, tree := folder / self.working_tree.name)
+        tree = folder / self.working_tree.name
+        repository.check_out(commit, tree)
         files, paths = self._from_root(self.files or ()), self.benchmark_paths()
         # A test file counts even if git ignores it.
-        layout.replace_paths(tree, paths, self.working_tree, [*repository.working_files(), *files])
+        _replace_paths(tree, paths, self.working_tree, [*repository.working_files(), *files])
         return Side(
             name, tree, commit, borrowed=frozenset(paths), helpers=self.edited_helpers(repository, commit)
         )
 
     def job(self, side: Side, scratch: Path, hardware: HardwareInfo | None) -> Job:
         files, optional = (
-            [str(file) for one in paths if (file := self.place(one, side)).exists()]
+            list(filter(os.path.exists, (str(self.place(one, side)) for one in paths)))
             for paths in (self.files or (), self.optional)
         )
         arguments = [
@@ -112,7 +133,7 @@ class Invocation:
         )
         modules = self._working_modules
         if side.tree != self.working_tree:
-            modules = modules | layout.modules(side.tree, self._from_root(self.source_folders))
+            modules = modules | _modules(side.tree, self._from_root(self.source_folders))
         return {
             "tree": str(side.tree),
             "working_tree": str(self.working_tree),
@@ -124,7 +145,7 @@ class Invocation:
 
     @functools.cached_property
     def _working_modules(self) -> dict[str, str]:
-        return layout.modules(self.working_tree, self._from_root(self.source_folders))
+        return _modules(self.working_tree, self._from_root(self.source_folders))
 
     def _from_root(self, paths: Iterable[Path]) -> list[Path]:
         real = map(Path.resolve, paths)
@@ -188,11 +209,94 @@ def invocation_of(
     )
 
 
-def find_interpreter(given: Path) -> str:
-    """Return an interpreter that can be a side, given it or its environment's folder. Raises ValueError."""
+@dataclass(frozen=True)
+class Base:
+    working_tree: Path
+    repository: Repository | None
+    commit: str | None  # None if the base is the working tree in another environment
+    python: str | None
+
+    def side(self, folder: Path) -> Side:
+        """Return the base as a side. A commit is checked out in the folder."""
+        if not (self.repository and self.commit):
+            return Side(f"the base ({self.python})", self.working_tree, python=self.python)
+        tree = folder / self.working_tree.name
+        self.repository.check_out(self.commit, tree)
+        return Side(f"the base ({self.commit[:10]})", tree, self.commit, self.python)
+
+    def changed(self) -> list[str]:
+        return self.repository.changed(self.commit) if self.repository and self.commit else []
+
+    def is_the_change(self) -> bool:
+        return bool(
+            self.repository and self.commit and not self.python and self.repository.is_at(self.commit)
+        )
+
+    def new_acceptances(self, history: Path) -> Iterator[Acceptance]:
+        """Yield those that came with the change. Once one is merged, it excuses nothing more."""
+        for file in filter(Path.is_file, sorted(history.resolve().glob(f"{ACCEPTED}/[!.]*"))):
+            with contextlib.suppress(BadFileError):  # the history names it in a warning
+                acceptance = read_acceptance(file)
+                if self._lacks(acceptance, file):
+                    yield acceptance
+
+    def _lacks(self, acceptance: Acceptance, file: Path) -> bool:
+        repository, commit = self.repository, self.commit or "HEAD"
+        if repository is None:  # the base is an environment, and as old as its interpreter
+            return parse_time(acceptance.time).timestamp() >= Path(str(self.python)).lstat().st_mtime
+        if file.is_relative_to(repository.root) and not repository.answer("check-ignore", str(file)):
+            return not repository.answer(
+                "rev-parse", "--verify", f"{commit}:{file.relative_to(repository.root)}"
+            )
+        # No commit will ever hold it.
+        return parse_time(acceptance.time) >= datetime.fromisoformat(repository.describe(commit, "%cI"))
+
+
+def find_base(options: Options, rootdir: Path) -> Base:
+    repository = commit = None
+    try:
+        found = Repository.around(rootdir)
+        found.commit("HEAD")
+        repository, commit = found, options.against and found.merge_base(options.against)
+    except GitError as error:
+        if options.against:
+            raise pytest.UsageError(f"--mlx-against: {error}") from None
+    python = _find_interpreter(options.against_python) if options.against_python else None
+    tree = repository.root if repository else rootdir.resolve()
+    for flag, paths in (("source", options.against_source), ("helpers", options.against_helpers)):
+        for path in paths:
+            if not (path.exists() and path.resolve().is_relative_to(tree)):
+                raise pytest.UsageError(f"--mlx-against-{flag}: {tree} does not hold {path}")
+            if flag == "source" and not path.is_dir():
+                raise pytest.UsageError(f"--mlx-against-source: {path} is not a folder")
+    return Base(tree, repository, commit, python)
+
+
+def changed_requirements(base: Side, change: Side, changed: list[str]) -> list[str]:
+    """Return the files in which the sides ask for different packages."""
+    return [
+        name
+        for name in changed
+        if (change.tree / name).is_file()
+        and _requirements(base.tree / name) != _requirements(change.tree / name)
+    ]
+
+
+def _requirements(file: Path) -> object:
+    if not any(map(file.match, ("*requirements*.txt", "*.lock", "pyproject.toml"))):
+        return None
+    text = file.read_text("utf-8-sig", "replace")
+    with contextlib.suppress(ValueError):
+        if file.name == "pyproject.toml":
+            return tomllib.loads(text).get("project", {}).get("dependencies")
+    return text
+
+
+def _find_interpreter(given: Path) -> str:
+    """Return an interpreter that can be a side, given it or its environment's folder."""
     python = given / "bin" / "python" if given.is_dir() else given
     if not python.exists():
-        raise ValueError(f"{python} does not exist")
+        raise pytest.UsageError(f"--mlx-against-python: {python} does not exist")
     try:
         done = subprocess.run(
             [python, "-P", "-c", _CHECK],
@@ -201,10 +305,64 @@ def find_interpreter(given: Path) -> str:
             timeout=_CHECK_SECONDS,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise ValueError(f"{python} does not run: {error}") from None
+        raise pytest.UsageError(f"--mlx-against-python: {python} does not run: {error}") from None
     if done.returncode or done.stdout.split()[-1:] != [PROTOCOL.encode()]:
         cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or "it gave another answer"
-        raise ValueError(
-            f"{python} needs MLX and the same pytest-mlx as {sys.executable}: install them there ({cause})"
+        raise pytest.UsageError(
+            f"--mlx-against-python: {python} needs MLX and the same pytest-mlx as {sys.executable}: "
+            f"install them there ({cause})"
         )
     return str(python)
+
+
+def _replace_paths(tree: Path, paths: Collection[Path], source: Path, files: Iterable[Path]) -> None:
+    """Delete these paths in a checkout, and copy in those of the source's files that lie within them."""
+    for path in sorted(paths):
+        for folder in reversed(path.parents[:-1]):
+            if (tree / folder).is_symlink() or (tree / folder).is_file():  # a link may lead out of the tree
+                (tree / folder).unlink()
+        if (tree / path).is_dir() and not (tree / path).is_symlink():
+            shutil.rmtree(tree / path)
+        else:
+            (tree / path).unlink(missing_ok=True)
+    for file in files:
+        if is_within(file, paths) and os.path.lexists(source / file) and not os.path.lexists(tree / file):
+            (tree / file).parent.mkdir(parents=True, exist_ok=True)
+            if (source / file).is_dir() and not (source / file).is_symlink():  # a submodule
+                shutil.copytree(source / file, tree / file, symlinks=True)
+            else:
+                shutil.copy(source / file, tree / file, follow_symlinks=False)
+
+
+def is_within(file: Path, paths: Collection[Path]) -> bool:
+    return any(one in paths for one in (file, *file.parents))
+
+
+def _modules(tree: Path, source_folders: Collection[Path]) -> dict[str, str]:
+    """Return the file, or a namespace package's folder, that each module name could stand for in a tree.
+
+    Without source folders, any folder that is not a package may be one, and the shallowest wins.
+    """
+    files = set(_python_files(tree, source_folders or [Path()]))
+    found = []
+    for path in files | {folder for file in files for folder in file.parents[:-1]}:
+        if path.name == "__init__.py":
+            continue
+        place = path / "__init__.py" if path / "__init__.py" in files else path
+        for home in path.parents:
+            parts = path.relative_to(home).with_suffix("").parts
+            if not all(map(str.isidentifier, parts)):
+                break
+            is_source = home in source_folders if source_folders else home / "__init__.py" not in files
+            if is_source and parts[0] not in sys.stdlib_module_names:
+                found.append((place not in files, len(home.parts), str(place), ".".join(parts)))
+    return {name: place for *_, place, name in sorted(found, reverse=True)}
+
+
+def _python_files(tree: Path, folders: Iterable[Path]) -> Iterator[Path]:
+    for top in folders:
+        for folder, inner, names in os.walk(tree / top):
+            inner[:] = [name for name in inner if name[0] != "." and name not in _NOT_SOURCE]
+            if "pyvenv.cfg" in names or "conda-meta" in inner:
+                inner.clear()
+            yield from (Path(folder, name).relative_to(tree) for name in names if name.endswith(".py"))

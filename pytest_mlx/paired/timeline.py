@@ -77,6 +77,8 @@ class Timeline:
                 results[result.id] = _with_seconds(
                     replace(result, tolerance=results[result.id].tolerance), results[result.id].seconds
                 )
+                if is_step(result.findings):
+                    notes.pop(result.id, None)
                 for finding in result.findings:
                     if finding.status in ("inconclusive", "unknown"):
                         notes.setdefault(

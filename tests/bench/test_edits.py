@@ -20,26 +20,29 @@ from tests.paired.conftest import Git
 MODEL = """\
 import mlx.core as mx
 
-REPEATS = 1
+KEYS = 8
 
 def attend(queries, keys):
     return queries @ keys.T
 
 def keys_of(x):
-    return mx.tanh(x)[:8]
+    return mx.tanh(x[:KEYS])
 
 def step(x):
     keys = keys_of(x)
     rows = 64
-    for _ in range(REPEATS):
+    for _ in range(1):
         y = attend(
             x[:rows],
             keys,
         )
     return y
 
-def unrelated():
-    return 1
+def start(x):
+    return step(shifted(x))
+
+def shifted(x):
+    return x + 1
 """
 
 
@@ -48,24 +51,25 @@ def unrelated():
     [
         ("queries @ keys.T", "queries @ (keys.T @ keys) @ keys.T", 6),
         ("x[:rows],", "mx.broadcast_to(x[:rows], (64, 64, 256)),", 16),
-        ("[:8]", "[:256]", 9),
+        ("[:KEYS]", "[:256]", 9),
         ("rows = 64", "rows = 256", 13),
+        ("KEYS = 8", "KEYS = 256", 3),
     ],
-    ids=["the line itself", "its caller", "what feeds it", "the caller's Python"],
+    ids=["the line itself", "its caller", "what feeds it", "the caller's Python", "a constant"],
 )
-def test_the_first_line_named_is_in_the_diff(tmp_path, old, new, line):
+def test_the_first_line_named_is_the_edit_and_not_a_harmless_one(tmp_path, old, new, line):
     git, file = Git(tmp_path), tmp_path / f"model_{line}.py"
     base = git.commit({file.name: MODEL})
 
     def counted(**fields):
         return [
             Measurement(
-                "test", 0.05, work=count_work(runpy.run_path(file)["step"], mx.ones((256, 256))), **fields
+                "test", 0.05, work=count_work(runpy.run_path(file)["start"], mx.ones((256, 256))), **fields
             )
         ]
 
     before = counted(commit=base)
-    file.write_text(MODEL.replace(old, new).replace("return 1", "return 2"))
+    file.write_text(MODEL.replace(old, new).replace("x + 1", "1 + x"))
     now = counted()
     (result,) = to_results(now[0], judge(now, before, Policy(weights_for("cpu", MAC), compare_pairs)))
     result = worded(with_edits(result, Repository(tmp_path)))

@@ -3,7 +3,8 @@ import subprocess
 import pytest
 
 from pytest_mlx.bench.environment import publishable, start_run
-from pytest_mlx.hardware.gpu_load import parse_ioreg_load
+from pytest_mlx.hardware import HardwareInfo, probes
+from pytest_mlx.hardware.gpu_load import gpu_load_percent
 from pytest_mlx.judge.verdicts import slow_conditions
 from tests.judge.series import MAC
 
@@ -72,8 +73,12 @@ def test_an_error_is_stored_without_the_environments_secrets(tmp_path, monkeypat
     monkeypatch.setenv("HUB_TOKEN", "abcdefghijklmnop")
     error = f"OSError: {tmp_path}/weights: 401 for abcdefghijklmnop\nthe rest"
     assert publishable(error, tmp_path) == "OSError: weights: 401 for $HUB_TOKEN"
+    assert publishable("no https://me:pw@example.invalid/?key=1 here", tmp_path) == "no https://... here"
 
 
-def test_a_macs_gpu_load_is_read_from_the_registry():
+def test_a_macs_gpu_load_is_read_from_the_registry(monkeypatch):
     line = '"PerformanceStatistics" = {"Tiler Utilization %"=3,"Device Utilization %"=41,"recoveryCount"=0}'
-    assert (parse_ioreg_load(line), parse_ioreg_load("")) == (41, None)
+    outputs = [line, ""]
+    monkeypatch.setattr(probes, "run_tool", lambda command: outputs.pop(0))
+    mac = HardwareInfo("M1", 16, 68, 8, backend="metal")
+    assert (gpu_load_percent(mac), gpu_load_percent(mac)) == (41, None)

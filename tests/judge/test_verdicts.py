@@ -53,6 +53,11 @@ CASES = {
     "nothing": ({}, {}, set()),
     "more work": ({"work": matmuls(110)}, {}, {"work more fails"}),
     "less work": ({"work": matmuls(90)}, {}, {"work less"}),
+    "smaller arguments": (
+        {"work": matmuls(9), "workload": {"argument 0": "x"}},
+        {},
+        {"work less", "gate arguments"},
+    ),
     "other arguments": (
         {"work": matmuls(110), "workload": {"argument 0": "x"}},
         {},
