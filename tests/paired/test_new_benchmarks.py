@@ -111,18 +111,18 @@ def test_a_change_cannot_weaken_its_own_gate_unseen(project, git):
     head = f"{HEADER}import library\n"
     raises = "def test_raises(mlx_benchmark):\n    mlx_benchmark(library.last_rows, mx.ones(8))\n"
     loads = "def test_loads(mlx_benchmark):\n    mlx_benchmark(library.last_rows, library.weights())\n"
-    tests = "".join(test.format(name, 2**16) for name in names)
+    tests = "".join(test.format(name, 2**19) for name in names)
     git.commit({"library.py": CHEAP, "test_it.py": head + tests + loads, "test_whole.py": STEP})
     marks = ["skip(reason='flaky')", "slow", "mlx_benchmark(tolerance=10_000)"]
     tests = "".join(
-        f"@pytest.mark.{mark}\n{test.format(name, 2**16)}" for mark, name in zip(marks, names, strict=False)
+        f"@pytest.mark.{mark}\n{test.format(name, 2**19)}" for mark, name in zip(marks, names, strict=False)
     )
     git.write(
         {
             "library.py": f"import os\nos.environ['MLX_MAX_MB_PER_BUFFER'] = '9'\n{DEAR}",
             "test_it.py": head
             + tests
-            + test.format("shrunk", 2**11)
+            + test.format("shrunk", 2**10)
             + loads
             + raises.replace("mx.ones(8)", "None"),
             "test_whole.py": f"{STEP}pytest.skip('later', allow_module_level=True)",
