@@ -51,7 +51,8 @@ class Repository:
         except OSError:
             raise GitError("git is not installed, or not on PATH") from None
         if done.returncode:
-            raise GitError(done.stderr.decode(errors="replace").strip().partition("\n")[0])
+            error = done.stderr.decode(errors="replace").strip().partition("\n")[0]
+            raise GitError(error or f"git {arguments[0]} ended with status {done.returncode}")
         return os.fsdecode(done.stdout).removesuffix("\n")
 
     def answer(self, *arguments: str) -> str | None:

@@ -67,7 +67,7 @@ class _Edits:
         # A line that does the work that it did is the last suspect, however near it is.
         steady = {line.key for line in match_lines(*self._counts) if line.is_steady} - set(keys)
         found = []
-        for order, (origin, key) in enumerate([*_related(keys[0], work), *zip(keys, keys, strict=True)]):
+        for order, (origin, key) in enumerate([*zip(keys, keys, strict=True), *_related(keys[0], work)]):
             path, _, number = key.rpartition(":")
             if source := self._source(path):
                 for kinship, edit in _edits_near(source, int(number)):
@@ -147,7 +147,7 @@ def _edits_near(source: _Source, line: int) -> Iterator[tuple[int, int]]:
         if edit in _span(statement):
             yield 0, edit
         elif edit in _span(function):
-            yield 1, edit
+            yield 1 if edit < line else 3, edit  # a later one can reach it only through a loop
         elif read & _lasting_names(source, edit):
             yield 2, edit
 

@@ -68,7 +68,7 @@ def compare(arguments: Namespace) -> int:
             f"Between two files, only a change over {percent(tolerance)} counts ({DEFAULT_TOLERANCE:.0%} in "
             "counted work); --tolerance sets another limit."
         )
-    return int(any(result.is_regression for result in results))
+    return int(any(result.is_regression or result.raised for result in results))
 
 
 def _history(old: Path, new: Run, force: bool) -> History:
@@ -113,7 +113,7 @@ def _before(newest_first: Iterator[StoredRun], new: Run, of_folder: bool) -> Ite
 
 def _is_same_run(stored: StoredRun, new: Run) -> bool:
     """Also true of a copy that was cut off."""
-    shared = [(stored.results[one.id], one) for one in new.results if one.id in stored.results]
+    shared = [(stored.results[one.id], one) for one in new.results if one.id in stored.results and not one.raised]
     # pytest-benchmark dates each file as it writes it.
     imported = any(None in (raw.get("device"), one.device) for raw, one in shared)
     apart = abs(parse_time(stored.run.time) - parse_time(new.time))

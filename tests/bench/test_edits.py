@@ -69,7 +69,7 @@ def test_the_first_line_named_is_the_edit_and_not_a_harmless_one(tmp_path, old, 
         ]
 
     before = counted(commit=base)
-    file.write_text(MODEL.replace(old, new).replace("x + 1", "1 + x"))
+    file.write_text(MODEL.replace(old, new).replace("x + 1", "1 + x").replace("return y", "return  y"))
     now = counted()
     (result,) = to_results(now[0], judge(now, before, Policy(weights_for("cpu", MAC), compare_pairs)))
     result = worded(with_edits(result, Repository(tmp_path)))
