@@ -1,15 +1,38 @@
-"""The cost rules: the FLOPs of each of MLX's operations, and the bytes that it reads and writes."""
+"""The cost rules: the FLOPs of each of MLX's operations, and the bytes that it reads and writes.
 
+Strides are followed through views, to know how much a broadcast holds and when a reshape must copy.
+"""
+
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from pytest_mlx.counting.layout import RESHAPES, Operand
+from pytest_mlx.measure.graph import Graph, Node, dtype_name
 
-# Stored with each count. Raise it when a change here or in layout.py gives the same graph other figures.
+# Stored with each count. Raise it when a change here gives the same graph other figures.
 RULES_VERSION = 2
+_RESHAPES = "Reshape Flatten Unflatten ExpandDims Squeeze"
+
+
+class Operand(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: mx.Dtype
+    strides: tuple[int, ...]
+    base: str  # the array that owns the buffer
+    constant: bool = False  # one number that no operation made, such as the 3 of `a * 3`
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """What reading all of it moves: a broadcast axis counts once, and a constant stays in a register."""
+        held = math.prod(n for n, stride in zip(self.shape, self.strides, strict=True) if stride or not n)
+        return 0 if self.constant else held * self.dtype.size
 
 
 class Call(NamedTuple):
@@ -70,12 +93,8 @@ def _grouped_matrices(call: Call) -> int:
     )
 
 
-def _per_output(flops: int) -> Callable[[Call], int]:
-    return lambda call: flops * call.size
-
-
-def _per_input(flops: int, position: int = 0) -> Callable[[Call], int]:
-    return lambda call: flops * call.inputs[position].size
+def _per_input(flops: int) -> Callable[[Call], int]:
+    return lambda call: flops * call.inputs[0].size
 
 
 def _product(call: Call) -> int:
@@ -140,7 +159,7 @@ def _searched_bytes(call: Call) -> int:
 
 
 class Rule(NamedTuple):
-    flops: Callable[[Call], int] = _per_output(0)
+    flops: Callable[[Call], int] = lambda call: 0
     bytes: Callable[[Call], int] = _all_operands
 
 
@@ -154,7 +173,7 @@ _ARITHMETIC = """
 """
 _CONVERSIONS = "AsType Full Imag Real Select ToFP8 FromFP8"
 _TABLE = {
-    _ARITHMETIC: Rule(_per_output(1)),
+    _ARITHMETIC: Rule(lambda call: call.size),
     _CONVERSIONS: Rule(),
     "Arange RandomBits Concatenate Pad": Rule(),
     # On a GPU, MLX partitions by sorting, and a count made on a CPU must gate those too.
@@ -163,7 +182,7 @@ _TABLE = {
     "SearchSorted": Rule(_searched_flops, _searched_bytes),
     "Broadcast Transpose Slice Split AsStrided View Depends Contiguous": Rule(bytes=_unless_a_view),
     "CustomTransforms": Rule(bytes=lambda call: 0),
-    " ".join(RESHAPES): Rule(bytes=_unless_a_view),
+    _RESHAPES: Rule(bytes=_unless_a_view),
     "Gather GatherAxis DynamicSlice": Rule(bytes=_taken),
     "SliceUpdate DynamicSliceUpdate": Rule(bytes=_updated(1)),
     "Scatter ScatterAxis MaskedScatter": Rule(bytes=_updated(-1)),
@@ -189,3 +208,104 @@ _TABLE = {
 RULES = {name: rule for names, rule in _TABLE.items() for name in names.split()}
 FUSABLE = frozenset((_ARITHMETIC + _CONVERSIONS).split())
 UPDATES = frozenset({"SliceUpdate", "DynamicSliceUpdate", "Scatter", "ScatterAxis", "MaskedScatter"})
+
+
+class Cost(NamedTuple):
+    node: Node
+    flops: int = 0
+    moved_bytes: int = 0
+    new_bytes: int = 0  # of the buffers that it allocates: 0 for a view, or an update in place
+    dtype: str | None = None  # the floating type that it computes in
+    parts: Sequence["Cost"] = ()  # of a fused region, which has no FLOPs of its own
+
+
+def costs_of(matches: dict[Node, Node], exported: Graph) -> dict[Node, Cost]:
+    """Return the cost of each listed operation, by its match in the export."""
+    layout = _operands(exported)
+    kept = {layout[name].base for name in exported.kept.union(exported.roots)}
+
+    def cost(node: Node) -> Cost:
+        inputs, outputs = [layout[name] for name in node.inputs], [layout[name] for name in node.outputs]
+        call = Call(inputs, outputs, node.arguments, bool(inputs) and inputs[0].base in kept)
+        rule = RULES.get(node.kind, Rule())
+        flops, moved = rule.flops(call), rule.bytes(call)
+        in_place = not moved or (node.kind in UPDATES and not call.input_is_kept)
+        # A comparison computes in its inputs' type; arithmetic on integers has no FLOPs.
+        typed = outputs + inputs if flops else outputs
+        floating = (dtype_name(one.dtype) for one in typed if mx.issubdtype(one.dtype, mx.inexact))
+        parts = list(map(cost, node.fused))
+        return Cost(node, flops, moved, 0 if in_place else call.written, next(floating, None), parts)
+
+    return {node: cost(twin) for node, twin in matches.items()}
+
+
+def _operands(graph: Graph) -> dict[str, Operand]:
+    """Each array's layout. An input, or an array that an operation writes, is taken to be in row order."""
+    found = {
+        name: Operand(shape, dtype, _row_strides(shape), name, not shape and not graph.is_computed(name))
+        for name, (shape, dtype) in graph.specs.items()
+    }
+    for node in graph.nodes:
+        for position, name in enumerate(node.outputs if node.inputs else ()):
+            source, shape = found[node.inputs[position if node.name == "Depends" else 0]], found[name].shape
+            if name not in graph.given and (strides := _view_strides(node, source, shape)) is not None:
+                found[name] = source._replace(shape=shape, dtype=found[name].dtype, strides=strides)
+    return found
+
+
+def _view_strides(node: Node, source: Operand, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    """None if the operation writes a new buffer."""
+    match node.kind:
+        case "Broadcast":
+            own = tuple(
+                stride if n > 1 else 0 for n, stride in zip(source.shape, source.strides, strict=True)
+            )
+            return (0,) * (len(shape) - len(own)) + own
+        case "Transpose":
+            return tuple(source.strides[axis] for axis in node.arguments[0])
+        case "Slice":
+            return tuple(a * b for a, b in zip(source.strides, node.arguments[2], strict=True))
+        case "Split" | "Depends":
+            return source.strides
+        case "AsStrided":
+            return tuple(node.arguments[1])
+        case "View":
+            return _row_strides(shape)
+        case "Contiguous":
+            return source.strides if _runs(source) in ([], [(source.size, 1)]) else None
+        case kind if kind in _RESHAPES.split():
+            return _reshaped(source, shape)
+    return None
+
+
+@functools.lru_cache(1024)
+def _row_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _runs(source: Operand) -> list[tuple[int, int]]:
+    """The length and stride of each group of axes that can be stepped through as one."""
+    runs: list[tuple[int, int]] = []
+    for length, stride in zip(source.shape, source.strides, strict=True):
+        if length > 1:
+            joined = runs.pop()[0] if runs and runs[-1][1] == length * stride else 1
+            runs.append((joined * length, stride))
+    return runs
+
+
+def _reshaped(source: Operand, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    """A reshape is a view if no new axis spans two runs."""
+    if not source.size:
+        return _row_strides(shape)
+    runs, strides = _runs(source), []
+    for length in reversed(shape):
+        if length == 1:
+            strides.append(1)
+            continue
+        left, stride = runs.pop()
+        if left % length:
+            return None
+        strides.append(stride)
+        if left > length:
+            runs.append((left // length, stride * length))
+    return tuple(reversed(strides))

@@ -61,7 +61,7 @@ def count_workload(workload: Workload) -> Work:
             work, later = _count_compiled(workload, listing)
         else:
             work = tally(_next_call(workload))
-            later = tally(_next_call(workload, lines=False), lines=False)
+            later = tally(_next_call(workload, lines=False))
     workload.synchronize()
     return replace(work, repeatable=work == later, later=None if work == later else _without_lines(later))
 
@@ -73,7 +73,7 @@ def _count_compiled(workload: Workload, listing: Trace) -> tuple[Work, Work]:
     work = tally(listing, third)
     repeats = third.outline() == fourth.outline()
     if (repeats and work.knows("bytes")) or before.obstacle():
-        return work, work if repeats else tally(listing, fourth, lines=False)
+        return work, work if repeats else tally(listing, fourth)
     # The second call's listing does not fit these two, so make each again as it is compiled.
     before.restore()
     counts = []
@@ -113,13 +113,13 @@ def _count_call(workload: Workload) -> tuple[Work, WeakArrays]:
     try:
         before.restore()
         second = Trace(workload, like=real)
-        _run(second, real, lines=True)
+        _run(second, real)
     finally:
         after.restore()
     return tally(real, second), state
 
 
-def _run(trace: Trace, like: Trace | None, lines: bool) -> list[mx.array]:
+def _run(trace: Trace, like: Trace | None, lines: bool = True) -> list[mx.array]:
     """Return what the call leaves pending. A call that gives shapes to `like` has nothing compiled."""
     if like is None:
         return trace.run(lines).arrays

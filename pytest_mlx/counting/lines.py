@@ -6,26 +6,34 @@ mark that needs it.
 
 import contextlib
 import ctypes
+import functools
 import gc
+import linecache
 import math
 import sys
+import sysconfig
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import FrameType
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from pytest_mlx.counting.sites import stack_at
 from pytest_mlx.counting.work import Site
 from pytest_mlx.measure.graph import Graph, Listing, Node
 from pytest_mlx.measure.intercept import TRANSFORMED, call_method, intercepted, leaves, observing
-from pytest_mlx.measure.workload import now
+from pytest_mlx.measure.workload import Workload, now
 
 __tracebackhide__ = True
 _COPY, _INIT, _SET_ITEM = mx.array.__copy__, mx.array.__init__, mx.array.__setitem__
 _hide_from_collector = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_GC_UnTrack", ctypes.pythonapi))
+_SOURCE_CHARACTERS = 100
+_MLX, _PLUGIN = Path(mx.__file__).resolve().parent, Path(__file__).resolve().parents[1]
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
+_INSTALLED = frozenset({"site-packages", "dist-packages"})
 
 
 class Origin(NamedTuple):
@@ -60,7 +68,8 @@ class LineTracer:
         self.stacks: dict[tuple[Site, ...], None] = {}  # in the order in which they first ran
         self.feeds: dict[tuple[Site, Site], None] = {}  # a line that evaluated arrays came from, and a reader
         self.called_compiled = False  # whether a compiled function ran without its Python
-        self.seconds = 0.0  # spent on marks
+        self.seconds = 0.0  # spent on marks; the caller adds its reading of graphs
+        self._skipped_operations = 0
         self._last_compiled: Origin | None = None
         self._lifetimes: dict[int, Lifetime] = {}  # by the array's id
 
@@ -80,7 +89,7 @@ class LineTracer:
             self._lifetimes.popitem()[1].reference = None
 
     def here(self, role: str = "") -> Origin:
-        sites = stack_at(sys._getframe())
+        sites = _stack()
         self.stacks[sites] = None
         return Origin(sites, role, self._find_module())
 
@@ -92,21 +101,29 @@ class LineTracer:
         Drop the marks before evaluating, or MLX could neither free nor reuse a buffer.
         """
         marks = self.marks[:]
-        whole = Listing(arrays, given, [mark.array for mark in marks]).graph()
+        whole = Listing([*arrays, *(mark.array for mark in marks)], given).graph()
         roots, names = whole.roots[: len(arrays)], whole.roots[len(arrays) :]
-        needed = set(needed_by(whole, roots, set()))
-        listed = Graph([node for node in whole.nodes if node in needed], roots, whole.specs, whole.given)
+        needed = set(whole.needed_by(roots, set()))
+        listed = replace(whole, nodes=[node for node in whole.nodes if node in needed], roots=roots)
         named = [(name, mark) for name, mark in zip(names, marks, strict=True) if whole.is_computed(name)]
         evaluated = [(name, mark) for name, mark in named if name in listed.producers]
         # A compiled function does not return the arrays that it writes to its captured state.
         _set_origins(listed, evaluated, self._last_compiled or self.here())
-        self.marks[: len(marks)] = _in_use(whole, [pair for pair in named if pair[0] not in listed.producers])
+        # A mark that no array of the function needs would keep its inputs alive.
+        held = (name for name, mark in named if mark.original() is not None)
+        in_use = set(whole.needed_by(held, needed))
+        self.marks[: len(marks)] = [mark for name, mark in named if whole.producers[name] in in_use]
         return listed, evaluated
 
     def skip(self, arrays: list[mx.array], operations: int) -> None:
         """Drop the marks that these arrays need. That is quick if no other marked array is pending."""
+        # Dropping takes time for each mark, also for those that must stay. So wait until that pays.
+        self._skipped_operations += operations
+        if not 0 < len(self.marks) <= 8 * self._skipped_operations:
+            return
+        self._skipped_operations = 0
         held = [mark.array for mark in self.marks if mark.original() is not None]
-        if Listing(arrays, marked=held).kinds().total() == operations:
+        if Listing(arrays + held).kinds().total() == operations:
             self.marks.clear()
         else:
             self.read(arrays)
@@ -131,19 +148,18 @@ class LineTracer:
         if not self.is_active or threading.get_ident() in observing:
             return result
         arrays = args[:1] if function is _SET_ITEM or function is _INIT else leaves(result)
-        if type(function) is TRANSFORMED or function is mx.vjp:
-            self._mark_transformed(arrays, function, ran_python=len(self.marks) != marks)
+        is_transformed = type(function) is TRANSFORMED
+        # A gradient or a checkpoint holds only its type and its function; the others hold arguments too.
+        if function is mx.vjp or (is_transformed and len(gc.get_referents(function)) == 2):
+            self._mark(arrays, "backward")
+        elif is_transformed and len(self.marks) != marks:  # its Python has run
+            self._last_compiled = self._mark(arrays, "traced")
+        elif is_transformed:
+            self._last_compiled = self._mark(arrays, "compiled")
+            self.called_compiled = True
         elif arrays:
             self._mark(arrays, "", args)
         return result
-
-    def _mark_transformed(self, arrays: list[mx.array], function: object, ran_python: bool) -> None:
-        # A gradient or a checkpoint holds only its type and its function; the others hold arguments too.
-        if function is mx.vjp or len(gc.get_referents(function)) == 2:
-            self._mark(arrays, "backward")
-        else:
-            self._last_compiled = self._mark(arrays, "traced" if ran_python else "compiled")
-            self.called_compiled |= not ran_python
 
     def _mark(self, arrays: list[mx.array], role: str, arguments: Iterable[object] = ()) -> Origin:
         start, origin = now(), self.here(role)
@@ -158,29 +174,69 @@ class LineTracer:
         return origin
 
 
-def needed_by(graph: Graph, names: Iterable[str], known: set[Node]) -> list[Node]:
-    """Return the operations that these arrays need, short of the known ones, and add them to those."""
-    todo, found = list(names), []
-    while todo:
-        name = todo.pop()
-        if (node := graph.producers.get(name)) and node not in known and name not in graph.given:
-            known.add(node)
-            found.append(node)
-            todo += node.inputs
-    return found
-
-
 def _set_origins(listed: Graph, named: list[tuple[str, Mark]], unmarked: Origin) -> None:
     known: set[Node] = set()
     for name, mark in named:
         is_checkpoint = listed.producers[name].name == "CustomTransforms"
-        for node in needed_by(listed, [name], known):
+        for node in listed.needed_by([name], known):
             node.origin = mark.origin._replace(role="") if is_checkpoint else mark.origin
     for node in listed.nodes:
         node.origin = node.origin or unmarked
 
 
-def _in_use(whole: Graph, named: list[tuple[str, Mark]]) -> list[Mark]:
-    """Return the marks that some array of the function still needs. Others would keep their inputs alive."""
-    needed = set(needed_by(whole, (name for name, mark in named if mark.original() is not None), set()))
-    return [mark for name, mark in named if whole.producers[name] in needed]
+def _stack() -> tuple[Site, ...]:
+    """Return the call's lines outside MLX, this plugin and the standard library, the nearest first.
+
+    A function that has none, such as a layer of mlx.nn, gets the line that measures it.
+    """
+    frame: FrameType | None = sys._getframe()
+    sites, is_inside = list[Site](), True
+    while frame and (is_inside or not sites):
+        code = frame.f_code
+        if not is_passed_over(code.co_filename):
+            sites.append(site_at(code.co_filename, frame.f_lineno, code.co_qualname))
+        elif code is Workload.invoke.__code__:
+            is_inside = False
+        frame = frame.f_back
+    return tuple(sites) or (Site("<unknown>", 0, "", ""),)
+
+
+@functools.lru_cache(maxsize=10_000)
+def site_at(filename: str, line: int, qualified_name: str) -> Site:
+    source = linecache.getline(filename, line).strip()[:_SOURCE_CHARACTERS]
+    # A comprehension has a frame of its own in some Python versions only.
+    names = [name for name in qualified_name.split(".") if not name.endswith(("<locals>", "comp>", "expr>"))]
+    return Site(_relative_path(filename), line, ".".join(names) or "<module>", source)
+
+
+@functools.cache
+def is_passed_over(filename: str) -> bool:
+    """Return whether work in this file is its caller's."""
+    if filename.startswith("<"):
+        return filename.startswith("<frozen")
+    path = Path(filename).resolve()
+    if path.is_relative_to(_STANDARD_LIBRARY) and _INSTALLED.isdisjoint(path.parts):
+        return True
+    return path.is_relative_to(_MLX) or is_ours(filename)
+
+
+@functools.cache
+def is_ours(filename: str) -> bool:
+    return Path(filename).resolve().is_relative_to(_PLUGIN)
+
+
+@functools.cache
+def _relative_path(filename: str) -> str:
+    """Return a path that is the same in every checkout and installation, like "mlx_lm/models/llama.py"."""
+    path = Path(filename).resolve()
+    if not path.is_file():
+        return path.name
+    root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
+    # A folder without __init__.py may still be a package, or part of one.
+    imported_from = {Path(entry).resolve() for entry in sys.path if entry}
+    for folder in (root, *root.parents):
+        if folder in imported_from:
+            return path.relative_to(folder).as_posix()
+        if not folder.name.isidentifier() or (folder / ".git").exists():
+            break
+    return path.relative_to(root).as_posix()

@@ -24,10 +24,13 @@ from pytest_mlx.measure.generators import PLAIN
 from pytest_mlx.measure.graph import Listing
 from pytest_mlx.measure.reach import Reach, namespace_of
 
-_METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, functools.partial)
-_MEMBERS = (property, classmethod, staticmethod, types.CellType)
-_CONTAINERS = (dict, list, tuple, set, deque, bytearray, ChainMap, UserDict, UserList, types.MappingProxyType)
-_HOLDERS = (*_CONTAINERS, *_METHODS, *_MEMBERS, types.SimpleNamespace, argparse.Namespace, threading.local)
+# The standard library's types that hold a user's state.
+_HOLDERS = (
+    dict, list, tuple, set, deque, bytearray, ChainMap, UserDict, UserList, types.MappingProxyType,
+    types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, functools.partial,
+    property, classmethod, staticmethod, types.CellType,
+    types.SimpleNamespace, argparse.Namespace, threading.local,
+)  # fmt: skip
 _MAX_COPIED_BYTES = 2**20  # of a NumPy array
 _LEFT_ALONE = sys.stdlib_module_names | {"_pytest", "pluggy", "pytest_mlx"}  # queues, locks, loggers, ...
 
@@ -38,15 +41,16 @@ class Snapshot:
     def __init__(self, roots: list[Any]) -> None:
         reach = Reach(roots, wanted=lambda one: type(one) not in PLAIN, enters=_is_state)
         self.objects = reach.objects
-        self._resets: list[Callable[[], None]] = [
-            functools.partial(_reseed, *mx.random.state),  # type: ignore[misc]
-            functools.partial(random.setstate, random.getstate()),
-            functools.partial(np.random.set_state, np.random.get_state(legacy=False)),
-            *(reset for one in filter(_is_state, self.objects) for reset in _resets(one)),
-            *filter(None, map(_hidden_reset, self.objects)),
-        ]
+        self._undo = contextlib.ExitStack()
+        self._undo.callback(_reseed, *mx.random.state)  # type: ignore[misc]
+        self._undo.callback(random.setstate, random.getstate())
+        self._undo.callback(np.random.set_state, np.random.get_state(legacy=False))
+        for one in self.objects:
+            _save_hidden_state(one, self._undo.callback)
+            if _is_state(one) and not issubclass(type(one), type | types.ModuleType):
+                _save_parts(one, self._undo.callback)
         for owner, name in reach.variables:
-            self._resets.append(functools.partial(_rebind, owner, name, namespace_of(owner)[name]))
+            self._undo.callback(_rebind, owner, name, namespace_of(owner)[name])
         self._arrays = reach.arrays()
         self._values = [copy.copy(one) for one in self._arrays]
         self._can_be_used_up = any(map(_is_used_up, self.objects))  # a call may close a file
@@ -62,15 +66,17 @@ class Snapshot:
 
     def _checksums(self) -> list[int]:
         """Of the NumPy arrays that are too large to be put back."""
-        writable = (one for one in self.objects if _is_writable(one))
+        writable = filter(_is_writable, self.objects)
         return [zlib.crc32(one.tobytes()) for one in writable if one.nbytes > _MAX_COPIED_BYTES]
 
     def restore(self) -> None:
-        for reset in self._resets:
-            reset()
-        names = Listing([*self._arrays, *self._values]).roots
-        for position, (array, value) in enumerate(zip(self._arrays, self._values, strict=True)):
-            if names[position] != names[len(self._arrays) + position]:
+        """Call this once at most."""
+        self._undo.close()
+        names = Listing(self._arrays + self._values).roots
+        for array, value, name, old in zip(
+            self._arrays, self._values, names, names[len(self._arrays) :], strict=False
+        ):
+            if name != old:
                 array[()] = value
 
 
@@ -87,20 +93,19 @@ def _is_used_up(one: Any) -> bool:
     return issubclass(type(one), Iterator | queue.Queue | queue.SimpleQueue)
 
 
-def _hidden_reset(one: Any) -> Callable[[], None] | None:
+def _save_hidden_state(one: Any, on_restore: Callable[..., object]) -> None:
     """For state that is kept in C, where no attribute shows it."""
     kind = type(one)
     if kind is random.Random:
-        return functools.partial(one.setstate, one.getstate())
-    if kind is np.random.RandomState:
-        return functools.partial(one.set_state, one.get_state(legacy=False))
-    if kind is np.random.Generator:
-        return functools.partial(setattr, one.bit_generator, "state", one.bit_generator.state)
-    if kind is ArrayType:
-        return functools.partial(one.__setitem__, slice(None), one[:])
-    if _is_writable(one) and one.nbytes <= _MAX_COPIED_BYTES:
-        return functools.partial(_copy_back, one, one.copy())
-    return None
+        on_restore(one.setstate, one.getstate())
+    elif kind is np.random.RandomState:
+        on_restore(one.set_state, one.get_state(legacy=False))
+    elif kind is np.random.Generator:
+        on_restore(setattr, one.bit_generator, "state", one.bit_generator.state)
+    elif kind is ArrayType:
+        on_restore(one.__setitem__, slice(None), one[:])
+    elif _is_writable(one) and one.nbytes <= _MAX_COPIED_BYTES:
+        on_restore(_copy_back, one, one.copy())
 
 
 def _is_writable(one: Any) -> bool:
@@ -119,25 +124,22 @@ def _is_state(one: Any) -> bool:
     return holds or str(module).partition(".")[0] not in _LEFT_ALONE
 
 
-def _resets(one: Any) -> Iterator[Callable[[], None]]:
-    """Each puts back one part of `one`."""
+def _save_parts(one: Any, on_restore: Callable[..., object]) -> None:
     kind = type(one)
-    if issubclass(kind, type | types.ModuleType):
-        return
     if issubclass(kind, dict | list | deque | set | bytearray):
-        yield functools.partial(_refill, one, _contents(one))
+        on_restore(_refill, one, _contents(one))
     if kind.__dictoffset__:
         with contextlib.suppress(AttributeError):  # a C type, such as TypeVar, may not show its own
             attributes = object.__getattribute__(one, "__dict__")
-            yield functools.partial(_refill, attributes, _contents(attributes))
+            on_restore(_refill, attributes, _contents(attributes))
     if kind is types.CellType:
         with contextlib.suppress(ValueError):  # not assigned yet
-            yield functools.partial(setattr, one, "cell_contents", one.cell_contents)
+            on_restore(setattr, one, "cell_contents", one.cell_contents)
     for base in kind.__mro__:
         for slot in vars(base).values() if "__slots__" in vars(base) else ():
             if isinstance(slot, types.MemberDescriptorType):
                 with contextlib.suppress(AttributeError):  # not set yet
-                    yield functools.partial(slot.__set__, one, slot.__get__(one))
+                    on_restore(slot.__set__, one, slot.__get__(one))
 
 
 def _rebind(owner: Any, name: str, value: object) -> None:

@@ -19,12 +19,15 @@ from pytest_mlx.measure.intercept import intercepted, leaves
 RESULT = -1  # operands are marked by position
 _AXES_OF_FIRST_OPERAND = 24
 MARKED = frozenset({"CrossEntropy", "GroupedMM", "ScaledDotProductAttention"})
-NEEDED_FOR = frozenset(
-    {
-        *("Compiled", "Contiguous", "CrossEntropy", "CrossEntropyVJP", "CustomTransforms", "GroupedMM"),
-        "ScaledDotProductAttentionVJP",
-    }
-)
+NEEDED_FOR = {
+    "Compiled",
+    "Contiguous",
+    "CrossEntropy",
+    "CrossEntropyVJP",
+    "CustomTransforms",
+    "GroupedMM",
+    "ScaledDotProductAttentionVJP",
+}
 
 
 @contextlib.contextmanager
@@ -164,7 +167,8 @@ def _mark_of(graph: Graph, name: str) -> tuple[int, str] | None:
     node = graph.producers.get(name)
     if node is None or node.name != "Reshape":
         return None
-    position = len(graph.specs[node.inputs[0]].shape) - _AXES_OF_FIRST_OPERAND
+    shape, _ = graph.specs[node.inputs[0]]
+    position = len(shape) - _AXES_OF_FIRST_OPERAND
     inner = graph.producers.get(node.inputs[0])
     return (position, inner.inputs[0]) if inner and position >= RESULT else None
 

@@ -3,21 +3,16 @@
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-import mlx.core as mx
-
-from pytest_mlx.counting.costs import FUSABLE, RULES, RULES_VERSION, UPDATES, Call, Rule
-from pytest_mlx.counting.layout import Operand, operands
-from pytest_mlx.counting.lines import Lifetime, Origin
-from pytest_mlx.counting.matching import Match, MismatchError, match
-from pytest_mlx.counting.shapes import as_written
+from pytest_mlx.counting.costs import FUSABLE, RULES, RULES_VERSION, Cost, costs_of
+from pytest_mlx.counting.lines import Lifetime
+from pytest_mlx.counting.shapes import MismatchError, as_written, match
 from pytest_mlx.counting.trace import Step, Trace
 from pytest_mlx.counting.work import FIGURES, FLOAT_BITS, VIEWS, LineWork, OperationWork, Site, Work
-from pytest_mlx.measure.graph import Graph, Node, UnreadableError, dtype_name
+from pytest_mlx.measure.graph import Node, UnreadableError
 
 _OF_SHAPES = ("flops", "bytes")
-_NO_RULE = Rule()
 Moment = tuple[float, float]  # an evaluation's index, and an operation's in that
 
 
@@ -34,6 +29,17 @@ class _Sum:
     def ranked_dtypes(self) -> tuple[str, ...]:
         return tuple(dtype for dtype, _ in self.dtypes.most_common())
 
+    def work_of(self, site: Site) -> LineWork:
+        return LineWork(
+            site.function,
+            site.source,
+            dtypes=self.ranked_dtypes(),
+            kinds=dict(self.kinds.most_common()),
+            backward=self.backward,
+            result_dtype=self.result_dtype,
+            **self.figures,
+        )
+
 
 @dataclass
 class _Buffer:
@@ -44,7 +50,7 @@ class _Buffer:
     freed: Moment
 
 
-def tally(real: Trace, second: Trace | None = None, lines: bool = True) -> Work:
+def tally(real: Trace, second: Trace | None = None) -> Work:
     """`second` is the call with nothing compiled, which has the shapes that `real` lacks."""
     totals = _Totals()
     if real.stopped:
@@ -52,68 +58,30 @@ def tally(real: Trace, second: Trace | None = None, lines: bool = True) -> Work:
     if real.shapeless:
         totals.missing[real.shapeless] = _OF_SHAPES
     for index, weight in sorted(real.weights().items()):
-        step = real.steps[index]
         try:
-            costs = _costs(step.listed, _exported(index, real, second))
+            costs = _costs(index, real, second)
         except UnreadableError as error:
             totals.missing[str(error)] = _OF_SHAPES
             costs = {}
-        totals.add(index, step, costs, weight)
-    work = totals.work(real)
-    return totals.with_lines(work, real, second) if lines else work
+        totals.add(index, real.steps[index], costs, weight)
+    return totals.work(real, second)
 
 
-def _exported(index: int, real: Trace, second: Trace | None) -> Graph:
+def _costs(index: int, real: Trace, second: Trace | None) -> dict[Node, Cost]:
     exported = real.steps[index].exported
-    if second and not isinstance(exported, Graph):
+    if second and isinstance(exported, str):
         if cause := second.stopped or second.shapeless:
             raise UnreadableError(cause)
         if second.evaluations != real.evaluations or index not in second.steps:
             raise MismatchError
         exported = second.steps[index].exported
-    if not isinstance(exported, Graph):
-        raise UnreadableError(real.shapeless or str(exported))
-    return exported
-
-
-@dataclass
-class _Cost:
-    """Of one listed operation. The origins are from the call that gave the shapes."""
-
-    origin: Origin | None = None
-    moved_bytes: int = 0
-    new_bytes: int = 0  # of the buffers that it allocates: 0 for a view, or an update in place
-    parts: list[tuple[Node, int, str | None]] = field(default_factory=list)  # with FLOPs and floating type
-
-
-def _costs(listed: Graph, exported: Graph) -> dict[Node, _Cost]:
-    matches = match(listed, exported)
+    if isinstance(exported, str):
+        raise UnreadableError(real.shapeless or exported)
+    matches = match(real.steps[index].listed, exported)
     try:
-        layout = operands(exported)
-        kept = {layout[name].base for name in exported.kept | set(exported.roots) if name in layout}
-        return {node: _cost(found, layout, kept) for node, found in matches.items()}
+        return costs_of(matches, exported)
     except (LookupError, TypeError, ValueError) as error:
         raise UnreadableError(f"an operation's arguments have changed in MLX ({error!r:.80})") from None
-
-
-def _cost(found: Match, layout: dict[str, Operand], kept: set[str]) -> _Cost:
-    def call_of(one: Node) -> Call:
-        inputs, outputs = ([layout[name] for name in names] for names in (one.inputs, one.outputs))
-        return Call(inputs, outputs, one.arguments, bool(inputs) and inputs[0].base in kept)
-
-    node, parts = found.node, found.fused or [found.node]
-    whole = call_of(node)
-    moved = RULES.get(node.kind, _NO_RULE).bytes(whole)
-    in_place = not moved or (node.kind in UPDATES and not whole.input_is_kept)
-    cost = _Cost(parts[-1].origin, moved, 0 if in_place else whole.written)
-    for part in parts:
-        call = whole if part is node else call_of(part)
-        flops = RULES.get(part.kind, _NO_RULE).flops(call)
-        # A comparison computes in its inputs' type; arithmetic on integers has no FLOPs.
-        typed = [*call.outputs, *call.inputs] if flops else call.outputs
-        floating = (dtype_name(one.dtype) for one in typed if mx.issubdtype(one.dtype, mx.inexact))
-        cost.parts.append((part, flops, next(floating, None)))
-    return cost
 
 
 class _Totals:
@@ -123,20 +91,18 @@ class _Totals:
         self._buffers: list[_Buffer] = []
         self._held: dict[Lifetime, _Buffer] = {}
 
-    def _line(self, node: Node, inside: Origin | None) -> _Sum:
+    def _line(self, node: Node, twin: Node) -> _Sum:
         """The lines inside a compiled function ran only in the call that gave the shapes."""
-        origin = inside if inside and node.origin and node.origin.role else node.origin
-        if origin is None:
-            return _Sum()
+        origin = twin.origin if node.origin.role and twin.origin else node.origin
         line = self._lines[origin.sites[0].key]
         line.backward |= origin.role == "backward"
         return line
 
-    def add(self, index: int, step: Step, costs: dict[Node, _Cost], weight: int) -> None:
+    def add(self, index: int, step: Step, costs: dict[Node, Cost], weight: int) -> None:
         """Follow the graph in order. A buffer lasts until its last reader, or while the function holds it."""
         owners: dict[str, _Buffer] = {}
         for position, node in enumerate(step.listed.nodes):
-            cost = costs.get(node) or _Cost()
+            cost = costs.get(node) or Cost(node)
             line = self._add_operation(node, cost, weight)
             for read in filter(None, map(owners.get, node.inputs)):
                 # An elementwise operation writes over an input that nothing else needs.
@@ -157,29 +123,47 @@ class _Totals:
                     replaced.freed, replaced.weight = (index, -1), 1
                 self._held[lifetime] = buffer
 
-    def _add_operation(self, node: Node, cost: _Cost, weight: int) -> _Sum:
+    def _add_operation(self, node: Node, cost: Cost, weight: int) -> _Sum:
         """Return its line. A fused region's FLOPs go to the line of each part."""
-        operation, line = self._operations[node.kind], self._line(node, cost.origin)
-        line.figures["operations"] += weight
-        if cost.moved_bytes or node.name not in VIEWS:
+        parts, moved = cost.parts or [cost], weight * cost.moved_bytes
+        operation, line = self._operations[node.kind], self._line(node, parts[-1].node)
+        line.figures.update(operations=weight, bytes=moved)
+        operation.figures["bytes"] += moved
+        if moved or node.name not in VIEWS:
             line.kinds[node.kind] += weight
-        for total in (operation, line):
-            total.figures["bytes"] += weight * cost.moved_bytes
-        for part, flops, dtype in cost.parts:
-            if part.kind not in RULES:
-                self.missing[f"{as_written(part.kind)} has no cost rule"] = ["flops"]
-            if dtype and cost.moved_bytes:
-                for total in (operation, self._line(node, part.origin)):
-                    total.figures["flops"] += weight * flops
-                    total.dtypes[dtype] += weight * cost.moved_bytes
+        if not moved:
+            return line
+        for part in parts:
+            if part.node.kind not in RULES:
+                self.missing[f"{as_written(part.node.kind)} has no cost rule"] = ["flops"]
+            if part.dtype:
+                for total in (operation, self._line(node, part.node)):
+                    total.figures["flops"] += weight * part.flops
+                    total.dtypes[part.dtype] += moved
         return line
 
-    def work(self, real: Trace) -> Work:
+    def work(self, real: Trace, second: Trace | None) -> Work:
         by_operation = {}
         for name, calls in sorted(real.kinds.items()):
             total = self._operations[name]
             flops, moved = total.figures["flops"], total.figures["bytes"]
             by_operation[name] = OperationWork(calls, flops, moved, total.ranked_dtypes())
+        for site, waits in real.waits.items():
+            self._lines[site.key].figures["waits"] += waits
+        self._add_memory(real.evaluations)
+        # Only the second call has run the lines inside compiled functions.
+        fullest = second if second and second.steps else real
+        feeders = self._follow_results(fullest)
+        stacks = defaultdict[str, list[tuple[Site, ...]]](list)
+        for stack in fullest.lines.stacks | real.lines.stacks:
+            stacks[stack[0].key].append(stack)
+        by_line, callers = {}, {}
+        for key, reached_by in stacks.items():
+            if line := self._lines.get(key):
+                # A lambda and the line around it are two sites with one key.
+                site, *others = filter(None, itertools.chain(*itertools.zip_longest(*reached_by)))
+                by_line[key] = line.work_of(site)
+                callers[key] = tuple(dict.fromkeys(one.key for one in others if one.key != key))
         sampled = sum(len(step.listed.nodes) for step in real.steps.values())
         return Work(
             operations=real.kinds.total(),
@@ -193,35 +177,10 @@ class _Totals:
             missing=tuple(sorted(self.missing)),
             unknown=frozenset().union(*self.missing.values()),
             sample=sampled / real.kinds.total() if sampled else 1.0,
+            by_line=by_line,
+            callers=callers,
+            feeders=feeders,
         )
-
-    def with_lines(self, work: Work, real: Trace, second: Trace | None) -> Work:
-        for site, waits in real.waits.items():
-            self._lines[site.key].figures["waits"] += waits
-        self._add_memory(real.evaluations)
-        # Only the second call has run the lines inside compiled functions.
-        fullest = second if second and second.steps else real
-        feeders = self._follow_results(fullest)
-        sites: dict[str, Site] = {}  # a lambda and the line around it are two sites with one key
-        stacks = defaultdict[str, list[tuple[Site, ...]]](list)
-        for stack in fullest.lines.stacks | real.lines.stacks:
-            sites.setdefault(stack[0].key, stack[0])
-            stacks[stack[0].key].append(stack)
-        by_line, callers = {}, {}
-        for key, site in sites.items():
-            if line := self._lines.get(key):
-                by_line[key] = LineWork(
-                    site.function,
-                    site.source,
-                    dtypes=line.ranked_dtypes(),
-                    kinds=dict(line.kinds.most_common()),
-                    backward=line.backward,
-                    result_dtype=line.result_dtype,
-                    **line.figures,
-                )
-                by_distance = itertools.chain(*itertools.zip_longest(*stacks[key]))
-                callers[key] = tuple(dict.fromkeys(one.key for one in by_distance if one))[1:]
-        return replace(work, by_line=by_line, callers=callers, feeders=feeders)
 
     def _follow_results(self, trace: Trace) -> dict[str, tuple[str, ...]]:
         """Note the widest type that each line hands to another. Return the lines that feed each."""

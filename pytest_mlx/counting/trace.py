@@ -12,14 +12,14 @@ import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
 
 from pytest_mlx.counting.costs import UPDATES
 from pytest_mlx.counting.lines import Lifetime, LineTracer
-from pytest_mlx.counting.shapes import RefusedError, export
+from pytest_mlx.counting.shapes import export
 from pytest_mlx.counting.stand_ins import NEEDED_FOR
 from pytest_mlx.counting.work import VIEWS, Site
 from pytest_mlx.measure.graph import (
@@ -51,10 +51,10 @@ class Step:
     """An evaluation in the sample."""
 
     listed: Graph
-    exported: Graph | UnreadableError | None = None  # None if shapes were not asked for
-    # Known only with lines, by name: the arrays that the function holds, and the types of those that it made.
-    held: dict[str, Lifetime] = field(default_factory=dict)
-    dtypes: dict[str, str] = field(default_factory=dict)
+    # By name: the arrays that the function holds, and the types of those that it made.
+    held: dict[str, Lifetime]
+    dtypes: dict[str, str]
+    exported: Graph | str = "shapes were not asked for"  # or why there is none
 
 
 class Trace:
@@ -72,11 +72,9 @@ class Trace:
         self.waits = Counter[Site]()
         self.stopped: str | None = None  # why some operations were not seen
         self.shapeless: str | None = None  # why some that were seen have no shapes
-        self.seconds = 0.0  # spent on reading graphs inside the call
         self._workload, self._shapes, self._like, self._limit = workload, shapes, like, limit
-        self._is_long = workload.size > LONG_CALL_OPERATIONS
         self._next_sample = Counter[Hashable]()
-        self._size = self._varied_operations = self._unread_operations = 0
+        self._size = self._varied_operations = 0
         self._queued = False
         self._lock, self._ended, self._awaited = threading.Lock(), threading.Event(), False
         self._older_threads = set(threading.enumerate()) - {threading.current_thread()}
@@ -102,7 +100,7 @@ class Trace:
             if self._older_threads:
                 stack.enter_context(intercepted(self._hold_older_threads))
             call = self._workload.lazy_call()
-            call = call._replace(seconds=max(0.0, call.seconds - self.seconds - self.lines.seconds))
+            call = call._replace(seconds=max(0.0, call.seconds - self.lines.seconds))
             with self._reading():
                 self._read(call.arrays, waits=False)
         if not self._like:
@@ -152,7 +150,7 @@ class Trace:
             except UnreadableError as error:
                 self.lines.stop()
                 self.stopped = self.stopped or str(error)
-            self.seconds += now() - start
+            self.lines.seconds += now() - start
 
     @contextlib.contextmanager
     def _evaluating(self, arrays: list[mx.array], waits: bool) -> Iterator[None]:
@@ -175,29 +173,25 @@ class Trace:
             return
         index = self.lines.evaluation = self.evaluations
         self.evaluations += 1
-        site, listing = self.lines.here().sites[0], Listing(arrays, self._given)
-        kinds = listing.kinds()
+        site, kinds = self.lines.here().sites[0], Listing(arrays, self._given).kinds()
+        operations = kinds.total()
         self.kinds.update(kinds)
-        self._size += max(kinds.total(), _OPERATIONS_OF_AN_EVALUATION)
-        busy = bool(kinds) or self._queued
+        self._size += max(operations, _OPERATIONS_OF_AN_EVALUATION)
+        busy = operations > 0 or self._queued
         if busy and waits:
             self.waits[site] += 1
         self._queued = busy and not waits
-        if kinds.total() > MAX_OPERATIONS:
+        if operations > MAX_OPERATIONS:
             self.shapeless = f"one evaluation has over {MAX_OPERATIONS:,} operations"
         elif self._limit and self._size > self._limit:
             self.shapeless = "the call is too long to be read without a sample"
-        is_sampled = bool(kinds) and self._is_sampled(index, site, kinds)
+        is_sampled = operations and self._is_sampled(index, site, kinds)
         if self.shapeless:
             self.lines.stop()
         elif is_sampled:
-            self.steps[index] = self._step(listing, arrays)
+            self.steps[index] = self._step(arrays)
         else:
-            # Marks hold their arrays. Dropping them takes time for each, also for those that must stay.
-            self._unread_operations += kinds.total()
-            if 0 < len(self.lines.marks) <= 8 * self._unread_operations:
-                self.lines.skip(arrays, kinds.total())
-                self._unread_operations = 0
+            self.lines.skip(arrays, operations)
 
     def _is_sampled(self, index: int, site: Site, kinds: Counter[str]) -> bool:
         """Decide by counts alone, so that every run takes the same sample."""
@@ -210,7 +204,7 @@ class Trace:
         self.alike[kind].append(index)
         if self._like:
             return index in self._like.steps
-        if not self._is_long and self._size <= _UNSAMPLED_OPERATIONS:
+        if self._workload.size <= LONG_CALL_OPERATIONS and self._size <= _UNSAMPLED_OPERATIONS:
             return True
         # The first two and the last two are taken, so that a first or last step stands only for itself.
         if position < self._next_sample[kind] and position not in (1, expected - 2, expected - 1):
@@ -220,25 +214,21 @@ class Trace:
         self._next_sample[kind] = position + (max(expected, position) // samples | 1)
         return True
 
-    def _step(self, listing: Listing, arrays: list[mx.array]) -> Step:
-        if self.lines.is_active:
-            listed, marks = self.lines.read(arrays, self._given)
-            dtypes = {name: dtype_name(mark.array.dtype) for name, mark in marks}
-            step = Step(listed, None, self.lines.follow(marks), dtypes)
-        else:
-            step = Step(listing.graph())
+    def _step(self, arrays: list[mx.array]) -> Step:
+        listed, marks = self.lines.read(arrays, self._given)
+        listed.specs = {name: (one.shape, one.dtype) for name, one in zip(listed.roots, arrays, strict=True)}
+        step = Step(
+            listed, self.lines.follow(marks), {name: dtype_name(mark.array.dtype) for name, mark in marks}
+        )
         if self._shapes:
             try:
-                step.exported = self._export(step.listed, arrays)
+                step.exported = self._export(listed, arrays)
             except UnreadableError as error:
-                step.exported = error.with_traceback(None)  # whose frames hold the arrays
+                step.exported = str(error)
         return step
 
     def _export(self, listed: Graph, arrays: list[mx.array]) -> Graph:
-        kinds = listed.kinds().keys()
-        if refused := sorted(kinds & NEEDED_FOR):
-            raise RefusedError(refused[0])
-        if not kinds & UPDATES:
+        if UPDATES.isdisjoint(node.kind for node in listed.nodes):
             return export(listed, arrays, self._given)
         exported = export(listed, arrays, self._given, computed_arrays(list(self._inputs.values())))
         updated = {exported.origin(node.inputs[0], VIEWS) for node in exported.nodes if node.kind in UPDATES}

@@ -9,11 +9,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import mlx.core as mx
 
 T = TypeVar("T")
+Spec = tuple[tuple[int, ...], mx.Dtype]  # an array's shape and type
 COLLECTIVES = frozenset({"AllGather", "AllReduce", "Recv", "ReduceScatter", "Send"})
 _LABEL = re.compile(r'\[label ="(.*)", shape=rect')
 _INPUT = re.compile(r'\n"(\w+)" -> ')
@@ -26,11 +27,6 @@ class UnreadableError(Exception):
     """The graph, or its shapes, cannot be had. The message reads after "because"."""
 
 
-class Spec(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: mx.Dtype
-
-
 @dataclass(eq=False, slots=True)
 class Node:
     """An operation. Arrays are known by name."""
@@ -39,7 +35,8 @@ class Node:
     inputs: list[str]
     outputs: list[str]
     arguments: Sequence[Any] = ()
-    origin: Any = None  # where in the source it was made, if lines are traced
+    origin: Any = None  # where in the source it was made
+    fused: Sequence["Node"] = ()  # what a compiled region computes, once that is known
 
     @property
     def kind(self) -> str:
@@ -59,7 +56,7 @@ def kind_of(name: str) -> str:
 class Graph:
     nodes: list[Node]  # each after those that make its inputs
     roots: list[str]  # the arrays asked for
-    specs: dict[str, Spec] = field(default_factory=dict)  # in a listing, only the roots'
+    specs: dict[str, Spec] = field(default_factory=dict)  # in a listing, at most the roots'
     given: frozenset[str] = frozenset()  # the call's inputs, even if they are still pending
     kept: frozenset[str] = frozenset()  # what the caller still holds, so that MLX cannot overwrite it
 
@@ -72,22 +69,25 @@ class Graph:
             name = node.inputs[0]
         return name
 
-    def kinds(self) -> Counter[str]:
-        return Counter(node.kind for node in self.nodes)
-
     def is_computed(self, name: str) -> bool:
         return name in self.producers and name not in self.given
+
+    def needed_by(self, names: Iterable[str], known: set[Node]) -> list[Node]:
+        """Return the operations that these arrays need, short of the known ones, and add them to those."""
+        todo, found = list(names), []
+        while todo:
+            name = todo.pop()
+            if self.is_computed(name) and (node := self.producers[name]) not in known:
+                known.add(node)
+                found.append(node)
+                todo += node.inputs
+        return found
 
 
 class Listing:
     """The operations that `arrays` need, back to `given`, from MLX's DOT file."""
 
-    def __init__(
-        self, arrays: Sequence[mx.array], given: Sequence[mx.array] = (), marked: Sequence[mx.array] = ()
-    ) -> None:
-        """`marked` are further roots, whose shapes are not read."""
-        self._specs = [Spec(tuple(one.shape), one.dtype) for one in arrays]
-        arrays = [*arrays, *marked]
+    def __init__(self, arrays: Sequence[mx.array], given: Sequence[mx.array] = ()) -> None:
         root, text = gathered([*arrays, *given]), io.StringIO()
         try:
             on_deep_stack(lambda: mx.export_to_dot(text, root))
@@ -104,11 +104,8 @@ class Listing:
     def kinds(self) -> Counter[str]:
         """Return how many operations there are of each kind. This is far quicker than graph()."""
         if self._given:
-            return self.graph().kinds()
-        kinds = Counter[str]()
-        for label, count in Counter(self._labels).items():
-            kinds[kind_of(label)] += count
-        return kinds
+            return Counter(node.kind for node in self.graph().needed_by(self.roots, set()))
+        return Counter(map(kind_of, self._labels))
 
     def pending(self) -> list[bool]:
         """Return whether each of the arrays has still to be computed."""
@@ -116,18 +113,18 @@ class Listing:
         return [name in computed for name in self.roots]
 
     def graph(self) -> Graph:
-        needed, nodes = set(self.roots) - self._given, []
-        for label, edges in zip(reversed(self._labels), reversed(self._edges), strict=True):
-            if not needed.isdisjoint(outputs := _OUTPUT.findall(edges)):
-                nodes.append(Node(label, _INPUT.findall(edges), outputs))
-                needed.update(name for name in nodes[-1].inputs if name not in self._given)
-        return Graph(nodes[::-1], self.roots, dict(zip(self.roots, self._specs, strict=False)), self._given)
+        """Return all the operations, even those that only `given` needs."""
+        nodes = [
+            Node(label, _INPUT.findall(edges), _OUTPUT.findall(edges))
+            for label, edges in zip(self._labels, self._edges, strict=True)
+        ]
+        return Graph(nodes, self.roots, given=self._given)
 
 
 def pending_operations(arrays: list[mx.array]) -> int:
     """Return how many operations these arrays still need; one each if MLX's graph cannot be read."""
     try:
-        return Listing(arrays).kinds().total() if arrays else 0
+        return Listing(arrays).kinds().total()
     except UnreadableError:
         return len(arrays)
 
@@ -135,7 +132,7 @@ def pending_operations(arrays: list[mx.array]) -> int:
 def pending_arrays(arrays: list[mx.array]) -> list[mx.array]:
     """Return those that are not computed yet; all of them if MLX's graph cannot be read."""
     try:
-        return list(itertools.compress(arrays, Listing(arrays).pending())) if arrays else []
+        return list(itertools.compress(arrays, Listing(arrays).pending()))
     except UnreadableError:
         return arrays
 

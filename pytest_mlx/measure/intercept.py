@@ -79,10 +79,6 @@ def _flags(kind: type) -> ctypes.c_ulong:
     return ctypes.c_ulong.from_address(id(kind) + _AS_BUFFER_OFFSET + _POINTER_BYTES)
 
 
-def evaluates(function: object) -> bool:
-    return id(function) in _EVALUATING
-
-
 @contextlib.contextmanager
 def observed(observer: Observer) -> Iterator[None]:
     """Tell `observer` of every evaluation, on any thread. Evaluated work leaves the graph."""

@@ -10,7 +10,7 @@ from pytest_mlx.hardware.info import GIB
 from pytest_mlx.measure.device import Target
 from pytest_mlx.measure.memory import MemoryUse, clear_caches, peak_of
 from pytest_mlx.measure.stopping import StoppingRule
-from pytest_mlx.measure.timing import Timing, time_workload
+from pytest_mlx.measure.timing import time_workload
 from pytest_mlx.measure.workload import FirstCall, Workload
 
 
@@ -45,17 +45,8 @@ class Kernel:
 
 @dataclass(frozen=True)
 class KernelMeasurement:
-    timing: Timing
-    bytes: int | None
-    flops: int | None
-
-    @property
-    def bandwidth_gbs(self) -> float:
-        return (self.bytes or 0) / self.timing.seconds / 1e9
-
-    @property
-    def gflops(self) -> float:
-        return (self.flops or 0) / self.timing.seconds / 1e9
+    bandwidth_gbs: float
+    gflops: float
 
 
 def start_kernel(kernel: Kernel) -> tuple[Workload, FirstCall]:
@@ -76,8 +67,10 @@ def kernel_memory(workload: Workload) -> MemoryUse:
 def measure_kernel(kernel: Kernel, target: Target) -> KernelMeasurement:
     """Call this inside measuring_on(target)."""
     workload, _ = start_kernel(kernel)
-    timing = time_workload(workload, stopping_rule(kernel, target), kernel_memory(workload))
-    return KernelMeasurement(timing, kernel.bytes, kernel.flops)
+    nanoseconds = (
+        1e9 * time_workload(workload, stopping_rule(kernel, target), kernel_memory(workload)).seconds
+    )
+    return KernelMeasurement((kernel.bytes or 0) / nanoseconds, (kernel.flops or 0) / nanoseconds)
 
 
 def stopping_rule(kernel: Kernel, target: Target) -> StoppingRule:

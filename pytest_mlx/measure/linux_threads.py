@@ -18,16 +18,26 @@ _WAKE_SECONDS = 0.0005
 def one_thread_at_a_time() -> Iterator[None]:
     """Put all threads on one core, under a policy in which one that wakes does not preempt."""
     before, own = {}, (os.sched_getaffinity(0), os.sched_getscheduler(0))
-    for thread in _threads():
-        with contextlib.suppress(OSError):  # it has ended
-            before[thread] = os.sched_getaffinity(thread), os.sched_getscheduler(thread)
-    core = {psutil.Process().cpu_num()}
+    core, done = {psutil.Process().cpu_num()}, threading.Event()
+
+    def wake() -> None:
+        """MLX spins while it waits, and would keep the core until the kernel's next tick, up to 10 ms."""
+        _schedule(threading.get_native_id(), core, os.SCHED_OTHER)
+        while not done.wait(_WAKE_SECONDS):
+            pass
+
+    waker = threading.Thread(target=wake, daemon=True)
     try:
-        for thread in before:
-            _schedule(thread, core, os.SCHED_BATCH)
-        with _frequent_wakeups(core):
-            yield
+        for thread in _threads():
+            with contextlib.suppress(OSError):  # it has ended
+                before[thread] = os.sched_getaffinity(thread), os.sched_getscheduler(thread)
+                _schedule(thread, core, os.SCHED_BATCH)
+        waker.start()
+        yield
     finally:
+        done.set()
+        if waker.is_alive():
+            waker.join()
         for thread in _threads():
             _schedule(thread, *before.get(thread, own))  # a new thread has inherited ours
 
@@ -41,22 +51,3 @@ def _schedule(thread: int, cores: set[int], policy: int) -> None:
         os.sched_setaffinity(thread, cores)
         if os.sched_getscheduler(thread) in (os.SCHED_OTHER, os.SCHED_BATCH):  # others need privileges
             os.sched_setscheduler(thread, policy, os.sched_param(0))
-
-
-@contextlib.contextmanager
-def _frequent_wakeups(core: set[int]) -> Iterator[None]:
-    """MLX spins while it waits, and would keep the core until the kernel's next tick, up to 10 ms later."""
-    done = threading.Event()
-
-    def wake() -> None:
-        _schedule(threading.get_native_id(), core, os.SCHED_OTHER)
-        while not done.wait(_WAKE_SECONDS):
-            pass
-
-    thread = threading.Thread(target=wake, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()

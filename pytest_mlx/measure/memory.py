@@ -53,25 +53,16 @@ def peak_of(
         mx.reset_peak_memory()
 
     workload.synchronize()
-    with lockstep(workload.streams) as usual_limit, _collector_off():
+    with lockstep(workload.streams) as usual_limit, contextlib.ExitStack() as stack:
+        if gc.isenabled():  # when it runs by itself depends on all else that the process has done
+            stack.callback(gc.enable)
+            gc.disable()
         before = mx.get_active_memory()
         mx.reset_peak_memory()
         with observed(evaluating):
             outcome = call()
         workload.synchronize()
         return max(before, peak, mx.get_peak_memory()) - before, outcome
-
-
-@contextlib.contextmanager
-def _collector_off() -> Iterator[None]:
-    """When it runs by itself depends on all else that the process has done."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def clear_caches() -> None:
@@ -138,7 +129,7 @@ class _Reads:
             return
         unread = dict(self._unread)
         try:
-            graph = Listing(arrays, marked=list(unread.values())).graph()
+            graph = Listing([*arrays, *unread.values()]).graph()
         except UnreadableError:
             self.are_known = False
             return

@@ -80,7 +80,7 @@ class State:
         self._foreign: list[mx.array] | None = None
 
     def watched(self) -> list[mx.array]:
-        return list(self._watched.values()) if self._watched else []
+        return list(self._watched.values())
 
     def watch(self, arrays: list[mx.array]) -> None:
         self._watched.update(by_id(arrays))

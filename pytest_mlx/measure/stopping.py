@@ -16,7 +16,7 @@ class StoppingRule:
     round_seconds: float = 0.004  # shorter calls are batched, so that max_rounds last half a second
     precision: float = 0.004  # the median's standard error, as a fraction
     precise_after_rounds: int = 20  # a few rounds can agree by chance
-    max_rounds: int = 120
+    max_rounds: float = 120
     min_warmup_seconds: float = 0.0  # times can rest on a plateau before they fall again
 
     def done(self, samples: Sequence[float], elapsed_seconds: float) -> bool:

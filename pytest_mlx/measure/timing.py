@@ -7,8 +7,7 @@ from dataclasses import dataclass, field, replace
 from pytest_mlx.files import MIB
 from pytest_mlx.measure.device import default_device_name
 from pytest_mlx.measure.memory import MOST_GROWTH_BYTES, MemoryUse, clear_caches, measure_memory
-from pytest_mlx.measure.stopping import StoppingRule, relative_spread
-from pytest_mlx.measure.stopping import rounded as rounded
+from pytest_mlx.measure.stopping import StoppingRule, rounded
 from pytest_mlx.measure.workload import Workload, now
 
 _MAX_CALLS_PER_ROUND = 10_000
@@ -27,16 +26,9 @@ class Timing:
     rates: dict[str, tuple[float, ...]] = field(default_factory=dict)  # one over each rate, one a round
     unevaluated: bool = False  # whether the calls left work that the samples lack
 
-    def of_rate(self, name: str) -> "Timing":
-        return replace(self, samples=self.rates[name], rates={})
-
     @property
     def seconds(self) -> float:
         return statistics.median(self.samples)
-
-    @property
-    def spread(self) -> float:
-        return relative_spread(self.samples)
 
 
 @dataclass(frozen=True)
@@ -94,9 +86,8 @@ def _measure(workload: Workload, rule: StoppingRule | None, memory: MemoryUse | 
     samples: list[float] = []
     rates: dict[str, tuple[float, ...]] = dict.fromkeys(workload.rate_seconds, ())
     start = now()
-    while len(samples) < max(1, rule.min_rounds, plan.max_rounds):
-        if rule.done(samples, now() - start):
-            break
+    rule = replace(rule, max_rounds=min(rule.max_rounds, plan.max_rounds))
+    while not rule.done(samples, now() - start):
         samples.append(rounded(max(workload.time_round(plan.calls), 1e-9)))
         rates = {name: (*rates[name], rounded(seconds)) for name, seconds in workload.rate_seconds.items()}
     return Timing(tuple(samples), plan.calls, plan.warmup_seconds, plan.memory, rates)

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import mlx.core as mx
 
-from pytest_mlx.counting.sites import is_ours, is_passed_over, site_at
-from pytest_mlx.measure.intercept import evaluates, intercepted, observed
+from pytest_mlx.counting.lines import is_ours, is_passed_over, site_at
+from pytest_mlx.measure.intercept import intercepted, observed, observing
 from pytest_mlx.measure.state import evaluate
-from pytest_mlx.measure.timing import rounded
+from pytest_mlx.measure.stopping import rounded
 from pytest_mlx.measure.workload import Workload, now
 from pytest_mlx.profiling.profile import FunctionTime
 
@@ -28,7 +28,7 @@ _LEAST_SHARE = 0.005  # of the function's time, for one that is listed
 class HostTime(NamedTuple):
     """Seconds of one call under cProfile, which adds a little to each function call."""
 
-    functions: tuple[FunctionTime, ...]  # the slowest first
+    functions: tuple[FunctionTime, ...] | None  # the slowest first; None if another profiler is running
     python_seconds: float
     building_seconds: float
 
@@ -55,45 +55,43 @@ class EvaluationClock:
                     self.seconds += now() - self._start
 
 
-def repeated(measure: Callable[[], T], least: int, seconds: float = _SECONDS) -> list[T]:
-    """Measure `least` times, and a few more within `seconds`. Noise only adds time, so the least counts."""
+def repeated(
+    measure: Callable[[Workload], T], workload: Workload, least: int, seconds: float = _SECONDS
+) -> list[T]:
+    """Measure `least` calls, and a few more within `seconds`. Noise only adds time, so the least counts."""
     found, deadline = list[T](), now() + seconds
     while len(found) < least or (len(found) < _MOST_CALLS and now() < deadline):
-        found.append(measure())
+        workload.prepare("profiling")
+        found.append(measure(workload))
+        workload.synchronize()
     return found
 
 
 def slowest_functions(workload: Workload, least_calls: int = 2) -> tuple[FunctionTime, ...] | None:
-    return profiled.functions if (profiled := profile_functions(workload, least_calls)) else None
+    return profile_functions(workload, least_calls).functions
 
 
-def profile_functions(workload: Workload, least_calls: int) -> HostTime | None:
-    """Take each figure's least over a few calls. Return None if another profiler is running."""
-    if _is_profiling():
-        return None
-    calls = repeated(lambda: _profile_call(workload), least_calls)
-    least = {code: min(own.get(code, 0.0) for own, _, _ in calls) for code in calls[0][0]}
+def profile_functions(workload: Workload, least_calls: int = 2) -> HostTime:
+    """Take each figure's least over a few calls."""
+    monitoring = getattr(sys, "monitoring", None)
+    if sys.getprofile() or (monitoring and monitoring.get_tool(monitoring.PROFILER_ID)):
+        return HostTime(None, 0.0, 0.0)
+    owns, builds, evaluations = zip(*repeated(_profile_call, workload, least_calls), strict=True)
+    least = {code: min(own[code] for own in owns) for code in owns[0]}
     by_name: dict[tuple[str, str], FunctionTime] = {}
     for code in sorted(least, key=lambda code: len(code.co_qualname)):  # a function before its comprehensions
         path, line, name, _ = site_at(code.co_filename, code.co_firstlineno, code.co_qualname)
         known = by_name.get((path, name), FunctionTime(path, line, name, 0.0))
         by_name[path, name] = known._replace(seconds=rounded(known.seconds + least[code]))
-    building, evaluating = min(call[1] for call in calls), min(call[2] for call in calls)
-    python = sum(least.values())
+    python, building = sum(least.values()), min(builds)
     slowest = sorted(by_name.values(), key=lambda function: -function.seconds)[:_LISTED]
-    floor = _LEAST_SHARE * (python + building + evaluating)
+    floor = _LEAST_SHARE * (python + building + min(evaluations))
     return HostTime(tuple(function for function in slowest if function.seconds > floor), python, building)
-
-
-def _is_profiling() -> bool:
-    monitoring = getattr(sys, "monitoring", None)
-    return bool(sys.getprofile() or (monitoring and monitoring.get_tool(monitoring.PROFILER_ID)))
 
 
 def _profile_call(workload: Workload) -> tuple[dict[CodeType, float], float, float]:
     """Return the own seconds of the user's functions, those of building, and those of evaluating."""
     profiler, clock = cProfile.Profile(), EvaluationClock()
-    workload.prepare("profiling")
     with intercepted(_sort_call), observed(clock):
         profiler.enable(builtins=False)  # their time is their callers' own
         try:
@@ -101,14 +99,13 @@ def _profile_call(workload: Workload) -> tuple[dict[CodeType, float], float, flo
         finally:
             profiler.disable()
     evaluate(call.arrays, call.output)
-    workload.synchronize()
     entries: list[Any] = profiler.getstats()
     building = sum(entry.inlinetime for entry in entries if entry.code is _build.__code__)
     return _own_seconds(entries), building, clock.seconds
 
 
 def _sort_call(call: Any, function: Any, args: Any, kwargs: Any) -> Any:
-    if evaluates(function):
+    if threading.get_ident() in observing:
         return call(function, *args, **kwargs)
     return _build(call, function, args, kwargs)
 
@@ -129,12 +126,10 @@ def _own_seconds(entries: list[Any]) -> dict[CodeType, float]:
     def charge(code: CodeType, seconds: float, through: frozenset[CodeType]) -> None:
         if is_ours(code.co_filename):
             return
-        # The benchmark's own function has no caller to charge, even if it is one of mlx.nn's.
         is_generated = code.co_filename == "<string>"  # as a named tuple's constructor is
-        if (
-            not (is_generated or is_passed_over(code.co_filename))
-            or Workload.invoke.__code__ in callers[code]
-        ):
+        is_users = not (is_generated or is_passed_over(code.co_filename))
+        # The benchmark's own function has no caller to charge, even if it is one of mlx.nn's.
+        if is_users or Workload.invoke.__code__ in callers[code]:
             own[code] += seconds
         elif seconds > 1e-7:
             shares = {caller: spent for caller, spent in callers[code].items() if caller not in through}

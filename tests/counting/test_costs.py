@@ -10,9 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_mlx.counting.costs import RULES, RULES_VERSION, Call
+from pytest_mlx.counting.costs import RULES, RULES_VERSION, Call, Operand
 from pytest_mlx.counting.count import count_work
-from pytest_mlx.counting.layout import Operand
 from pytest_mlx.hardware import detect_hardware
 from pytest_mlx.measure import bandwidth, compute
 from pytest_mlx.measure.device import Target, default_device_name

@@ -5,8 +5,7 @@ import pytest
 from mlx import nn
 
 from pytest_mlx.counting.count import count_work
-from pytest_mlx.counting.matching import match
-from pytest_mlx.counting.shapes import export
+from pytest_mlx.counting.shapes import export, match
 from pytest_mlx.counting.stand_ins import exportable
 from pytest_mlx.measure.graph import Graph, Listing, Node
 
@@ -68,9 +67,7 @@ def test_a_kernel_and_its_vjp_get_their_shapes():
 
     found = match(Graph([forward, backward], backward.outputs, specs), exported)
 
-    assert [
-        [exported.specs[name].shape for name in node.inputs + node.outputs] for node, _ in found.values()
-    ] == [
+    assert [[exported.specs[name][0] for name in node.inputs + node.outputs] for node in found.values()] == [
         [one.shape for one in (q, k, v, gradient, q, k, v)],
         [one.shape for one in (q, k, v, gradient)],
     ]

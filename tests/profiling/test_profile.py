@@ -16,8 +16,7 @@ from pytest_mlx.judge import profiles
 from pytest_mlx.measure.workload import Workload
 from pytest_mlx.profiling.functions import EvaluationClock, slowest_functions
 from pytest_mlx.profiling.profile import Profile, Stack
-from pytest_mlx.profiling.run import profile_workload
-from pytest_mlx.profiling.steps import Step, added_seconds, find_unread_state
+from pytest_mlx.profiling.run import Step, added_seconds, find_unread_state, profile_workload
 from pytest_mlx.report.page import render_html
 from pytest_mlx.report.page.profile import flame_boxes
 from pytest_mlx.report.profile_text import describe_profile, profile_tables
