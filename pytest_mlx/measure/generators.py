@@ -33,7 +33,7 @@ def drain(value: Any, loop: Loop | None = None) -> Any:
             return one
         if id(one) not in done:
             done[id(one)] = one, one  # for a link back to it
-            done[id(one)] = one, _drained(one, lambda part: drained(part, depth + 1), not depth, loop)
+            done[id(one)] = one, _drained(one, lambda part: drained(part, depth + 1), loop)
         return done[id(one)][1]
 
     try:
@@ -42,9 +42,8 @@ def drain(value: Any, loop: Loop | None = None) -> Any:
         done.clear()  # the closure is a cycle, and would hold the arrays until the collector ran
 
 
-def _drained(value: Any, drain_part: Callable[[Any], Any], outermost: bool, loop: Loop | None) -> Any:
-    # A future inside a result belongs to whoever made it.
-    if is_async(value) and (outermost or inspect.iscoroutine(value) or inspect.isasyncgen(value)):
+def _drained(value: Any, drain_part: Callable[[Any], Any], loop: Loop | None) -> Any:
+    if inspect.iscoroutine(value) or inspect.isasyncgen(value):  # a future belongs to whoever made it
         return drain_part(complete(value, loop)[0])
     if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
         items = list(itertools.islice(value, MAX_GENERATED_ITEMS + 1))

@@ -163,7 +163,7 @@ class Workload:
         with new_arrays() as (made, _):
             given = setup()
             if is_async(given):
-                given = drain(given, paused_loop_among(Reach([given]).objects))
+                given = complete(given, paused_loop_among(Reach([given]).objects))[0]
         if isinstance(given, tuple):
             # pytest-benchmark's setup functions return (args, kwargs).
             paired = len(given) == 2 and isinstance(given[0], tuple | list) and type(given[1]) is dict
@@ -179,7 +179,7 @@ class Workload:
         start = self._clock()
         output = self._fn(*self._args, **self._kwargs)
         seconds = self._clock() - start
-        if type(output) is not mx.array and is_async(output):
+        while type(output) is not mx.array and is_async(output):
             output, awaited = complete(output, self.loop, self._clock)
             seconds += awaited
         if self._generates is not False:

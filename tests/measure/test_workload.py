@@ -309,3 +309,29 @@ def test_an_async_setup_is_awaited():
         return (mx.ones(1),)
 
     assert Workload(lambda x: x + 1, setup=setup).first_call().output.tolist() == [2]
+
+
+def test_an_async_setup_may_supply_an_iterator():
+    async def setup():
+        return (iter([mx.ones(1)]),)
+
+    assert Workload(lambda batches: next(batches) + 1, setup=setup).first_call().output.tolist() == [2]
+
+
+def test_a_stream_that_a_coroutine_returns_is_run():
+    class Stream:
+        def __init__(self):
+            self.left = [mx.ones(1)]
+
+        def __aiter__(self):
+            return self
+
+        async def __anext__(self):
+            if not self.left:
+                raise StopAsyncIteration
+            return self.left.pop() + 1
+
+    async def request():
+        return Stream()
+
+    assert [one.tolist() for one in Workload(request).first_call().output] == [[2]]
