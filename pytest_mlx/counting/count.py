@@ -90,7 +90,7 @@ def _next_call(
 ) -> Trace:
     workload.prepare("counting")
     trace = Trace(workload, shapes, like)
-    arrays = _run(trace, like, lines)
+    arrays = _run(trace, lines)
     # State outlives this list. A result does not, and is evaluated only if other ranks wait for it.
     state = WeakArrays(by_id(arrays))
     if not trace.may_communicate:
@@ -113,18 +113,18 @@ def _count_call(workload: Workload) -> tuple[Work, WeakArrays]:
     try:
         before.restore()
         second = Trace(workload, like=real)
-        _run(second, real)
+        _run(second)
     finally:
         after.restore()
     return tally(real, second), state
 
 
-def _run(trace: Trace, like: Trace | None, lines: bool = True) -> list[mx.array]:
-    """Return what the call leaves pending. A call that gives shapes to `like` has nothing compiled."""
-    if like is None:
+def _run(trace: Trace, lines: bool = True) -> list[mx.array]:
+    """Return what the call leaves pending. A call that gives shapes to another has nothing compiled."""
+    if trace.like is None:
         return trace.run(lines).arrays
     try:
-        with exportable(like.kinds):
+        with exportable(trace.like.kinds):
             return trace.run(lines).arrays
     except Exception as error:  # the function works as the user calls it, so this is not the user's failure
         trace.stopped = f"a second call, with nothing compiled, raised {error!r:.80}"

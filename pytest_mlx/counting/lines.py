@@ -43,6 +43,10 @@ class Origin(NamedTuple):
     role: str = ""
     module: str = ""  # the nn.Module that was running, in a profile
 
+    @property
+    def line(self) -> str:
+        return self.sites[0].key
+
 
 class Mark(NamedTuple):
     array: mx.array  # a copy, which an update in place leaves as it is
@@ -54,7 +58,7 @@ class Mark(NamedTuple):
 class Lifetime:
     """How long the function holds an array that has been evaluated."""
 
-    site: Site
+    line: str
     reference: object
     last_evaluation: float = math.inf  # by index
 
@@ -66,7 +70,7 @@ class LineTracer:
         self.marks: list[Mark] = []  # of arrays that may still be pending
         self.evaluation = 0  # the index of the latest, for the caller to set
         self.stacks: dict[tuple[Site, ...], None] = {}  # in the order in which they first ran
-        self.feeds: dict[tuple[Site, Site], None] = {}  # a line that evaluated arrays came from, and a reader
+        self.feeds: dict[tuple[str, str], None] = {}  # a line that evaluated arrays came from, and a reader
         self.called_compiled = False  # whether a compiled function ran without its Python
         self.seconds = 0.0  # spent on marks; the caller adds its reading of graphs
         self._skipped_operations = 0
@@ -85,8 +89,7 @@ class LineTracer:
     def stop(self) -> None:
         self.is_active = False
         self.marks.clear()
-        while self._lifetimes:
-            self._lifetimes.popitem()[1].reference = None
+        self._lifetimes.clear()
 
     def here(self, role: str = "") -> Origin:
         sites = _stack()
@@ -135,7 +138,7 @@ class LineTracer:
         for key, (name, mark) in latest.items():
             if (array := mark.original()) is not None:
                 reference = weakref.ref(array, lambda _, key=key: self._release(key))  # type: ignore[misc]
-                held[name] = self._lifetimes.setdefault(key, Lifetime(mark.origin.sites[0], reference))
+                held[name] = self._lifetimes.setdefault(key, Lifetime(mark.origin.line, reference))
         return held
 
     def _release(self, key: int) -> None:
@@ -165,7 +168,7 @@ class LineTracer:
         start, origin = now(), self.here(role)
         for argument in arguments:
             if lifetime := self._lifetimes.get(id(argument)):
-                self.feeds[lifetime.site, origin.sites[0]] = None
+                self.feeds[lifetime.line, origin.line] = None
         for array in arrays:
             copy = call_method(_COPY, array)
             _hide_from_collector(copy)  # which would report it as the call's state

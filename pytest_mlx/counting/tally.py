@@ -94,7 +94,7 @@ class _Totals:
     def _line(self, node: Node, twin: Node) -> _Sum:
         """The lines inside a compiled function ran only in the call that gave the shapes."""
         origin = twin.origin if node.origin.role and twin.origin else node.origin
-        line = self._lines[origin.sites[0].key]
+        line = self._lines[origin.line]
         line.backward |= origin.role == "backward"
         return line
 
@@ -148,8 +148,8 @@ class _Totals:
             total = self._operations[name]
             flops, moved = total.figures["flops"], total.figures["bytes"]
             by_operation[name] = OperationWork(calls, flops, moved, total.ranked_dtypes())
-        for site, waits in real.waits.items():
-            self._lines[site.key].figures["waits"] += waits
+        for key, waits in real.waits.items():
+            self._lines[key].figures["waits"] += waits
         self._add_memory(real.evaluations)
         # Only the second call has run the lines inside compiled functions.
         fullest = second if second and second.steps else real
@@ -191,15 +191,15 @@ class _Totals:
                 for name in node.inputs:
                     if (source := listed.producers.get(name)) and source.origin != node.origin:
                         handed_on.add(name)
-                        feeds[source.origin.sites[0], node.origin.sites[0]] = None
+                        feeds[source.origin.line, node.origin.line] = None
             for name, position in zip(filter(handed_on.__contains__, step.dtypes), order, strict=False):
-                line, dtype = self._lines.get(listed.producers[name].origin.sites[0].key), step.dtypes[name]
+                line, dtype = self._lines.get(listed.producers[name].origin.line), step.dtypes[name]
                 if line and FLOAT_BITS.get(dtype, 0) > FLOAT_BITS.get(line.result_dtype, 0):
                     line.result_dtype, line.figures["result_order"] = dtype, position
         feeders: dict[str, tuple[str, ...]] = {}
-        for source_key, key in dict.fromkeys((feeder.key, reader.key) for feeder, reader in feeds):
-            if source_key != key:
-                feeders[key] = (*feeders.get(key, ()), source_key)
+        for feeder, reader in feeds:
+            if feeder != reader:
+                feeders[reader] = (*feeders.get(reader, ()), feeder)
         return feeders
 
     def _add_memory(self, evaluations: int) -> None:

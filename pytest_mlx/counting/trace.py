@@ -21,7 +21,7 @@ from pytest_mlx.counting.costs import UPDATES
 from pytest_mlx.counting.lines import Lifetime, LineTracer
 from pytest_mlx.counting.shapes import export
 from pytest_mlx.counting.stand_ins import NEEDED_FOR
-from pytest_mlx.counting.work import VIEWS, Site
+from pytest_mlx.counting.work import VIEWS
 from pytest_mlx.measure.graph import (
     COLLECTIVES,
     Graph,
@@ -69,10 +69,10 @@ class Trace:
         self.alike = defaultdict[Hashable, list[int]](list)  # the indices of each kind of step
         self.evaluations = 0
         self.kinds = Counter[str]()
-        self.waits = Counter[Site]()
+        self.waits = Counter[str]()  # by line
         self.stopped: str | None = None  # why some operations were not seen
         self.shapeless: str | None = None  # why some that were seen have no shapes
-        self._workload, self._shapes, self._like, self._limit = workload, shapes, like, limit
+        self._workload, self._shapes, self.like, self._limit = workload, shapes, like, limit
         self._next_sample = Counter[Hashable]()
         self._size = self._varied_operations = 0
         self._queued = False
@@ -103,7 +103,7 @@ class Trace:
             call = call._replace(seconds=max(0.0, call.seconds - self.lines.seconds))
             with self._reading():
                 self._read(call.arrays, waits=False)
-        if not self._like:
+        if not self.like:
             workload = self._workload
             workload.size = self._size
             workload.steps = Counter({kind: len(indices) for kind, indices in self.alike.items()})
@@ -173,19 +173,19 @@ class Trace:
             return
         index = self.lines.evaluation = self.evaluations
         self.evaluations += 1
-        site, kinds = self.lines.here().sites[0], Listing(arrays, self._given).kinds()
+        line, kinds = self.lines.here().line, Listing(arrays, self._given).kinds()
         operations = kinds.total()
         self.kinds.update(kinds)
         self._size += max(operations, _OPERATIONS_OF_AN_EVALUATION)
         busy = operations > 0 or self._queued
         if busy and waits:
-            self.waits[site] += 1
+            self.waits[line] += 1
         self._queued = busy and not waits
         if operations > MAX_OPERATIONS:
             self.shapeless = f"one evaluation has over {MAX_OPERATIONS:,} operations"
         elif self._limit and self._size > self._limit:
             self.shapeless = "the call is too long to be read without a sample"
-        is_sampled = operations and self._is_sampled(index, site, kinds)
+        is_sampled = operations and self._is_sampled(index, line, kinds)
         if self.shapeless:
             self.lines.stop()
         elif is_sampled:
@@ -193,17 +193,17 @@ class Trace:
         else:
             self.lines.skip(arrays, operations)
 
-    def _is_sampled(self, index: int, site: Site, kinds: Counter[str]) -> bool:
+    def _is_sampled(self, index: int, line: str, kinds: Counter[str]) -> bool:
         """Decide by counts alone, so that every run takes the same sample."""
-        kind: Hashable = site, frozenset(kinds.items())
+        kind: Hashable = line, frozenset(kinds.items())
         if kind not in self.alike:
             self._varied_operations += kinds.total()
             if self._varied_operations > _UNSAMPLED_OPERATIONS:  # no two steps are the same
-                kind = site, kinds.total().bit_length()
+                kind = line, kinds.total().bit_length()
         position, expected = len(self.alike[kind]), self._workload.steps[kind]
         self.alike[kind].append(index)
-        if self._like:
-            return index in self._like.steps
+        if self.like:
+            return index in self.like.steps
         if self._workload.size <= LONG_CALL_OPERATIONS and self._size <= _UNSAMPLED_OPERATIONS:
             return True
         # The first two and the last two are taken, so that a first or last step stands only for itself.

@@ -88,21 +88,17 @@ def default_device_name() -> str:
 @contextlib.contextmanager
 def settings_kept() -> Iterator[None]:
     """Whatever happens inside, MLX's default device, default streams and limits are restored."""
-    device = mx.default_device()
-    streams = [mx.default_stream(one) for one in (mx.cpu, mx.gpu) if mx.device_count(one)]
-    # Only the setters tell the limits. Each is given a value that frees nothing, or else its default.
-    setters = {mx.set_cache_limit: 2**62, mx.set_memory_limit: 2**62, mx.set_wired_limit: 0}
-    limits = {setter: setter(harmless) for setter, harmless in setters.items()}
-    for setter, limit in limits.items():
-        setter(limit)
-    try:
-        yield
-    finally:
-        for setter, limit in limits.items():
+    with contextlib.ExitStack() as stack:
+        stack.callback(mx.set_default_device, mx.default_device())
+        for device in filter(mx.device_count, (mx.cpu, mx.gpu)):
+            stack.callback(mx.set_default_stream, mx.default_stream(device))
+        # Only the setters tell the limits. Each is given a value that frees nothing, or else its default.
+        setters = {mx.set_cache_limit: 2**62, mx.set_memory_limit: 2**62, mx.set_wired_limit: 0}
+        for setter, harmless in setters.items():
+            limit = setter(harmless)
             setter(limit)
-        for stream in streams:
-            mx.set_default_stream(stream)
-        mx.set_default_device(device)
+            stack.callback(setter, limit)
+        yield
 
 
 @contextlib.contextmanager

@@ -6,14 +6,19 @@ waits for each batch of operations (a Metal command buffer, a CUDA graph) before
 """
 
 import contextlib
+import os
 import sys
+import threading
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+import psutil
 
 _CPU_BATCH = 10  # DISPATCHES_PER_TASK in mlx/backend/cpu/encoder.h
 _MAX_PROBES = 5 * _CPU_BATCH
+_WAKE_SECONDS = 0.0005
 
 
 @contextlib.contextmanager
@@ -29,11 +34,8 @@ def lockstep(streams: Iterable[Any] = ()) -> Iterator[int]:
         stack.callback(mx.set_cache_limit, mx.set_cache_limit(0))
         mx.clear_cache()
         if mx.default_device().type == mx.cpu:
-            if sys.platform == "linux":
-                from pytest_mlx.measure.linux_threads import one_thread_at_a_time
-
-                # A CPU stream's thread would start on a batch while the rest is still being queued.
-                stack.enter_context(one_thread_at_a_time())
+            # A CPU stream's thread would start on a batch while the rest is still being queued.
+            _run_one_thread_at_a_time(stack)
             _start_a_cpu_batch()
             for stream in streams:
                 if stream.device.type == mx.cpu:
@@ -58,3 +60,42 @@ def _start_a_cpu_batch() -> None:
         mx.synchronize()
         if not waited:
             return
+
+
+def _run_one_thread_at_a_time(stack: contextlib.ExitStack) -> None:
+    """Until `stack` ends, put all threads on one core, under a policy in which waking does not preempt."""
+    if sys.platform != "linux":  # which allows any user these settings
+        return
+    before: dict[int, tuple[set[int], int]] = {}
+    own = os.sched_getaffinity(0), os.sched_getscheduler(0)
+    core, done = {psutil.Process().cpu_num()}, threading.Event()
+
+    def schedule(thread: int, cores: set[int], policy: int) -> None:
+        with contextlib.suppress(OSError):  # it has ended, or a sandbox refuses
+            os.sched_setaffinity(thread, cores)
+            if os.sched_getscheduler(thread) in (os.SCHED_OTHER, os.SCHED_BATCH):  # others need privileges
+                os.sched_setscheduler(thread, policy, os.sched_param(0))
+
+    def wake() -> None:
+        """MLX spins while it waits, and would keep the core until the kernel's next tick, up to 10 ms."""
+        schedule(threading.get_native_id(), core, os.SCHED_OTHER)
+        while not done.wait(_WAKE_SECONDS):
+            pass
+
+    @stack.callback
+    def restore() -> None:
+        for thread in _threads():
+            schedule(thread, *before.get(thread, own))  # a new thread has inherited ours
+
+    for thread in _threads():
+        with contextlib.suppress(OSError):  # it has ended
+            before[thread] = os.sched_getaffinity(thread), os.sched_getscheduler(thread)
+            schedule(thread, core, os.SCHED_BATCH)
+    waker = threading.Thread(target=wake, daemon=True)
+    waker.start()
+    stack.callback(waker.join)
+    stack.callback(done.set)
+
+
+def _threads() -> list[int]:
+    return [int(path.name) for path in Path("/proc/self/task").glob("*")]
