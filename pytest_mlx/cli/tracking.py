@@ -113,7 +113,9 @@ def _before(newest_first: Iterator[StoredRun], new: Run, of_folder: bool) -> Ite
 
 def _is_same_run(stored: StoredRun, new: Run) -> bool:
     """Also true of a copy that was cut off."""
-    shared = [(stored.results[one.id], one) for one in new.results if one.id in stored.results and not one.raised]
+    shared = [
+        (stored.results[one.id], one) for one in new.results if one.id in stored.results and not one.raised
+    ]
     # pytest-benchmark dates each file as it writes it.
     imported = any(None in (raw.get("device"), one.device) for raw, one in shared)
     apart = abs(parse_time(stored.run.time) - parse_time(new.time))

@@ -9,11 +9,9 @@ import contextlib
 import copy
 import itertools
 import threading
-import time
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import mlx.core as mx
 
@@ -31,7 +29,7 @@ from pytest_mlx.measure.graph import (
     dtype_name,
     pending_arrays,
 )
-from pytest_mlx.measure.intercept import can_intercept, intercepted, observed, observing
+from pytest_mlx.measure.intercept import OlderThreads, can_intercept, observed
 from pytest_mlx.measure.state import WeakArrays, by_id, evaluate
 from pytest_mlx.measure.workload import Call, Workload, now
 
@@ -43,7 +41,6 @@ _OPERATIONS_OF_AN_EVALUATION = 32  # reading one takes as long as so many, howev
 _LEAST_SAMPLES, _MOST_SAMPLES, _SAMPLED_OPERATIONS = 4, 64, 4096  # of each kind of step
 # A larger input that is still pending stays so, and a model can be counted without making its weights.
 _MAX_EVALUATED_INPUT_BYTES = 64 * 2**20
-_LOOK_SECONDS, _MOST_LOOKS = 0.2, 150  # of a thread that is held back
 
 
 @dataclass
@@ -76,8 +73,7 @@ class Trace:
         self._next_sample = Counter[Hashable]()
         self._size = self._varied_operations = 0
         self._queued = False
-        self._lock, self._ended, self._awaited = threading.Lock(), threading.Event(), False
-        self._older_threads = set(threading.enumerate()) - {threading.current_thread()}
+        self._lock, self._older = threading.Lock(), OlderThreads()
         inputs = workload.reach().arrays()
         self._inputs, self._given = WeakArrays(by_id(inputs)), _pending_inputs(inputs)
 
@@ -93,12 +89,10 @@ class Trace:
         if not can_intercept():
             self.stopped = "calls into MLX cannot be intercepted in this Python"
         with contextlib.ExitStack() as stack:
-            stack.callback(self._ended.set)
             if lines:
                 stack.enter_context(self.lines.tracing())
             stack.enter_context(observed(self._evaluating))
-            if self._older_threads:
-                stack.enter_context(intercepted(self._hold_older_threads))
+            stack.enter_context(self._older.held())
             call = self._workload.lazy_call()
             call = call._replace(seconds=max(0.0, call.seconds - self.lines.seconds))
             with self._reading():
@@ -126,21 +120,6 @@ class Trace:
                 weights[indices[position]] = end - start
         return weights
 
-    def _hold_older_threads(self, call: Any, function: Any, args: Any, kwargs: Any) -> Any:
-        """Keep a thread that the function did not start out of MLX, unless the function waits for it.
-
-        A data loader then stays out of the count. A function that waits for a pool leaves the process idle.
-        """
-        if threading.current_thread() in self._older_threads and not self._awaited:
-            for _ in range(_MOST_LOOKS):
-                used = time.process_time()
-                if self._ended.wait(_LOOK_SECONDS):
-                    return call(function, *args, **kwargs)
-                if time.process_time() - used < _LOOK_SECONDS / 10 and not observing:
-                    break
-            self._awaited = True
-        return call(function, *args, **kwargs)
-
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
         with self._lock:
@@ -156,12 +135,12 @@ class Trace:
     def _evaluating(self, arrays: list[mx.array], waits: bool) -> Iterator[None]:
         index = self.evaluations
         with self._reading():
-            if threading.current_thread() not in self._older_threads:
+            if threading.current_thread() not in self._older.threads:
                 self._read(arrays, waits)
-            elif not self._ended.is_set():
+            elif not self._older.released.is_set():
                 raise UnreadableError("the function waits for work on a thread that it did not start")
         yield
-        if index in self.steps and not self._ended.is_set():
+        if index in self.steps and not self._older.released.is_set():
             with self._reading():
                 if any(Listing(arrays).pending()):
                     raise UnreadableError(

@@ -9,6 +9,7 @@ import contextlib
 import ctypes
 import functools
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -36,6 +37,7 @@ _EVALUATING_NAMES = """
     __dlpack__ __getstate__
 """
 _EVALUATING = {id((vars(mx) | vars(mx.array)).get(name)): name for name in _EVALUATING_NAMES.split()}
+_LOOK_SECONDS, _MOST_LOOKS = 0.2, 150  # of a thread that is held back
 observing: set[int] = set()  # the threads that are inside an observer, whose calls are ours
 
 
@@ -122,6 +124,36 @@ def _evaluating_buffers() -> Iterator[None]:
         for error in errors:
             if not isinstance(error, Exception):
                 raise error
+
+
+class OlderThreads:
+    """The threads that the function did not start, such as a data loader."""
+
+    def __init__(self) -> None:
+        self.threads = set(threading.enumerate()) - {threading.current_thread()}
+        self.released = threading.Event()
+        self.use_mlx = self._awaited = False
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep them out of MLX, unless the function waits for one, which leaves the process idle."""
+        try:
+            with intercepted(self._hold) if self.threads else contextlib.nullcontext():
+                yield
+        finally:
+            self.released.set()
+
+    def _hold(self, call: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        if threading.current_thread() in self.threads and not self._awaited:
+            self.use_mlx = True
+            for _ in range(_MOST_LOOKS):
+                used = time.process_time()
+                if self.released.wait(_LOOK_SECONDS):
+                    return call(function, *args, **kwargs)
+                if time.process_time() - used < _LOOK_SECONDS / 10 and observing <= {threading.get_ident()}:
+                    break
+            self._awaited = True
+        return call(function, *args, **kwargs)
 
 
 def leaves(tree: object) -> list[mx.array]:

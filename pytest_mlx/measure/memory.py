@@ -3,19 +3,21 @@
 import contextlib
 import gc
 import itertools
+import math
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import mlx.core as mx
 from mlx.nn.layers.base import Module
 
 from pytest_mlx.measure.graph import Listing, UnreadableError, computed_arrays, pending_arrays
-from pytest_mlx.measure.intercept import can_intercept, intercepted, leaves, observed
+from pytest_mlx.measure.intercept import OlderThreads, can_intercept, intercepted, leaves, observed
 from pytest_mlx.measure.lockstep import lockstep
 from pytest_mlx.measure.memory_use import MemoryUse as MemoryUse
 from pytest_mlx.measure.reach import find_arrays, streams_among
-from pytest_mlx.measure.state import WeakArrays, by_id, evaluate, live_arrays, set_aside
+from pytest_mlx.measure.state import WeakArrays, by_id, evaluate, imported, live_arrays, set_aside
 from pytest_mlx.measure.workload import Call, Workload
 
 T = TypeVar("T")
@@ -23,8 +25,8 @@ T = TypeVar("T")
 MOST_GROWTH_BYTES = 512 * 2**20
 # Some code needs more on one call in several. A time limit would let the load decide whether that shows.
 _CALLS = 8
-_LEAK_CALLS = 5
-_FILLING_CALLS = (8, 16, 32, 64, 128, 256)  # in which a bounded cache shows that it is full
+# Runs of calls. Memory that grows in each at no less than half its last rate is no cache that is filling.
+_FILLING_CALLS, _FEW_CALLS = (8, 16, 32, 64, 128, 256), (2, 4, 8)
 _ROUNDING_BYTES = 64 * 1024  # the allocator rounds each buffer up to a page
 
 
@@ -73,6 +75,16 @@ def clear_caches() -> None:
 
 def measure_memory(workload: Workload) -> MemoryUse:
     """Call clear_caches() first, at any time since the last workload. The last call is an ordinary one."""
+    older = OlderThreads()
+    with older.held():
+        memory = _measure(workload)
+    # What such a thread holds depends on how far it has come.
+    return (
+        replace(memory, total_bytes=None, lacks_total=True) if older.use_mlx or memory.lacks_total else memory
+    )
+
+
+def _measure(workload: Workload) -> MemoryUse:
     if workload.long or workload.unsampled:  # a library may have a stream of its own, as mlx-lm does
         workload.streams = streams_among(gc.get_objects())
     workload.prepare("memory")
@@ -84,7 +96,7 @@ def measure_memory(workload: Workload) -> MemoryUse:
     left = mx.get_active_memory()
     del in_cycles
     gc.collect()
-    in_use, held = mx.get_active_memory(), reads.held_bytes()
+    in_use, (held, leftover) = mx.get_active_memory(), reads.held_bytes()
     held_before, garbage = held - (in_use - before), left - in_use
     # The peak is a rise, so it lacks what takes the place of the state that a call drops first.
     beside_the_peak = held_before + garbage + max(0, before - reads.least_in_use)
@@ -100,9 +112,11 @@ def measure_memory(workload: Workload) -> MemoryUse:
     workload.run(1)
     workload.synchronize()
     cache_bytes = mx.get_cache_memory()
-    growth, leak = _measure_growth(workload) if mx.get_active_memory() > in_use else (0, 0)
-    total = beside_the_peak + peak if reads.are_known else None
-    return MemoryUse(peak, growth, leak, workload.input_bytes, retained, cache_bytes, total)
+    growth, leak = _measure_growth(workload, mx.get_active_memory() - in_use)
+    total = beside_the_peak + peak
+    return MemoryUse(
+        peak, growth, leak, workload.input_bytes, retained, cache_bytes, total, leftover, not reads.are_known
+    )
 
 
 def _retained_by_call(workload: Workload) -> tuple[int, Call]:
@@ -143,12 +157,12 @@ class _Reads:
     def note_slice(self, call: Any, function: Any, args: Any, kwargs: Any) -> Any:
         """Of a table that an earlier test has grown, only the slice that is read is this call's."""
         result = call(function, *args, **kwargs)
-        if function is mx.array.__getitem__ and (key := id(args[0])) in self._unread:
+        if function is mx.array.__getitem__ and (key := id(args[0])) in self._unread and key not in imported:
             self._slice_bytes[key] = max(result.nbytes, self._slice_bytes.get(key, 0))
         return result
 
-    def held_bytes(self) -> int:
-        """Return the size of the buffers of the test's own arrays, and of those that the call has read."""
+    def held_bytes(self) -> tuple[int, int]:
+        """Return the size of the test's own arrays and of those that the call has read; and of leftovers."""
         own = [one for one in live_arrays() if id(one) in self._whole or id(one) not in set_aside]
         held = by_id(computed_arrays(own))
         # A model counts as a whole, as it would if this test had been the first to load it.
@@ -162,7 +176,12 @@ class _Reads:
         held |= by_id(computed_arrays(weights))
         lazy = sum(one.nbytes for key, one in by_id(weights).items() if key not in held)
         slices = sum(size for key, size in self._slice_bytes.items() if key not in held)
-        return _buffer_bytes(evaluate(list(held.values()))) + lazy + slices
+        total = _buffer_bytes(evaluate(list(held.values()))) + lazy + slices
+        if all(key in imported for key in (*self._whole, *self._slice_bytes)):
+            return total, 0
+        return total, _buffer_bytes(
+            [one for key, one in self._unread.items() if key not in held and key not in imported]
+        )
 
 
 def _buffer_bytes(arrays: list[mx.array]) -> int:
@@ -171,25 +190,27 @@ def _buffer_bytes(arrays: list[mx.array]) -> int:
     return sum(one.nbytes for one in arrays)  # an older MLX does not tell what a view holds
 
 
-def _measure_growth(workload: Workload) -> tuple[int, int]:
-    """Return the growth per call, and the part of it that is a leak."""
-    in_use, in_state = [], []
-    for _ in range(_LEAK_CALLS):
-        in_use.append(_in_use_after(workload, 1))
-        in_state.append(sum(one.nbytes for one in find_arrays(workload.passed())))
-    steps = [after - before for before, after in itertools.pairwise(in_use)]
-    if min(steps) < 0 or sum(map(bool, steps)) < 2:
+def _measure_growth(workload: Workload, grown: int) -> tuple[int, int]:
+    """Return the growth per call, and the part that no argument holds. `grown` is that of the last calls."""
+    if grown <= 0:
         return 0, 0
-    growth, held = sum(steps) // len(steps), max(0, in_state[-1] - in_state[0]) // len(steps)
-    if held and growth <= 1.1 * held + _ROUNDING_BYTES:
-        return growth, 0
-    for calls in _FILLING_CALLS[:1] if workload.long else _FILLING_CALLS:
-        if 2 * calls * growth > MOST_GROWTH_BYTES:
+    start = in_use = _in_use_after(workload, 0)
+    growth = held = 0
+    for calls in _FEW_CALLS if workload.long or grown > MOST_GROWTH_BYTES / 2 else _FILLING_CALLS:
+        if growth and in_use - start + calls * growth > MOST_GROWTH_BYTES:
             break
-        in_use.append(_in_use_after(workload, calls))
-        if in_use[-1] - in_use[-2] < calls * growth / 2:
+        before, held_before = in_use, _argument_bytes(workload)
+        in_use = _in_use_after(workload, calls)
+        if in_use - before <= calls * growth / 2:
             return 0, 0
-    return growth, growth - held
+        growth = math.ceil((in_use - before) / calls)
+        held = max(0, _argument_bytes(workload) - held_before) // calls
+    is_state = held and growth <= 1.1 * held + _ROUNDING_BYTES
+    return growth, 0 if is_state else growth - held
+
+
+def _argument_bytes(workload: Workload) -> int:
+    return sum(one.nbytes for one in find_arrays(workload.passed()))
 
 
 def _in_use_after(workload: Workload, calls: int) -> int:

@@ -14,3 +14,4 @@ class MemoryUse:
     total_bytes: int | None = None  # all that is held for the benchmark at the peak, wherever it is kept
     # What earlier tests have left and the total lacks, if the call reads any array of theirs.
     leftover_bytes: int = 0
+    lacks_total: bool = False  # it was looked for, and cannot be known

@@ -22,6 +22,7 @@ WeakArrays = weakref.WeakValueDictionary[int, mx.array]  # by id
 _refused = WeakArrays()
 # Arrays that are not the running test's. They are part of a benchmark's memory only if its call reads them.
 set_aside = WeakArrays()
+imported = WeakArrays()  # those that were there before any test, and so are the same whichever tests run
 
 
 @contextlib.contextmanager

@@ -40,6 +40,7 @@ _SENTENCES = {
     "other_device": "not compared: it ran on the {0}, and the base on the {1}",
     "varies": "{metric} was not compared: it differs between processes, as with data that no seed reaches",
     "selection": "total memory was not compared: in the baseline, an earlier test made some of its arrays",
+    "no_total": "total memory is unknown: an older thread uses MLX, or the graph cannot be read",
     "lost": "work was not compared: the base's count has figures that this one lacks",
     "uncounted": "work was not compared",
     "other_mlx": "work was not compared: it was counted with another MLX or other cost rules",

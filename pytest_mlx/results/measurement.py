@@ -96,6 +96,9 @@ def to_results(measured: Measurement, findings: Sequence[Finding] = ()) -> list[
     if measured.unevaluated:
         findings = [*findings, Finding("note", "unevaluated")]
 
+    if measured.memory and measured.memory.lacks_total:
+        findings = [*findings, Finding("total_memory", "unknown", why="no_total")]
+
     def row(name: str, samples: tuple[float, ...]) -> Result:
         own = tuple(finding for finding in findings if finding.name == name)
         result = Result(

@@ -41,6 +41,12 @@ class Isolation:
         if "mlx_benchmark" in names or item.get_closest_marker("mlx_benchmark"):
             self._benchmark_fixtures.update(names)
 
+    def pytest_collection_finish(self) -> None:
+        if self._has_mlx and self._benchmark_fixtures:
+            from pytest_mlx.measure.state import by_id, imported, live_arrays
+
+            imported.update(by_id(live_arrays()))
+
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(
         self, fixturedef: "pytest.FixtureDef[Any]", request: Any

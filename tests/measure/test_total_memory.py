@@ -2,12 +2,15 @@
 
 import collections
 import functools
+import itertools
+import threading
 
 import mlx.core as mx
 import pytest
 from mlx import nn
 
 from pytest_mlx.measure.memory import clear_caches, measure_memory
+from pytest_mlx.measure.state import imported
 from pytest_mlx.measure.workload import Workload
 from pytest_mlx.selection.isolation import begin_benchmark
 
@@ -99,3 +102,48 @@ def test_what_a_cycle_holds_until_the_collector_runs_counts(begin, cyclic):
 def test_a_bounded_cache_is_no_leak(bound, leak):
     kept, x = collections.deque(maxlen=bound), mx.ones(1024)
     assert memory(lambda: kept.append(x * 2))[0].leak_bytes == leak
+
+
+@pytest.mark.parametrize(("bound", "growth"), [(40, 0), (None, 4096)])
+def test_what_an_argument_keeps_for_good_is_growth(bound, growth):
+    found = memory(lambda kept, x: kept.append(x * 2), collections.deque(maxlen=bound), mx.ones(1024))[0]
+    assert found.growth_bytes == growth
+
+
+@pytest.mark.parametrize("period", [3, 8])
+def test_a_leak_on_only_some_calls_is_one(period):
+    kept, calls, x = [], itertools.count(), mx.ones(6144)
+    found = memory(lambda: x * 2 if next(calls) % period else kept.append(x * 2))[0]
+    assert found.leak_bytes == pytest.approx(x.nbytes / period, rel=0.02)
+
+
+def test_an_imported_table_counts_in_full_however_little_is_read(begin):
+    table = mebibytes(4)
+    imported[id(table)] = table
+    begin()
+    assert total_mib(lambda: table[:8].sum()) == 4
+
+
+@pytest.mark.parametrize("reads_theirs", [False, True])
+def test_leftovers_are_noted_only_for_a_call_that_shares_with_earlier_tests(begin, reads_theirs):
+    older = {"read": mebibytes(1), "unread": mebibytes(8)}
+    begin()
+    x = older["read"] if reads_theirs else mebibytes(1)
+    assert (memory(x.sum)[0].leftover_bytes >= 8 * MIB) == reads_theirs
+
+
+def test_a_loader_thread_is_not_in_the_peak_and_leaves_the_total_unknown():
+    stop, queue, x = threading.Event(), collections.deque(maxlen=8), mebibytes(1)
+
+    def load():
+        while not stop.wait(0.001):
+            queue.append(mebibytes(2))
+
+    thread = threading.Thread(target=load)
+    thread.start()
+    try:
+        found = memory(mx.exp, x)[0]
+    finally:
+        stop.set()
+        thread.join()
+    assert (found.peak_bytes // MIB, found.total_bytes, found.lacks_total) == (1, None, True)
