@@ -210,7 +210,8 @@ def test_a_wider_tolerance_counts_only_once_a_saved_run_has_it():
     loosened = series.step(1.5, own_tolerance=0.9)
     assert (loosened.verdict, loosened.change.tolerance) == ("slower", 0.05)
     assert "widened to 90%" in loosened.failure
-    assert [series.step(1.5, save=True, own_tolerance=0.9).verdict for _ in range(2)] == ["slower"] * 2
+    retried = Series(10)
+    assert [retried.step(1.5, save=True, own_tolerance=0.9).verdict for _ in range(2)] == ["slower"] * 2
     series.step(save=True, own_tolerance=0.9)
     assert series.step(1.5, own_tolerance=0.9).verdict == "same"
     assert series.step(1.5).verdict == "slower"

@@ -27,8 +27,10 @@ def test_the_cache_is_not_judged():
 
 
 def test_a_leak_fails_until_the_baseline_has_it():
-    assert Series(saved=3).step(leak_bytes_per_call=4096).failure.startswith("memory leak: 4 KiB more")
-    assert Series(saved=3, leak_bytes_per_call=4096).step(leak_bytes_per_call=4096).memory_verdict == "same"
+    assert Series(saved=3).step(growth_bytes_per_call=4096).failure.startswith("memory leak: 4 KiB more")
+    assert (
+        Series(saved=3, growth_bytes_per_call=4096).step(growth_bytes_per_call=4096).memory_verdict == "same"
+    )
 
 
 def test_a_figure_that_the_baseline_lacks_is_not_growth_from_nothing():

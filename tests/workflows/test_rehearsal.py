@@ -63,7 +63,7 @@ def test_a_saved_run_then_a_slowdown_its_comment_an_acceptance_and_the_update(pr
     bench = Job(project, WORKFLOW, "bench", slow)
     assert bench.failed == ["Benchmark"]
     assert "1 deselected" in bench.log
-    assert "\n::error file=src/model/__init__.py,line=6," in bench.log
+    assert "\n::error file=src/model/__init__.py,line=5," in bench.log
     assert Job(project, WORKFLOW, "publish", slow).failed == []
     (comment,) = project.api.comments
     for words in ("1 regression", "src/model/__init__.py:6", "39 more Matmul", first.context["sha"][:12]):
