@@ -139,7 +139,7 @@ class _Reads:
 
     def note(self, arrays: list[mx.array]) -> None:
         self.least_in_use = min(self.least_in_use, mx.get_active_memory())
-        if not (self._unread and pending_arrays(arrays)):
+        if not (self._unread and arrays and pending_arrays(arrays)):
             return
         unread = dict(self._unread)
         try:
