@@ -194,7 +194,7 @@ def test_every_kind_of_verdict_on_uncommitted_work_in_a_subfolder(
     assert "broken at the base" in failures["test_repaired"]
     run.stdout.fnmatch_lines(
         [
-            "  pair 4 of at least 4: test_*.py::test_* (about * s left)",
+            "  pair 1 of at least 4: test_*.py::test_*, after * s",
             "::error file=lib/src/model.py,line=5,title=Slower*",
         ]
     )
