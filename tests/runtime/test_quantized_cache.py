@@ -5,6 +5,7 @@ from functools import cache
 import mlx.core as mx
 import pytest
 from mlx_lm.generate import generate_step
+from mlx_lm.models.base import scaled_dot_product_attention
 from mlx_lm.models.cache import KVCache, QuantizedKVCache, make_prompt_cache
 
 from benchmarks.harness.models import LLAMA_1B, build
@@ -12,10 +13,13 @@ from benchmarks.harness.scheduler import Request, Scheduler
 from tests.runtime import families
 from tests.runtime.families import CONFIGS, prompt
 from tests.runtime.test_drafting import Informed
+from vllm_mlx.runtime.cache import Positions
+from vllm_mlx.runtime.layers import LayerShape
 from vllm_mlx.runtime.layout import Layout
 from vllm_mlx.runtime.loading import UnsupportedModelError
 from vllm_mlx.runtime.model import prepare
-from vllm_mlx.runtime.quantized_cache import QuantizedShape
+from vllm_mlx.runtime.quantized_cache import QuantizedShape, quantize_layers
+from vllm_mlx.runtime.thresholds import device
 
 # Head sizes that groups of 32 or 64 divide.
 WIDER = {
@@ -104,6 +108,43 @@ def test_decoding_dequantizes_only_on_cuda_or_if_the_model_needs_it(each_device)
 
     assert [reads_codes(family) for family in list(WIDER)[:3]] == [each_device != "cuda"] * 3
     assert not reads_codes("gpt-oss-sinks")
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+@pytest.mark.parametrize("head_size", [32, 64, 96])
+@pytest.mark.parametrize("context", [1100, 8300])
+def test_attention_over_a_long_context_equals_that_over_dequantized_keys(context, head_size, ragged):
+    """Metal changes its quantized kernels at 1,024 keys and again above 8,192."""
+    rows, heads, shared_heads = 2, 8, 2
+    (layer,) = quantize_layers(
+        [LayerShape(shared_heads, head_size, head_size, mx.float32)], device() != "cuda"
+    )
+    mx.random.seed(0)
+    keys, values = mx.random.normal((2, rows, shared_heads, context, head_size))
+    # Large queries attend to few keys, so that no error hides in an average.
+    queries, scale = 3 * mx.random.normal((rows, heads, 1, head_size)), head_size**-0.5
+    filled = layer.cache(layer.zeros(rows, context + 20), Positions(0, 0, context - 1, slice(0, 1), None))
+    filled.update_and_fetch(keys[:, :, :-1], values[:, :, :-1])
+    ends = [context, context - 50 * ragged]
+    start = mx.array(ends) - 1 if ragged else context - 1
+    cache = layer.cache(filled.arrays, Positions(start, start, 1, slice(0, context), None))
+    new = [
+        mx.stack([array[row, :, end - 1 : end] for row, end in enumerate(ends)]) for array in (keys, values)
+    ]
+
+    found = scaled_dot_product_attention(
+        mx.array(queries), *cache.update_and_fetch(*new), cache, scale, cache.make_mask(1)
+    )
+
+    assert hasattr(cache, "bits") == (device() != "cuda")
+    for row, end in enumerate(ends):
+        row_keys, row_values = (
+            mx.dequantize(*mx.quantize(array[row, :, :end], layer.group_size, 8), layer.group_size, 8)
+            for array in (keys, values)
+        )
+        grouped = queries[row].reshape(shared_heads, -1, head_size)
+        expected = mx.softmax(scale * grouped @ row_keys.swapaxes(1, 2), axis=-1) @ row_values
+        assert mx.allclose(found[row].reshape(expected.shape), expected, atol=1e-4)
 
 
 def test_a_token_takes_at_most_55_percent_of_the_pool():

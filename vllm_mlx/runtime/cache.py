@@ -24,6 +24,7 @@ class Positions:
     seen: slice  # the columns that attention gets
     window: int | None
     derived: dict[Hashable, tuple[mx.array, mx.array]] = field(default_factory=dict, compare=False)
+    masks: dict[Hashable, mx.array | str | None] = field(default_factory=dict, compare=False)
 
     @cached_property
     def columns(self) -> mx.array:
@@ -36,6 +37,12 @@ class Positions:
         return self.start + self.tokens
 
     def mask(self, window: int | None, as_array: bool) -> mx.array | str | None:
+        """Made once, though each layer may ask."""
+        if (window, as_array) not in self.masks:
+            self.masks[window, as_array] = self._make_mask(window, as_array)
+        return self.masks[window, as_array]
+
+    def _make_mask(self, window: int | None, as_array: bool) -> mx.array | str | None:
         if isinstance(self.column, int) and self.column + self.tokens == self.seen.stop:
             earlier = self.column - self.seen.start
             if window is not None and earlier + self.tokens <= window:
@@ -109,5 +116,9 @@ class LayerCache:
             rows[:, :, column : column + self._positions.tokens] = new
             return rows
         columns, shape = self._positions.columns, new.shape
-        places = self.once_a_pass(columns, shape, lambda: mx.broadcast_to(columns, shape))
-        return mx.put_along_axis(rows, places, new, axis=2)
+
+        def places() -> mx.array:
+            # A quantized cache has two rows for each sequence.
+            return mx.broadcast_to(mx.concatenate([columns] * (len(new) // len(columns))), shape)
+
+        return mx.put_along_axis(rows, self.once_a_pass(columns, shape, places), new, axis=2)

@@ -1,8 +1,9 @@
 """Keys and values in 8 bits, in the format of mlx-lm's `QuantizedKVCache`.
 
 Each group of channels has a byte of code for each channel, a scale and a bias. Dense rows keep those three
-apart, as MLX's kernels read them. The pool holds a token's three as one run of words, so to the pool and the
-scheduler a quantized layer is only a narrower one.
+apart, as MLX's kernels read them, with the values' rows after the keys' if their sizes allow: one operation
+then serves both. The pool holds a token's three as one run of words, so to the pool and the scheduler a
+quantized layer is only a narrower one.
 """
 
 from collections.abc import Sequence as Seq
@@ -36,54 +37,78 @@ class QuantizedShape(LayerShape):
     def compute_dtype(self) -> mx.Dtype:
         return self.source.dtype
 
+    @property
+    def is_joint(self) -> bool:
+        """Whether keys and values share their dense arrays."""
+        return self.key_size == self.value_size
+
+    def join(self, keys: mx.array, values: mx.array) -> Arrays:
+        return (mx.concatenate([keys, values]),) if self.is_joint else (keys, values)
+
+    def part(self, arrays: Seq[mx.array]) -> Arrays:
+        """The keys and the values, from what `join` gave."""
+        return tuple(mx.split(arrays[0], 2) if self.is_joint else arrays)
+
     def zeros(self, rows: int, columns: int) -> Arrays:
         return self.unpack(super().zeros(rows, columns))
 
     def unpack(self, stored: Arrays) -> Arrays:
         parts: list[mx.array] = []
-        for words, size in zip(stored, (self.source.key_size, self.source.value_size), strict=True):
+        for words, size in zip(
+            self.join(*stored), (self.source.key_size, self.source.value_size), strict=False
+        ):
             codes, rest = mx.split(words, [size // CODES_PER_WORD], axis=3)
             parts += codes, *mx.split(rest.view(self.source.dtype), 2, axis=3)
         return tuple(map(mx.contiguous, parts))
 
     def pack(self, arrays: Arrays) -> Arrays:
-        return tuple(
+        words = [
             mx.concatenate([codes, mx.concatenate([scales, biases], axis=3).view(mx.uint32)], axis=3)
-            for codes, scales, biases in (arrays[:3], arrays[3:])
-        )
+            for codes, scales, biases in _triples(arrays)
+        ]
+        return self.part(words)
 
     def cache(self, arrays: Arrays, positions: Positions) -> LayerCache:
         return QuantizedCache(arrays, positions, self)
 
 
 class QuantizedCache(LayerCache):
-    arrays: Arrays = ()  # the codes, scales and biases of the keys, and then of the values
+    arrays: Arrays = ()  # codes, scales and biases: of keys and values together, or of each in turn
 
     def __init__(self, arrays: Arrays, positions: Positions, shape: QuantizedShape) -> None:
         super().__init__(arrays, positions)
+        self._shape = shape
         self.group_size = shape.group_size
         # Attention on codes is never fused, so a prefill dequantizes instead.
         if shape.reads_codes and positions.tokens <= FEW_TOKENS:
             self.bits = BITS  # the attribute by which mlx-lm chooses its quantized attention
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Any, Any]:
-        new = (*mx.quantize(keys, self.group_size, BITS), *mx.quantize(values, self.group_size, BITS))
+        joined = self._shape.join(keys, values)
+        new = [part for array in joined for part in mx.quantize(array, self.group_size, BITS)]
         self.arrays = tuple(map(self._put, self.arrays, new))
         self._finish_update()
         return self.keys_and_values()
 
     def keys_and_values(self) -> tuple[Any, Any]:
-        keys, values = self.arrays[:3], self.arrays[3:]
         if hasattr(self, "bits"):
-            return tuple(map(self._seen, keys)), tuple(map(self._seen, values))
-        # Whole rows: MLX would copy each of the six slices first.
-        return self._seen(self._dequantize(*keys)), self._seen(self._dequantize(*values))
+            codes, scales, biases = (self._seen(self.arrays[kind::3]) for kind in range(3))
+            keys, values = zip(codes, scales, biases, strict=True)
+            return keys, values
+        # Whole rows: MLX would copy each slice first.
+        plain = [mx.dequantize(*triple, self.group_size, BITS) for triple in _triples(self.arrays)]
+        plain_keys, plain_values = self._seen(plain)
+        return plain_keys, plain_values
 
-    def _seen(self, rows: mx.array) -> mx.array:
-        return rows[:, :, self._positions.seen]
+    def _seen(self, arrays: Seq[mx.array]) -> Arrays:
+        seen = self._positions.seen
+        if seen.stop - seen.start < arrays[0].shape[2]:
+            arrays = [rows[:, :, seen] for rows in arrays]
+        return self._shape.part(arrays)
 
-    def _dequantize(self, codes: mx.array, scales: mx.array, biases: mx.array) -> mx.array:
-        return mx.dequantize(codes, scales, biases, self.group_size, BITS)
+
+def _triples(arrays: Arrays) -> list[tuple[mx.array, mx.array, mx.array]]:
+    return list(zip(arrays[::3], arrays[1::3], arrays[2::3], strict=True))
 
 
 def quantize_layers(layers: Seq[Layer], reads_codes: bool) -> tuple[Layer, ...]:
