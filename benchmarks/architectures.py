@@ -2,8 +2,9 @@
 
     python -m benchmarks.architectures [MODEL_TYPE ...]
 
-Each gets a tiny checkpoint with random weights. "Served" means that vLLM gave mlx-lm's greedy float32 tokens
-and their logprobs, for a ragged batch with chunked prompts and a shared prefix.
+Each gets a tiny checkpoint with random weights. "Served" means that vLLM gave the greedy float32 tokens and
+logprobs of the module that the worker loads, for a ragged batch with chunked prompts and a shared prefix.
+`benchmarks.peers.config_sweep` compares that module with transformers.
 """
 
 import json
@@ -28,6 +29,7 @@ from vllm.transformers_utils.config import _CONFIG_REGISTRY, get_config
 
 from benchmarks.harness.architectures import ARCHITECTURES, tiny_config
 from benchmarks.harness.models import random_tokens, save, sensitive
+from vllm_mlx.serving.checkpoint import load_faithfully, load_text_model
 from vllm_mlx.serving.model_config import translate
 
 OPTIONS = {"dtype": "float32", "max_model_len": 128, "max_num_batched_tokens": 48, "max_num_seqs": 4}
@@ -48,14 +50,20 @@ def check(model_type, folder):
     try:
         config = tiny_config(model_type)
         (folder / "config.json").write_text(json.dumps(config))
-        module = sensitive(translate(config, get_config(folder, trust_remote_code=False), {}))
-        score(module, PROMPTS[0], [0])
+        resolved = get_config(folder, trust_remote_code=False)
+        fields = translate(config, resolved, {})
+        stock = sensitive(fields)
+        score(stock, PROMPTS[0], [0])
     except (Exception, SystemExit) as error:
         return "refused", f"mlx-lm does not run it: {summary(error)}"
     # vLLM reads this for some families, even to serve their text alone.
     (folder / "preprocessor_config.json").write_text(json.dumps(PREPROCESSOR))
+    add_tokenizer(save(folder, stock, config))
     try:
-        with engine(str(add_tokenizer(save(folder, module, config))), **OPTIONS) as llm:
+        module = load_faithfully(
+            load_text_model, folder, mx.float32, fields, resolved, OPTIONS["max_model_len"]
+        )
+        with engine(str(folder), **OPTIONS) as llm:
             results = llm.generate([{"prompt_token_ids": row} for row in PROMPTS], GREEDY, use_tqdm=False)
     except Exception as error:
         return "refused", summary(error)

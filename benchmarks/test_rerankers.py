@@ -10,7 +10,7 @@ import pytest
 from benchmarks.harness.bench import LARGE
 from benchmarks.harness.models import random_tokens
 from vllm_mlx.runtime.backbones import backbone_classes
-from vllm_mlx.runtime.embedding import Embedder, encoder_limits
+from vllm_mlx.runtime.embedding import ENCODER_STEP_TOKENS, Embedder, encoder_limits
 from vllm_mlx.runtime.model import prepare
 from vllm_mlx.runtime.sequence import Sequence
 
@@ -63,7 +63,7 @@ def steps(pairs, step_tokens):
     yield counts
 
 
-@pytest.mark.parametrize("step_tokens", [2048, 8192])
+@pytest.mark.parametrize("step_tokens", [ENCODER_STEP_TOKENS, 2048])
 @pytest.mark.parametrize("size", ["tiny", *(pytest.param(name, marks=LARGE) for name in ("minilm", "large"))])
 def test_rerank(mlx_benchmark, note, size, step_tokens):
     """Pairs have 32 to 256 tokens. Both sides are in float32."""
@@ -86,7 +86,8 @@ def test_rerank(mlx_benchmark, note, size, step_tokens):
             )
         scores = []
         for counts in steps(pairs, step_tokens):
-            scores.append(model.module.classify(mx.stack(list(embedder.embed(counts).values()))))
+            _, states = embedder.embed(counts)
+            scores.append(model.module.classify(states))
             mx.eval(scores[-1])  # the worker answers each step before the next
         return mx.concatenate(scores)
 

@@ -5,6 +5,7 @@ vLLM imports this module while it is itself half imported, so the rest of vLLM, 
 
 import os
 import random
+from argparse import ArgumentParser
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -154,13 +155,16 @@ class MLXPlatform(Platform):
         mx.random.seed(seed)
 
     @classmethod
-    def pre_register_and_update(cls, parser: object = None) -> None:
+    def pre_register_and_update(cls, parser: ArgumentParser | None = None) -> None:
         _check_installation()
-        from vllm_mlx.serving import model_config, quantization, wiring
+        from vllm_mlx.serving import exposure, model_config, pooling, quantization, wiring
 
         quantization.register()
         wiring.register()
         model_config.register_parser()
+        pooling.register_step_size()
+        if parser is not None:
+            exposure.secure(parser)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
@@ -168,7 +172,8 @@ class MLXPlatform(Platform):
         from vllm.config import CompilationMode, CUDAGraphMode
 
         from vllm_mlx.runtime.layout import BLOCK_SIZE
-        from vllm_mlx.serving import admission, images, pooling, scheduler
+        from vllm_mlx.serving import admission, frontend, images, pooling, scheduler
+        from vllm_mlx.serving.fidelity.lengths import limit_length
         from vllm_mlx.serving.refusals import refuse_unsupported_config
 
         compilation, parallel = vllm_config.compilation_config, vllm_config.parallel_config
@@ -187,8 +192,9 @@ class MLXPlatform(Platform):
         refuse_unsupported_config(vllm_config)
         if vllm_config.model_config:
             images.configure(vllm_config)
-            pooling.limit_length(vllm_config.model_config)
+            limit_length(vllm_config.model_config)
             admission.install()
+            frontend.install(vllm_config)
             scheduler.install(vllm_config)
         # A forked child hangs once its parent has run an MLX operation.
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")

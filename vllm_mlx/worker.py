@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 from mlx_lm.utils import maybe_set_recommended_wired_limit
@@ -25,20 +25,15 @@ from vllm_mlx.runtime.pool import BlockPool
 from vllm_mlx.runtime.runner import Runner
 from vllm_mlx.runtime.sampler import SamplerSettings
 from vllm_mlx.runtime.sharding import shard
-from vllm_mlx.serving import kv_cache, speculation
+from vllm_mlx.serving import kv_cache, speculation, wiring
 from vllm_mlx.serving.budget import plan_budget
-from vllm_mlx.serving.checkpoint import (
-    load_checkpoint,
-    warn_of_an_ignored_window,
-    warn_of_ignored_rope_settings,
-)
+from vllm_mlx.serving.checkpoint import load_checkpoint
 from vllm_mlx.serving.loras import LoraStore
 from vllm_mlx.serving.outputs import PendingOutput
 from vllm_mlx.serving.quantization import KV_CACHE_8BIT
 from vllm_mlx.serving.ranks import connect
 from vllm_mlx.serving.requests import to_sequence
 from vllm_mlx.serving.scheduler import FailedStep, is_out_of_memory, pool_number
-from vllm_mlx.serving.wiring import wires_memory
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -61,7 +56,7 @@ class MLXWorker(WorkerBase):
 
     def init_device(self) -> None:
         self.current_platform.seed_everything(self.model_config.seed)
-        if wires_memory():
+        if wiring.wires_memory():
             maybe_set_recommended_wired_limit()
         # MLX's CUDA build raises once it has seen many shapes, as a server does in the end.
         os.environ.setdefault("MLX_ENABLE_CACHE_THRASHING_CHECK", "0")
@@ -74,8 +69,6 @@ class MLXWorker(WorkerBase):
         if self._communicator:
             shard(module, self._communicator.group)
         self._model = self._prepare(module)
-        warn_of_an_ignored_window(self.model_config, self._model)
-        warn_of_ignored_rope_settings(self.model_config, self._model)
         self._drafter = speculation.make_drafter(self.vllm_config, self._model)
         self._layout = kv_cache.plan_layout(self.vllm_config, self._model)
         if self.lora_config:
@@ -100,6 +93,9 @@ class MLXWorker(WorkerBase):
         self._budget = plan_budget(self.vllm_config, self._model, self._layout, self._communicator)
         pool, workspace = self._budget.pool / GIB, self._budget.workspace / GIB
         logger.info("KV cache: %.2f GiB of blocks, and up to %.2f GiB for decoding rows.", pool, workspace)
+        working_set = cast(int | None, mx.device_info().get("max_recommended_working_set_size"))
+        if advice := wiring.advice(self._model.weight_bytes + self._budget.pool, working_set):
+            logger.info(advice)
         return kv_cache.charged_bytes(self._layout, self._budget.pool // self._layout.block_bytes)
 
     def update_max_model_len(self, max_model_len: int) -> None:

@@ -70,12 +70,13 @@ SIZES = [
     ),  # the least that Metal's kernels take
     (8, "hidden_size_per_layer_input num_heads"),
     (4, "num_hidden_layers n_layer num_layers num_attention_heads n_head swa_num_attention_heads"),
-    (4, "num_experts num_local_experts n_routed_experts moe_num_experts mamba_n_heads mamba_num_heads"),
+    (8, "num_experts num_local_experts n_routed_experts moe_num_experts"),
+    (4, "mamba_n_heads mamba_num_heads"),
     (4, "linear_num_value_heads linear_conv_kernel_dim conv_kernel time_step_rank full_attention_interval"),
     (2, "num_key_value_heads swa_num_key_value_heads num_attention_groups linear_num_key_heads"),
     (2, "num_experts_per_tok num_experts_per_token moe_topk moe_top_k moe_k sliding_window_pattern"),
-    (2, "eos_token_id zero_expert_num ngram_vocab_size_ratio"),
-    (1, "n_group topk_group n_groups n_shared_experts num_shared_experts first_k_dense_replace bos_token_id"),
+    (2, "n_group eos_token_id zero_expert_num ngram_vocab_size_ratio"),
+    (1, "topk_group n_groups n_shared_experts num_shared_experts first_k_dense_replace bos_token_id"),
     (0, "pad_token_id num_kv_shared_layers num_nextn_predict_layers"),
 ]
 # Fields that mlx-lm needs, for families whose transformers class has no default or is remote code.
@@ -94,16 +95,27 @@ KDA = {"kda_layers": [1, 2, 3], "full_attn_layers": [4], "num_heads": 4, "head_d
 KDA |= {"short_conv_kernel_size": 4}
 MULTI_HEAD = {"num_key_value_heads": 4}
 YARN = {"type": "yarn", "factor": 2.0, "original_max_position_embeddings": 256}
+HALF = {"partial_rotary_factor": 0.5}
+MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
+HALF_MROPE = MROPE | HALF | {"mrope_section": [2, 1, 1]}
 # What a family needs beyond that, by its model type or that of its text half.
 EXTRAS = {
+    "afmoe": {"n_group": 1},
     "apertus": {"mlp_bias": False, "post_norm": False, "qk_norm": True},
-    "deepseek_v2": {"rope_scaling": YARN},
-    "deepseek_v3": {"topk_method": "noaux_tc"},
+    "deepseek_v2": {"rope_scaling": YARN, **MULTI_HEAD},
+    "deepseek_v3": {"topk_method": "noaux_tc", **MULTI_HEAD},
+    "deepseek_v32": MULTI_HEAD,
     "deepseek_v41": {"o_lora_rank": 16},
     "exaone4": {"sliding_window_pattern": "LG", "layer_types": MIXED},
     "exaone_moe": {"is_moe_layer": [False, True, True, True]},
     "gemma3n_text": {"layer_types": MIXED, "num_kv_shared_layers": 2},
-    "glm_moe_dsa": {"scoring_func": "sigmoid", "moe_layer_freq": 1},
+    "glm4_moe_lite": MULTI_HEAD,
+    "glm_moe_dsa": {"scoring_func": "sigmoid", "moe_layer_freq": 1, **MULTI_HEAD},
+    "gemma3_text": {"layer_types": MIXED},
+    "gemma4_unified": {"hidden_size_per_layer_input": 0},
+    "gpt2": {"n_inner": 256},
+    "gpt_neox": {"intermediate_size": 256},
+    "gptj": {"n_inner": 256},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2, "mamba_n_heads": 8},
     "hunyuan": {
         "num_shared_expert": 1,
@@ -112,18 +124,29 @@ EXTRAS = {
         "cla_share_factor": 2,
         "rope_scaling": {"type": "dynamic", "alpha": 1000.0, "factor": 1.0},
     },
-    "kimi_linear": {"linear_attn_config": KDA, **MULTI_HEAD},
+    "kimi_k2": MULTI_HEAD,
+    "kimi_linear": {"linear_attn_config": KDA, "q_lora_rank": None, **MULTI_HEAD},
     "kimi_k3": {"hidden_act": "situ", "mla_use_nope": True},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "llama4_text": {"num_experts_per_tok": 1},
-    "longcat_flash": {"attention_method": "MLA", "zero_expert_type": "identity"},
+    "longcat_flash": {"attention_method": "MLA", "zero_expert_type": "identity", "head_dim": 8, **MULTI_HEAD},
     "mimo_v2_flash": {
-        **{"hybrid_layer_pattern": [0, 1, 1, 0], "moe_layer_freq": [0, 1, 1, 1], "scoring_func": "sigmoid"},
+        **{"hybrid_layer_pattern": [0, 1, 1, 1], "moe_layer_freq": [0, 1, 1, 1], "scoring_func": "sigmoid"},
         **{"add_swa_attention_sink_bias": True, "add_full_attention_sink_bias": False},
-        "partial_rotary_factor": 0.5,
+        **{"partial_rotary_factor": 0.5, "n_shared_experts": None, "swa_num_key_value_heads": 4},
+        "rope_parameters": {kind: {"rope_type": "default", "rope_theta": 1e4} | HALF for kind in MIXED},
     },
-    "minicpm3": {"rope_scaling": {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [1.0] * 4}},
+    "minicpm3": {
+        "rope_scaling": {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [1.0] * 4},
+        **MULTI_HEAD,
+    },
+    "mistral3": {"tie_word_embeddings": True},
+    "phimoe": {"attention_bias": True, "lm_head_bias": True},
+    "qwen2_5_vl": {"rope_parameters": MROPE},
+    "qwen2_vl": {"rope_parameters": MROPE},
+    "qwen3_5": {"num_experts": 0, "rope_parameters": HALF_MROPE},
+    "qwen3_5_moe": {"rope_parameters": HALF_MROPE},
     "qwen3_vl_moe": {"tie_word_embeddings": False},
     "muse_spark_text": {
         **{"hidden_act": "silu", "attention_bias": False, "num_shared_experts": 0, "output_multiplier": 1.0},

@@ -87,7 +87,7 @@ def serve(model, log, *flags, **environment):
     port = get_open_port()
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *SMALL, *flags]
     if "--headless" not in flags:
-        command += ["--host=127.0.0.1", f"--port={port}"]
+        command += [f"--port={port}"]
     environment = os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"} | environment
     with log.open("w") as output:
         process = subprocess.Popen(

@@ -1,7 +1,6 @@
 """Checkpoints as other tools write them. transformers is the reference for those that it saved itself."""
 
 import json
-from contextlib import nullcontext
 
 import mlx.core as mx
 import pytest
@@ -11,12 +10,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.harness.engine import add_tokenizer
 from benchmarks.harness.models import build, save
-from benchmarks.harness.torch_models import build_in_transformers
 from tests.runtime import families
 from tests.runtime.families import BASE, CONFIGS, prompt
 from tests.serving.engines import engine, greedy, run, tokens_of
 from vllm_mlx.runtime.loading import parameters
-from vllm_mlx.serving import checkpoint as loader
 
 PROMPT = prompt(40)
 SIZES = {
@@ -41,8 +38,11 @@ SAVED = {
             "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
         }
     },
+    "mistral": {"sliding_window": 24},
+    "gemma2": WINDOWS,
+    "olmo3": WINDOWS | {"rope_parameters": TWO_BASES},
     "gemma4_text": WINDOWS | {"global_head_dim": 32, "vocab_size_per_layer_input": families.VOCAB},
-    "falcon_h1": families.MAMBA | {"mamba_d_ssm": 128, "mamba_chunk_size": 16},
+    "falcon_h1": families.MAMBA | {"mamba_d_ssm": 128, "mamba_chunk_size": 16, "key_multiplier": 0.39},
     "granitemoehybrid": families.MAMBA
     | {"layer_types": ["linear_attention", "full_attention"], "num_local_experts": 0}
     | {"mamba_chunk_size": 16, "shared_intermediate_size": 128},
@@ -122,71 +122,6 @@ def test_auto_keeps_the_type_of_the_weights_whatever_the_config_says(tmp_path, o
     with engine(str(add_tokenizer(folder)), dtype=option) as llm:
         (module,) = llm.collective_rpc("get_model")
     assert {weight.dtype for weight in parameters(module).values()} == {expected}
-
-
-@pytest.mark.parametrize(
-    ("family", "overrides", "expected"),
-    [
-        ("llama", {"sliding_window": 100, "rope_parameters": LLAMA3_ROPE}, "--max-model-len 100"),
-        ("qwen3-experts", {"rope_parameters": LLAMA3_ROPE}, "ignores the llama3 RoPE scaling"),
-    ],
-    ids=["window", "rope"],
-)
-def test_a_setting_that_mlx_lm_ignores_is_named(start, monkeypatch, family, overrides, expected):
-    records = []
-    # Each engine sets up logging anew, which drops a handler.
-    monkeypatch.setattr(loader.logger, "handle", records.append)
-    start(family, hf_overrides=overrides)
-    (warning,) = records
-    assert expected in warning.getMessage()
-
-
-@pytest.mark.parametrize(
-    ("model_type", "fields", "expected"),
-    [
-        ("glm", {}, ["ignores a partial_rotary_factor of 0.5"]),
-        ("glm", {"partial_rotary_factor": 1.0}, []),
-        ("olmo3", WINDOWS | {"rope_parameters": TWO_BASES}, ["ignores a rope_theta of 50,"]),
-        ("gemma3_text", WINDOWS | {"rope_parameters": TWO_BASES}, []),
-        ("falcon_h1", SAVED["falcon_h1"] | {"key_multiplier": 0.39}, ["leaves key_multiplier off"]),
-        ("falcon_h1", SAVED["falcon_h1"] | {"attention_in_multiplier": 0.5}, ["off its values"]),
-        ("falcon_h1", SAVED["falcon_h1"] | {"mlp_multipliers": [0.9, 0.6], "ssm_in_multiplier": 1.25}, []),
-    ],
-)
-def test_a_setting_differs_from_transformers_only_with_a_warning(
-    tmp_path, monkeypatch, model_type, fields, expected
-):
-    records = []
-    monkeypatch.setattr(loader.logger, "handle", records.append)
-    model = torch_model(model_type, **fields)
-    model.save_pretrained(tmp_path)
-    with pytest.raises(AssertionError) if expected else nullcontext():
-        assert_same_as(model, add_tokenizer(tmp_path))
-    for record, text in zip(records, expected, strict=True):
-        assert text in record.getMessage()
-
-
-@pytest.mark.parametrize(
-    ("model_type", "fields", "warnings"),
-    [
-        ("ernie4_5_moe", {}, ["without their routing bias"]),
-        ("minimax_m3_vl", {}, ["rotates 8 channels (rotary_dim), not transformers' 16"]),
-        ("minimax_m3_vl", {"rotary_dim": 16}, []),
-    ],
-)
-def test_a_family_differs_from_transformers_only_with_a_warning(
-    tmp_path, monkeypatch, model_type, fields, warnings
-):
-    records = []
-    monkeypatch.setattr(loader.logger, "handle", records.append)
-    model = build_in_transformers(model_type)
-    for name, value in fields.items():
-        setattr(model.config.get_text_config(), name, value)
-    model.save_pretrained(tmp_path)
-    with pytest.raises(AssertionError) if warnings else nullcontext():
-        assert_same_as(model, add_tokenizer(tmp_path))
-    for record, text in zip(records, warnings, strict=True):
-        assert text in record.getMessage()
 
 
 def as_official_gpt_oss(weights):

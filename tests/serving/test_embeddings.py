@@ -127,8 +127,19 @@ def test_every_family_and_pooling(tmp_path, monkeypatch, model_type, auto):
         for row, tokens in enumerate(PROMPTS):
             tables = [list(range(1 + 5 * row, 6 + 5 * row))] if pool else []
             embedder.add(Sequence(str(row), tokens, len(tokens), tables))
-        vectors = embedder.embed({str(row): len(tokens) for row, tokens in enumerate(PROMPTS)})
-        assert_same(list(vectors.values()), expected(reference, PROMPTS, pooling))
+        _, vectors = embedder.embed({str(row): len(tokens) for row, tokens in enumerate(PROMPTS)})
+        assert_same(list(vectors), expected(reference, PROMPTS, pooling))
+
+
+def test_a_window_and_a_request_for_padding(tmp_path):
+    model = save(tmp_path, "mistral", sliding_window=24)
+    with engine(str(tmp_path)) as llm:
+        assert_same(embed(llm, [prompt(60)])[0], unit(expected(model, [prompt(60)], "LAST")))
+        plain, padded = (
+            llm.embed("A cat", tokenization_kwargs={"padding": padding}, use_tqdm=False)[0].outputs.embedding
+            for padding in ("do_not_pad", "max_length")
+        )
+    assert padded == pytest.approx(plain, abs=1e-6)
 
 
 def test_chunks_prefix_hits_and_options(qwen3):
@@ -210,11 +221,8 @@ def test_sentence_transformers_settings_that_vllm_skips(tmp_path, pooling, last,
 @pytest.mark.parametrize(
     ("model_type", "fields", "longest"),
     [
-        ("mistral", {"sliding_window": 24}, 24),
-        *(
-            pytest.param(name, {"max_position_embeddings": 34, "pad_token_id": 1}, 32, marks=needs_mlx_vlm)
-            for name in ("roberta", "xlm-roberta")
-        ),
+        pytest.param(name, {"max_position_embeddings": 34, "pad_token_id": 1}, 32, marks=needs_mlx_vlm)
+        for name in ("roberta", "xlm-roberta")
     ],
 )
 def test_prompts_end_where_vectors_would_be_wrong(tmp_path, model_type, fields, longest):

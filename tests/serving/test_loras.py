@@ -282,7 +282,11 @@ def test_the_server(served, tmp_path):
         with pytest.raises(openai.NotFoundError):
             load(folder)
         BAD["kind dora"](folder)
-        with pytest.raises(openai.APIStatusError, match="kind dora"):
+        with pytest.raises(openai.BadRequestError, match="kind dora"):
+            load(folder)
+        train(folder, 2)
+        (folder / "adapters.safetensors").write_bytes(b"cut short")
+        with pytest.raises(openai.BadRequestError, match="damaged"):
             load(folder)
         for seed in (2, 3):
             second = train(folder, seed)

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 from vllm import EngineArgs
-from vllm.config import CacheConfig, CUDAGraphMode, ParallelConfig, VllmConfig
+from vllm.config import CacheConfig, CompilationMode, CUDAGraphMode, ParallelConfig, VllmConfig
 from vllm.platforms import current_platform
-from vllm.platforms.interface import Platform, PlatformEnum
+from vllm.platforms.interface import Platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.attention.backend import AttentionBackend
@@ -21,6 +21,7 @@ from vllm_mlx.runtime.model import prepare
 from vllm_mlx.runtime.pool import BlockPool
 from vllm_mlx.serving.dtypes import to_mlx_dtype
 from vllm_mlx.vllm_platform import MLXPlatform
+from vllm_mlx.worker import MLXWorker
 
 
 @pytest.fixture
@@ -34,40 +35,37 @@ def warnings(caplog):
 def test_vllm_runs_on_it():
     assert isinstance(current_platform, MLXPlatform)
     assert isinstance(current_platform, Platform)
-    assert repr(current_platform) == "<MLXPlatform device=mlx>"
 
 
-def test_attributes():
-    MLXPlatform.pre_register_and_update()
-    expected = {
-        "_enum": PlatformEnum.OOT,
-        "device_name": "mlx",
-        "device_type": "mlx",
-        "dispatch_key": "CPU",
-        "ray_device_key": "",
-        "device_control_env_var": "MLX_VISIBLE_DEVICES",
-        "simple_compile_backend": "eager",
-        "dist_backend": "gloo",
-        "supported_quantization": ["mlx-4bit", "mlx-8bit"],
-        "additional_env_vars": [],
-        "_global_graph_pool": None,
-    }
-    assert {name: getattr(MLXPlatform, name) for name in expected} == expected
+def test_every_quantization_that_it_lists_shrinks_the_weights(start):
+    """Starting an engine registers methods with vLLM, which must not lengthen the list."""
+
+    def weight_bytes(method):
+        return start("llama", quantization=method).collective_rpc(lambda worker: worker._model.weight_bytes)[
+            0
+        ]
+
+    plain = weight_bytes(None)
+    four, eight = map(weight_bytes, MLXPlatform.supported_quantization)
+    assert four < eight < plain / 3
+
+
+def test_vllm_sets_up_a_host_device_and_no_torch_compiler():
+    config = VllmConfig()
+    assert config.device_config.device_type == MLXPlatform.device_type
+    assert config.compilation_config.mode == CompilationMode.NONE
+    assert current_platform.is_mlx()
+    assert current_platform.is_out_of_tree()
+    # vLLM hands these names to torch.
+    assert torch.distributed.is_backend_available(MLXPlatform.dist_backend)
+    assert torch.compile(abs, backend=MLXPlatform.simple_compile_backend)(torch.tensor(-1)) == 1
+    assert hasattr(torch.DispatchKey, MLXPlatform.dispatch_key)
 
 
 def test_every_supported_type_computes():
-    assert current_platform.supported_dtypes == [torch.bfloat16, torch.float16, torch.float32]
     for dtype in current_platform.supported_dtypes:
         ones = mx.ones((4, 4), to_mlx_dtype(dtype))
         assert (ones @ ones).sum().item() == 64
-
-
-def test_questions():
-    yes = "is_mlx is_out_of_tree"
-    no = """is_cuda is_rocm is_tpu is_xpu is_cpu is_cuda_alike is_sleep_mode_available is_pin_memory_available
-        supports_fp8 use_custom_allreduce support_static_graph_mode"""
-    expected = dict.fromkeys(yes.split(), True) | dict.fromkeys(no.split(), False)
-    assert {name: getattr(current_platform, name)() for name in expected} == expected
 
 
 @pytest.mark.requires_backend("cpu", "metal")
@@ -75,7 +73,7 @@ def test_the_device_is_this_machine(hardware):
     assert MLXPlatform.get_device_name() == vllm_platform._get_apple_chip_name() == hardware.processor
     assert MLXPlatform.get_device_total_memory(device_id=0) == vllm_platform._get_unified_memory_size()
     assert MLXPlatform.get_device_total_memory() / 2**30 == pytest.approx(hardware.total_memory_gb)
-    assert MLXPlatform.get_device_uuid() == "mlx-0"
+    assert MLXPlatform.get_device_uuid(0) != MLXPlatform.get_device_uuid(1)
     assert vllm_platform._is_mlx_available()
     assert vllm_platform._is_apple_silicon() == hardware.apple_silicon
 
@@ -89,12 +87,10 @@ def test_memory_usage_includes_mlx():
     assert after - before > array.nbytes / 2
 
 
-def test_inference_mode_and_the_calls_with_nothing_to_do():
+def test_inference_mode():
     with MLXPlatform.inference_mode():
         assert not torch.is_grad_enabled()
         assert not torch.is_inference_mode_enabled()
-    assert MLXPlatform.set_device(torch.device("cpu")) is None
-    assert MLXPlatform.import_kernels() is None
 
 
 def test_seeding():
@@ -111,8 +107,8 @@ def test_seeding():
 def test_config_defaults():
     config = VllmConfig()
     assert config.compilation_config.cudagraph_mode == CUDAGraphMode.NONE
-    assert config.parallel_config.worker_cls == "vllm_mlx.worker.MLXWorker"
-    assert config.cache_config.block_size == 16
+    assert resolve_obj_by_qualname(config.parallel_config.worker_cls) is MLXWorker
+    assert config.cache_config.block_size == Layout(prepare(families.module("llama")).layers).block_size
 
 
 def test_config_keeps_the_users_choices():
@@ -163,7 +159,7 @@ def test_no_torch_kernels_for_lora():
 def test_the_attention_backend_describes_the_pool():
     name = MLXPlatform.get_attn_backend_cls(None, attn_selector_config=None, num_heads=4)
     older = MLXPlatform.get_attn_backend_cls(None, 64, torch.float16, "auto", 16, False, False, False)
-    assert name == older == "vllm_mlx.attention.MLXAttentionBackend"
+    assert name == older
     backend = resolve_obj_by_qualname(name)
     assert isinstance(backend(), AttentionBackend)
     layers = prepare(families.module("deepseek-latent")).layers

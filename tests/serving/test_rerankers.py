@@ -1,5 +1,8 @@
 """A cross-encoder's scores equal transformers', on checkpoints that it saved itself."""
 
+from dataclasses import replace
+
+import openai
 import pytest
 import torch
 from tokenizers import Tokenizer, processors
@@ -9,6 +12,8 @@ from vllm.exceptions import VLLMValidationError
 from tests.serving.engines import engine
 from tests.serving.servers import serve
 from tests.serving.test_embeddings import needs_mlx_vlm, save
+from vllm_mlx.runtime.embedding import ENCODER_STEP_TOKENS
+from vllm_mlx.runtime.thresholds import BY_DEVICE, device, thresholds
 
 pytestmark = needs_mlx_vlm
 
@@ -49,10 +54,18 @@ def served(tmp_path_factory):
 
 @pytest.mark.parametrize("model_type", ["bert", "roberta", "xlm-roberta"])
 def test_scores_of_padded_pairs(tmp_path, monkeypatch, model_type):
-    monkeypatch.setattr("vllm_mlx.runtime.thresholds.device", lambda: "cuda")
+    """Attention takes the longest pair alone, and pads the others."""
+    monkeypatch.setitem(BY_DEVICE, device(), replace(thresholds(), encoder_padding=20))
     logits = reranker(tmp_path, model_type, segments=model_type == "bert")
     with engine(str(tmp_path), dtype="auto") as llm:
         assert scores(llm) == pytest.approx(logits[:, 0].sigmoid().tolist(), abs=1e-5)
+
+
+def test_the_default_step_is_large(tmp_path):
+    reranker(tmp_path, "bert")
+    for chosen, expected in ((None, ENCODER_STEP_TOKENS), (512, 512)):
+        with engine(str(tmp_path), max_num_batched_tokens=chosen) as llm:
+            assert llm.llm_engine.vllm_config.scheduler_config.max_num_batched_tokens == expected
 
 
 def test_several_labels(tmp_path):
@@ -91,3 +104,21 @@ def test_the_routes(served):
     assert [item["score"] for item in scored["data"]] == pytest.approx(expected, abs=1e-5)
     best = sorted(range(len(DOCUMENTS)), key=lambda index: -expected[index])[:2]
     assert [item["index"] for item in ranked["results"]] == best
+
+
+def test_padding_and_truncation_side_leave_the_scores_right_or_are_a_400(served):
+    server, expected = served
+    server.wait_until_ready()
+
+    def score(**options):
+        body = {"queries": QUERY, "documents": DOCUMENTS} | options
+        answer = client.post(f"{server.url}/score", body=body, cast_to=object)
+        return [item["score"] for item in answer["data"]]
+
+    with server.client() as client:
+        assert score(padding="max_length") == pytest.approx(expected, abs=1e-5)
+        truncated = score(truncate_prompt_tokens=20)
+        assert truncated != pytest.approx(expected, abs=1e-5)
+        assert score(truncate_prompt_tokens=20, truncation_side="right") == pytest.approx(truncated, abs=1e-5)
+        with pytest.raises(openai.BadRequestError, match="truncation_side"):
+            score(truncate_prompt_tokens=20, truncation_side="left")

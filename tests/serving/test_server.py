@@ -47,6 +47,10 @@ def test_health(server):
     server.get("/health_generate")
 
 
+def test_with_no_host_it_listens_on_loopback_alone(server):
+    assert server.listening_addresses() == {"127.0.0.1"}
+
+
 def test_32_requests_at_once(client):
     work = [(prompt(3 + 5 * seed, seed), 4 + seed) for seed in range(32)]
     with ThreadPoolExecutor(32) as pool:
@@ -143,9 +147,10 @@ def test_an_anthropic_client_may_set_a_thinking_budget(client):
     )
 
 
-def test_an_unsupported_option_is_a_400(client):
-    with pytest.raises(openai.BadRequestError, match="watermarking"):
-        complete(client, prompt(3), 1, {"watermarking": True}, temperature=1)
+@pytest.mark.parametrize(("name", "value"), [("watermarking", True), ("thinking_token_budget", 10**30)])
+def test_an_unsupported_option_is_a_400(client, name, value):
+    with pytest.raises(openai.BadRequestError, match=name):
+        complete(client, prompt(3), 1, {name: value}, temperature=1)
     assert tokens_of(client, prompt(3), 2) == usual(prompt(3), 2)
 
 

@@ -10,6 +10,7 @@ from tests.runtime import families
 from tests.runtime.families import prompt
 from tests.serving.engines import SMALL, engine, greedy, run, tokens_of
 from vllm_mlx.runtime.memory import WORKSPACE_SHARE, device_memory
+from vllm_mlx.serving import wiring
 
 BY_SHARE = {"kv_cache_memory_bytes": None}
 
@@ -64,18 +65,35 @@ def test_a_small_model_does_not_take_all_memory_unasked(start, longest, pool_tok
     assert cache.num_gpu_blocks * cache.block_size == pool_tokens
 
 
-def test_memory_is_wired_unless_that_is_switched_off(start, monkeypatch):
+def test_memory_is_wired_only_on_request(start, monkeypatch):
     calls = []
     monkeypatch.setattr("vllm_mlx.worker.maybe_set_recommended_wired_limit", lambda: calls.append("wired"))
-    monkeypatch.setenv("VLLM_MLX_WIRE_MEMORY", "0")
-    start("llama", fail_on_environ_validation=True)
-    assert not calls
-    monkeypatch.delenv("VLLM_MLX_WIRE_MEMORY")
+    monkeypatch.delenv("VLLM_MLX_WIRE_MEMORY", raising=False)
     start("llama")
+    assert not calls
+    monkeypatch.setenv("VLLM_MLX_WIRE_MEMORY", " True ")
+    start("llama", fail_on_environ_validation=True)
     assert calls
     monkeypatch.setenv("VLLM_MLX_WIRE_MEMORY", "maybe")
     with pytest.raises(ValueError, match="VLLM_MLX_WIRE_MEMORY must be 0 or 1, not 'maybe'"):
         start("llama")
+
+
+def test_wiring_is_mentioned_for_a_large_model_on_metal(monkeypatch):
+    monkeypatch.setenv("VLLM_MLX_WIRE_MEMORY", "0")
+    assert "80% of the GPU's memory" in wiring.advice(8, working_set_bytes=10)
+    assert wiring.advice(2, working_set_bytes=10) is None
+    assert wiring.advice(8, working_set_bytes=None) is None
+    monkeypatch.setenv("VLLM_MLX_WIRE_MEMORY", "1")
+    assert wiring.advice(8, working_set_bytes=10) is None
+
+
+def test_unquantized_experts_run_in_16_bits(start):
+    """On a CPU, MLX has their product only in float32."""
+    (result,) = run(start("qwen3-experts", dtype="auto"), [prompt(20)], greedy(1, logprobs=0))
+    output = result.outputs[0]
+    expected = families.logprobs(families.module("qwen3-experts"), prompt(20))[-1, output.token_ids[0]]
+    assert output.cumulative_logprob == pytest.approx(expected.item(), abs=0.1)
 
 
 def test_the_longest_sequence_can_be_fitted_to_the_pool(start):

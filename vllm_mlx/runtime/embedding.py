@@ -3,10 +3,12 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
+from vllm_mlx.runtime import fusion, packing
 from vllm_mlx.runtime.batching import Piece, PrefillLimits, prefill_passes
 from vllm_mlx.runtime.model import SCORE_COPIES, ServedModel
 from vllm_mlx.runtime.passes import stream
@@ -15,6 +17,8 @@ from vllm_mlx.runtime.prefill import RESERVED_SCORE_BYTES, padded_tokens
 from vllm_mlx.runtime.sequence import Sequence
 from vllm_mlx.runtime.thresholds import thresholds
 
+# The default step. No running request waits for an encoder, and on a GPU each step costs the host time.
+ENCODER_STEP_TOKENS = 16384
 # For a prompt of a given length, the positions whose hidden states are averaged.
 POOLED: dict[str, Callable[[int], range]] = {
     "CLS": lambda length: range(1),
@@ -24,9 +28,10 @@ POOLED: dict[str, Callable[[int], range]] = {
 
 
 def encoder_limits(heads: int, dtype_bytes: int) -> PrefillLimits:
-    """An encoder keeps no cache, so only padding and attention's scores split a step into passes."""
+    """An encoder's step is one pass. These limit each group of rows that its attention takes."""
     scores = RESERVED_SCORE_BYTES // (SCORE_COPIES * heads * dtype_bytes)
-    return PrefillLimits(sys.maxsize, thresholds().encoder_padding, lambda rows, length: True, scores=scores)
+    padding = thresholds().encoder_padding
+    return PrefillLimits(sys.maxsize, padding, lambda rows, length: True, scores=scores)
 
 
 class Embedder:
@@ -40,7 +45,7 @@ class Embedder:
         self._pooled = POOLED[pooling]
         self._limits = limits
         self._sequences: dict[str, Sequence] = {}
-        self._sums: dict[str, mx.array] = {}
+        self._unfinished: dict[str, mx.array] = {}  # the part of each vector that earlier steps gave
 
     def add(self, sequence: Sequence) -> None:
         self.remove(sequence.id)
@@ -52,52 +57,62 @@ class Embedder:
 
     def remove(self, sequence_id: str) -> None:
         self._sequences.pop(sequence_id, None)
-        self._sums.pop(sequence_id, None)
+        self._unfinished.pop(sequence_id, None)
 
-    def embed(self, counts: Mapping[str, int]) -> dict[str, mx.array]:
-        """Run so many more tokens of each sequence. Those that reach their end get a float32 vector."""
+    def embed(self, counts: Mapping[str, int]) -> tuple[list[str], mx.array]:
+        """Run so many more tokens of each sequence. Return those that reach their end, and their vectors."""
         scheduled = [self._sequences[key] for key in counts]
         for sequence in scheduled:
             sequence.num_scheduled_tokens = counts[sequence.id]
         pieces = [piece for sequence in scheduled for piece in self._pieces(sequence)]
         block_size = self._pool.layout.block_size if self._pool else 1
-        for rows in prefill_passes(pieces, block_size, self._limits):
-            for row, total in zip(rows, self._run(rows), strict=True):
-                self._sums[row.sequence.id] = self._sums.get(row.sequence.id, 0) + total
+        grouped = list(prefill_passes(pieces, block_size, self._limits))
+        if self._pool:
+            parts = mx.concatenate([self._decode(self._pool, rows) for rows in grouped])
+        else:
+            parts = mx.concatenate(self._encode(grouped))
+        places = {key: place for place, key in enumerate(counts)}
+        owners = mx.array([places[row.sequence.id] for rows in grouped for row in rows])
+        vectors = mx.zeros((len(scheduled), parts.shape[1])).at[owners].add(parts)
+        for key in self._unfinished.keys() & counts.keys():
+            vectors[places[key]] += self._unfinished.pop(key)
+        finished = []
         for sequence in scheduled:
             sequence.num_computed_tokens = sequence.step.stop
-        return {
-            sequence.id: self._sums[sequence.id] / len(self._pooled(sequence.length))
-            for sequence in scheduled
-            if sequence.num_computed_tokens == sequence.length
-        }
+            if sequence.num_computed_tokens == sequence.length:
+                finished.append(sequence.id)
+            else:
+                self._unfinished[sequence.id] = vectors[places[sequence.id]]
+        return finished, vectors[mx.array([places[key] for key in finished], mx.int32)]
 
     def _pieces(self, sequence: Sequence) -> Iterator[Piece]:
         step = sequence.step
         size = self._limits.tokens_at(step.stop) if self._pool else len(step)
         return (Piece(sequence, start, min(start + size, step.stop)) for start in step[::size])
 
-    def _run(self, rows: list[Piece]) -> list[mx.array]:
-        tokens, add_up = padded_tokens(rows), partial(self._add_up, rows)
-        if self._pool:
-            spans = [row.sequence.span(row.start, row.end) for row in rows]
-            sums: list[mx.array] = stream(self._model.logits, self._pool, spans, tokens, add_up)
-            return sums
-        is_real, token_types = np.zeros(tokens.shape, bool), np.zeros(tokens.shape, np.int32)
-        for index, row in enumerate(rows):
-            segment = row.sequence.second_segment
-            is_real[index, : row.size] = True
-            token_types[index, segment.start : segment.stop] = 1
-        sums = add_up(
-            self._model.logits(tokens, [], mask=mx.array(is_real), token_types=mx.array(token_types))
-        )
-        mx.async_eval(sums)
-        return sums
+    def _decode(self, pool: BlockPool, rows: list[Piece]) -> Any:
+        spans = [row.sequence.span(row.start, row.end) for row in rows]
+        keep = partial(self._pool_states, rows)
+        return stream(self._model.forward(spans), pool, spans, padded_tokens(rows), keep)
 
-    def _add_up(self, rows: list[Piece], hidden: mx.array) -> list[mx.array]:
-        sums = []
-        for index, row in enumerate(rows):
+    def _encode(self, grouped: list[list[Piece]]) -> list[mx.array]:
+        groups = []
+        for rows in grouped:
+            tokens = padded_tokens(rows)
+            token_types = np.zeros(tokens.shape, np.int32)
+            for line, row in zip(token_types, rows, strict=True):
+                line[row.sequence.second_segment.start : row.sequence.second_segment.stop] = 1
+            groups.append(packing.Group(tokens, mx.array(token_types), [row.size for row in rows]))
+        with fusion.active():
+            states = packing.encode(self._model.module, groups)
+        return list(map(self._pool_states, grouped, states))
+
+    def _pool_states(self, rows: list[Piece], hidden: mx.array) -> mx.array:
+        """Each row's part of its sequence's vector."""
+        shares = np.zeros((*hidden.shape[:2], 1), np.float32)
+        for line, row in zip(shares, rows, strict=True):
             pooled = self._pooled(row.sequence.length)
             first, end = (min(max(edge - row.start, 0), row.size) for edge in (pooled.start, pooled.stop))
-            sums.append(hidden[index, first:end].astype(mx.float32).sum(axis=0))
-        return sums
+            line[first:end] = 1 / len(pooled)
+        # Not a matrix product, which a GPU may round to TF32.
+        return (hidden * mx.array(shares)).sum(axis=1)

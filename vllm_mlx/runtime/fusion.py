@@ -20,6 +20,7 @@ from mlx.nn.layers.quantized import QuantizedLinear
 # The names that mlx-lm's models give to layers with one input.
 SIBLINGS = (
     ("q_proj", "k_proj", "v_proj"),
+    ("query", "key", "value"),
     ("gate_proj", "up_proj"),
     ("w1", "w3"),
     ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),
@@ -58,9 +59,7 @@ class Joint:
             for member, view in zip(members, mx.split(joint[name], self._cuts), strict=True):
                 member[name] = view
         self.layers = [joint, *map(copy.copy, members)]
-        self._product, *self._apart = (
-            _Transposed(one) if type(one) is Linear else one for one in self.layers
-        )
+        self.product, *self._apart = (_Transposed(one) if type(one) is Linear else one for one in self.layers)
         for index, member in enumerate(members):
             _redirect(member, functools.partial(self._output, index))
 
@@ -68,7 +67,7 @@ class Joint:
         if x is not self._input or index not in self._outputs:
             if x.size > JOINT_TOKENS * x.shape[-1]:
                 return self._apart[index](x)
-            self._input, self._outputs = x, dict(enumerate(mx.split(self._product(x), self._cuts, axis=-1)))
+            self._input, self._outputs = x, dict(enumerate(mx.split(self.product(x), self._cuts, axis=-1)))
         output = self._outputs.pop(index)
         if not self._outputs:
             self._input = None
@@ -83,10 +82,19 @@ def fuse(module: Any) -> list[Joint]:
             members = [parent.get(name) for name in names]
             if all(type(member) in _LINEAR for member in members) and len(set(map(_format, members))) == 1:
                 joints.append(Joint(members))
+                vars(parent).setdefault("joints", {})[names] = joints[-1]
     for layer in module.modules():
         if type(layer) is Linear:
             _redirect(layer, _Transposed(layer))
     return joints
+
+
+def side_by_side(parent: Any, names: tuple[str, ...], x: mx.array) -> Any:
+    """The outputs of these siblings, joined along the last axis."""
+    joint = vars(parent).get("joints", {}).get(names)
+    if joint is None:
+        return mx.concatenate([parent[name](x) for name in names], axis=-1)
+    return joint.product(x)
 
 
 @contextmanager

@@ -43,7 +43,7 @@ def load_weights(
 def explaining(library: str, folder: Path) -> Iterator[None]:
     try:
         yield
-    except (ValueError, TypeError, KeyError, FileNotFoundError) as error:
+    except (AssertionError, LookupError, TypeError, ValueError, FileNotFoundError) as error:
         raise UnsupportedModelError(f"{library} cannot load {folder}: {error}") from error
 
 

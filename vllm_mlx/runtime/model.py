@@ -17,6 +17,7 @@ from vllm_mlx.runtime.loading import UnsupportedModelError, family, parameters
 from vllm_mlx.runtime.lora import Joined, with_loras
 from vllm_mlx.runtime.passes import Forward
 from vllm_mlx.runtime.quantized_cache import quantize_layers
+from vllm_mlx.runtime.rope import with_lengths
 from vllm_mlx.runtime.sequence import Span
 from vllm_mlx.runtime.tracing import Nesting, nest, trace
 
@@ -51,6 +52,7 @@ class ServedModel:
         forward: Forward = self.logits
         if any(span.images for span in spans):
             forward = partial(self.logits, **self.module.inputs_for(spans, self.encoded_images))
+        forward = with_lengths(forward, [span.arrival_length for span in spans])
         return with_loras(forward, [span.lora for span in spans], joined)
 
     @cached_property
@@ -96,8 +98,18 @@ class ServedModel:
 
 def prepare(module: Any, query_heads: int = 0, quantize_cache: bool = False) -> ServedModel:
     """Check that the module can run on a block pool, then bring its weights into memory."""
+    if mx.default_device() == mx.cpu:
+        patches.widen_experts(module)
     weight_bytes = sum(weight.nbytes for weight in parameters(module).values())
-    model = ServedModel(module, *trace(module), weight_bytes=weight_bytes, query_heads=query_heads)
+    try:
+        traced = trace(module)
+    except UnsupportedModelError:
+        raise
+    except _MISFITS as error:
+        raise UnsupportedModelError(
+            f"mlx-lm's {family(module)} model does not run with this configuration: {error}"
+        ) from error
+    model = ServedModel(module, *traced, weight_bytes=weight_bytes, query_heads=query_heads)
     try:
         _blank_pass(model, rows=1, tokens=2, start=0)
     except _MISFITS as error:

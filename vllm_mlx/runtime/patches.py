@@ -1,4 +1,4 @@
-"""Every change that the runtime makes to mlx-lm's models. None alters a result. A Mac gets only the first."""
+"""Changes that suit mlx-lm's models to a device. None alters a result. A Mac's GPU gets only the joints."""
 
 import functools
 import logging
@@ -32,6 +32,26 @@ def apply(module: Any) -> None:
         group_attention_heads(module)
     if mx.cuda.is_available():
         flatten_quantized_products(module, *(layer for joint in joints for layer in joint.layers))
+
+
+def widen_experts(module: Any) -> None:
+    """Keep unquantized experts in float32, the only type in which MLX multiplies by them on a CPU."""
+    # mlx-lm and mlx-vlm each have a class of this name.
+    experts = [layer for layer in module.modules() if type(layer).__name__ == "SwitchLinear"]
+    narrow = [layer for layer in experts if layer.weight.dtype != mx.float32]
+    for layer in narrow:
+        stock: type = type(layer)
+        layer.__class__, layer.weight = _keeping_type(stock), layer.weight.astype(mx.float32)
+    if narrow:
+        logger.info("Widened %d layers of experts to float32, as MLX needs on a CPU.", len(narrow))
+
+
+@functools.cache
+def _keeping_type(stock: Any) -> type:
+    def call(layer: Any, x: mx.array, *args: Any, **named: Any) -> Any:
+        return stock.__call__(layer, x, *args, **named).astype(x.dtype)
+
+    return type(stock.__name__, (stock,), {"__call__": call})
 
 
 def group_attention_heads(module: Any) -> None:

@@ -48,6 +48,7 @@ class Span:
     advances_state: bool = True  # false for a token that will run again
     images: tuple[Image, ...] = ()
     lora: Lora | None = None
+    arrival_length: int = 0
 
 
 @dataclass(eq=False)
@@ -67,6 +68,10 @@ class Sequence:
     lora: Lora | None = None
     second_segment: range = range(0)  # the tokens of type 1: for a reranker, the document's
     thinking: ThinkingBudget | None = None
+    arrival_length: int = field(init=False)  # LongRoPE chooses its table by this
+
+    def __post_init__(self) -> None:
+        self.arrival_length = len(self.tokens)
 
     @property
     def length(self) -> int:
@@ -81,4 +86,13 @@ class Sequence:
         return range(self.num_computed_tokens, self.num_computed_tokens + self.num_scheduled_tokens)
 
     def span(self, start: int, end: int, advances_state: bool = True) -> Span:
-        return Span(self.block_tables, start, end, self.step, advances_state, self.images, self.lora)
+        return Span(
+            self.block_tables,
+            start,
+            end,
+            self.step,
+            advances_state,
+            self.images,
+            self.lora,
+            self.arrival_length,
+        )

@@ -11,7 +11,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.engine.llm_engine import LLMEngine
 
-from vllm_mlx.serving import images, pooling
+from vllm_mlx.serving import images, long_rope, pooling
 
 
 @functools.cache
@@ -24,6 +24,8 @@ def install() -> None:
         request, wave = stock_preprocess(core, *args, **kwargs)
         for feature in request.mm_features:
             images.check_image(core.vllm_config, feature)
+        if request.resumable and (original := long_rope.original_length(core.vllm_config)):
+            raise VLLMValidationError(f"With LongRoPE, streaming input needs --max-model-len {original}.")
         if request.pooling_params:
             pooling.check_request(core.vllm_config.model_config, request.pooling_params)
         if request.lora_request:

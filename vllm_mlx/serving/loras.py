@@ -16,6 +16,7 @@ from vllm_mlx.serving.lora_files import read_lora
 
 # An adapter's id, name and path.
 Key = tuple[int, str, str]
+CANNOT_BE_LOADED = "cannot be loaded"
 
 
 class LoadedRequest(LoRARequest):
@@ -66,7 +67,7 @@ class LoraStore:
             if folder.is_dir():
                 return read_lora(folder, self._family, self._targets, self._options)
         except Exception as error:  # whatever is wrong with a user's files, it fails only this adapter
-            raise VLLMValidationError(f"The adapter {name} in {path} cannot be loaded: {error}") from error
+            raise VLLMValidationError(f"The adapter {name} in {path} {CANNOT_BE_LOADED}: {error}") from error
         # The server answers these words with a 404.
         raise VLLMValidationError(str(LoRAAdapterNotFoundError(name, path)))
 

@@ -51,12 +51,6 @@ def register_parser() -> None:
     vllm_configs._CONFIG_FORMAT_TO_CONFIG_PARSER["hf"] = StoredDtypeParser
 
 
-def sliding_window(model: ModelConfig) -> int | None:
-    """The window's size, if any layer of the original model has one."""
-    kinds = getattr(model.hf_text_config, "layer_types", None)
-    return model.get_sliding_window() if not kinds or "sliding_attention" in kinds else None
-
-
 def mlx_config(model: ModelConfig) -> dict[str, Any]:
     stated = get_hf_file_to_dict("config.json", model.hf_config_path or model.model, model.revision)
     return translate(stated or {}, model.hf_config, model.hf_overrides or {})
@@ -75,6 +69,8 @@ def translate(stated: dict[str, Any], resolved: Any, overrides: dict[str, Any]) 
     for key, part in vars(resolved).items():
         if isinstance(part, PreTrainedConfig):
             config[key] = translate(stated.get(key) or {}, part, overrides.get(key) or {})
+    if "text_config" in config and config.get("tie_word_embeddings") is False:
+        config["text_config"].setdefault("tie_word_embeddings", False)
     if rope := _rope_parameters(stated, defaults, overrides):
         derived = _older_rope_fields(rope) | {"rope_parameters": rope}
         # A file from transformers 4 has these fields as mlx-lm knows them.
@@ -82,6 +78,13 @@ def translate(stated: dict[str, Any], resolved: Any, overrides: dict[str, Any]) 
         config |= {key: value for key, value in derived.items() if is_newer or key not in stated}
     if config.get("model_type") == "granitemoehybrid":
         config |= _older_granite_fields(config)
+    if config.get("model_type") == "mimo_v2_flash":
+        # The file's field leaves out the token itself, and mlx-lm takes it for the whole window.
+        config["sliding_window_size"] = defaults.get("sliding_window") or config["sliding_window_size"]
+    if config.get("model_type") == "exaone4" and config.get("sliding_window"):
+        # mlx-lm wants a letter for each layer: local or global.
+        letters = ("L" if kind == "sliding_attention" else "G" for kind in config["layer_types"])
+        config["sliding_window_pattern"] = "".join(letters)
     return _older_layer_fields(config) | config
 
 

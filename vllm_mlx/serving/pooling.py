@@ -1,16 +1,31 @@
 """Which embedding models, rerankers and options are served."""
 
+import functools
+from typing import Any
+
 from vllm.config import ModelConfig, VllmConfig
 from vllm.exceptions import VLLMValidationError
-from vllm.logger import init_logger
 from vllm.pooling_params import PoolingParams
 
 from vllm_mlx.runtime.backbones import CLASSIFIERS, DECODERS, ENCODERS
+from vllm_mlx.runtime.embedding import ENCODER_STEP_TOKENS
 from vllm_mlx.runtime.vlm_import import require_mlx_vlm
-from vllm_mlx.serving.model_config import sliding_window
 from vllm_mlx.serving.sentence_transformers import check_modules
 
-logger = init_logger(f"vllm.{__name__}")
+
+@functools.cache
+def register_step_size() -> None:
+    """vLLM's default step suits a decoder, whose running requests wait for each prefill."""
+    from vllm.engine.arg_utils import EngineArgs
+
+    stock = EngineArgs._set_default_max_num_seqs_and_batched_tokens_args
+
+    def set_defaults(options: Any, usage: Any, model: ModelConfig, *args: Any, **kwargs: Any) -> None:
+        if options.max_num_batched_tokens is None and model.architectures[0] in ENCODERS:
+            options.max_num_batched_tokens = max(ENCODER_STEP_TOKENS, model.max_model_len)
+        stock(options, usage, model, *args, **kwargs)
+
+    EngineArgs._set_default_max_num_seqs_and_batched_tokens_args = set_defaults
 
 
 def check_model(config: VllmConfig) -> None:
@@ -37,26 +52,14 @@ def check_model(config: VllmConfig) -> None:
     check_modules(model, task)
 
 
-def limit_length(model: ModelConfig) -> None:
-    """Keep prompts within the length at which a vector is right. vLLM answers a longer one with a 400."""
-    if model.runner_type != "pooling":
-        return
-    longest, reason = _longest_prompt(model)
-    if longest is None or model.max_model_len <= longest:
-        return
-    if model.original_max_model_len not in (None, -1):
-        raise ValueError(f"--max-model-len can be {longest} at most for {model.model}: {reason}.")
-    logger.info("Prompts are limited to %d tokens: %s.", longest, reason)
-    model.max_model_len = longest
-
-
-def _longest_prompt(model: ModelConfig) -> tuple[int | None, str]:
+def encoder_positions(model: ModelConfig) -> int | None:
+    """The longest prompt that an encoder has positions for."""
     config, package = model.hf_config, ENCODERS.get(model.architectures[0])
     if package is None:
-        return sliding_window(model), "mlx-lm would ignore the model's sliding window"
+        return None
     # RoBERTa counts its positions on from the padding token's id.
     unused = 0 if package == "bert" else config.pad_token_id + 1
-    return config.max_position_embeddings - unused, "the model has no more positions"
+    return int(config.max_position_embeddings - unused)
 
 
 def check_request(model: ModelConfig, params: PoolingParams) -> None:

@@ -52,18 +52,18 @@ class DecoderWorker(MLXWorker):
         counts = scheduler_output.num_scheduled_tokens
         if not counts:
             return EMPTY_MODEL_RUNNER_OUTPUT
-        vectors = self._finish(self._runner.embed(counts))
+        vectors = self._finish(*self._runner.embed(counts))
         return ModelRunnerOutput(req_ids=list(counts), pooler_output=[vectors.get(key) for key in counts])
 
-    def _finish(self, pooled: dict[str, mx.array]) -> dict[str, torch.Tensor]:
-        if not pooled:
+    def _finish(self, finished: list[str], pooled: mx.array) -> dict[str, torch.Tensor]:
+        if not finished:
             return {}
-        stacked = torch.from_numpy(np.array(self._project(mx.stack(list(pooled.values())))))
+        stacked = torch.from_numpy(np.array(self._project(pooled)))
         with torch.no_grad():
             vectors = self._head(
-                stacked, SimpleNamespace(pooling_params=[self._params[key] for key in pooled])
+                stacked, SimpleNamespace(pooling_params=[self._params[key] for key in finished])
             )
-        return dict(zip(pooled, vectors, strict=True))
+        return dict(zip(finished, vectors, strict=True))
 
     def _project(self, vectors: mx.array) -> Any:
         return vectors
@@ -86,7 +86,7 @@ class EncoderWorker(DecoderWorker):
     def _start_runner(self) -> None:
         limits = encoder_limits(self._model.query_heads, self.model_config.dtype.itemsize)
         self._runner = Embedder(self._model, None, limits, self._pooling)
-        pass_tokens = self.scheduler_config.max_num_batched_tokens + limits.padding
+        pass_tokens = self.scheduler_config.max_num_batched_tokens
         hidden_bytes = self.model_config.get_hidden_size() * self.model_config.dtype.itemsize
         mx.set_cache_limit(pass_tokens * HIDDEN_COPIES * hidden_bytes)
 

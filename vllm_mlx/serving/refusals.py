@@ -10,10 +10,11 @@ from vllm.sampling_params import SamplingParams
 from vllm.utils.torch_utils import resolve_kv_cache_dtype_string
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-from vllm_mlx.serving import images, loras, pooling
+from vllm_mlx.serving import images, long_rope, loras, pooling
 from vllm_mlx.serving.quantization import KV_CACHE_8BIT
 
 _REQUEST_FIELDS = ("prompt_logprob_token_ids", "trace_decode_token_ids")
+_LARGEST_INTEGER = 2**63 - 1
 
 
 def refuse_unsupported_request(inputs: Mapping[str, Any], params: object) -> None:
@@ -24,6 +25,11 @@ def refuse_unsupported_request(inputs: Mapping[str, Any], params: object) -> Non
         return
     if inputs["type"] == "multimodal":
         images.check_request(inputs, params)
+    for name in params.__struct_fields__:
+        value = getattr(params, name)
+        # vLLM could not send it to the engine.
+        if isinstance(value, int) and value > _LARGEST_INTEGER:
+            raise VLLMValidationError(f"{name} can be {_LARGEST_INTEGER} at most.", parameter=name)
     used = [name for name in _REQUEST_FIELDS if getattr(params, name) is not None]
     if params.watermarking:
         used.append("watermarking")
@@ -37,7 +43,7 @@ def refuse_unsupported_config(config: VllmConfig) -> None:
         options |= _speculation_options(config.speculative_config) | _limits_below_a_draft(config)
     if config.model_config:
         _refuse_unsupported_model(config.model_config)
-        options |= _model_options(config.model_config)
+        options |= _model_options(config.model_config) | long_rope.unsupported_options(config)
         if config.lora_config:
             options |= loras.unsupported_options(config)
         if config.model_config.supports_multimodal_inputs:

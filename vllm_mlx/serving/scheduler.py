@@ -2,12 +2,13 @@
 
 Such a step leaves the KV cache half written, and vLLM's scheduler has no way to hear of it. Ours fails the
 step's requests, forgets every cached block, and has the worker start a new pool. Other running requests are
-computed again, as after a preemption.
+computed again, as after a preemption. It also makes the preemptions that LongRoPE needs.
 """
 
 import logging
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -17,7 +18,9 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import ModelRunnerOutput
-from vllm.v1.request import RequestStatus
+from vllm.v1.request import Request, RequestStatus
+
+from vllm_mlx.serving import long_rope
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -42,7 +45,18 @@ def pool_number(step: SchedulerOutput) -> int | None:
 class MLXScheduler(Scheduler):
     _pool_number = 0
 
+    def add_request(self, request: Request) -> None:
+        if self._original_length:
+            long_rope.mark(request)
+        super().add_request(request)
+
+    @cached_property
+    def _original_length(self) -> int | None:
+        return long_rope.original_length(self.vllm_config)
+
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        if self._original_length:
+            long_rope.switch_tables(self, self._original_length)
         step = super().schedule(*args, **kwargs)
         step.mlx_pool_number = self._pool_number
         return step

@@ -81,6 +81,10 @@ class Adapter(Module):
         return 1
 
     @property
+    def layers(self) -> Any:
+        return self.model.layers
+
+    @property
     def embedding(self) -> Any:
         return self.model.language_model.model.embed_tokens
 
