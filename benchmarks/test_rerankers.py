@@ -52,20 +52,19 @@ def padded_scores(module, pairs):
     return module(mx.array(tokens), mx.array(is_real), mx.array(types)).logits
 
 
-def steps(pairs, step_tokens):
-    """As vLLM schedules an encoder: whole prompts in their order, while the step has room."""
+def steps(pairs):
+    """As vLLM schedules an encoder by default: whole prompts in their order, while the step has room."""
     counts = {}
     for index, pair in enumerate(pairs):
-        if sum(counts.values()) + len(pair) > step_tokens:
+        if sum(counts.values()) + len(pair) > ENCODER_STEP_TOKENS:
             yield counts
             counts = {}
         counts[str(index)] = len(pair)
     yield counts
 
 
-@pytest.mark.parametrize("step_tokens", [ENCODER_STEP_TOKENS, 2048])
 @pytest.mark.parametrize("size", ["tiny", *(pytest.param(name, marks=LARGE) for name in ("minilm", "large"))])
-def test_rerank(mlx_benchmark, note, size, step_tokens):
+def test_rerank(mlx_benchmark, note, size):
     """Pairs have 32 to 256 tokens. Both sides are in float32."""
     config, lengths, count = SIZES[size], random.Random(0), 8 if size == "tiny" else PAIRS
     pairs = [random_tokens(config, lengths.randint(32, 256), seed) for seed in range(count)]
@@ -85,7 +84,7 @@ def test_rerank(mlx_benchmark, note, size, step_tokens):
                 Sequence(str(index), pair, len(pair), [], second_segment=range(QUERY_TOKENS, len(pair)))
             )
         scores = []
-        for counts in steps(pairs, step_tokens):
+        for counts in steps(pairs):
             _, states = embedder.embed(counts)
             scores.append(model.module.classify(states))
             mx.eval(scores[-1])  # the worker answers each step before the next

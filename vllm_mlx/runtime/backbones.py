@@ -6,7 +6,7 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.utils import _get_classes
 
-from vllm_mlx.runtime import packing
+from vllm_mlx.runtime import encoding
 from vllm_mlx.runtime.vlm_import import keeping_auto_processor
 
 # By transformers' class name. Each is tested against it: other classes may pool or attend in their own way.
@@ -56,7 +56,7 @@ def _as_encoder(package: Any) -> type:
         __module__ = package.Model.__module__
 
         def __call__(self, tokens: mx.array, cache: list[Any]) -> Any:
-            (hidden,) = packing.encode(self, [packing.Group(tokens, None, [tokens.shape[1]] * len(tokens))])
+            (hidden,) = encoding.encode(self, [encoding.Group(tokens, None, [tokens.shape[1]] * len(tokens))])
             return hidden
 
         def make_cache(self) -> list[Any]:

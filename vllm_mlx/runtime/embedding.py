@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from vllm_mlx.runtime import fusion, packing
+from vllm_mlx.runtime import encoding, fusion
 from vllm_mlx.runtime.batching import Piece, PrefillLimits, prefill_passes
 from vllm_mlx.runtime.model import SCORE_COPIES, ServedModel
 from vllm_mlx.runtime.passes import stream
@@ -102,9 +102,9 @@ class Embedder:
             token_types = np.zeros(tokens.shape, np.int32)
             for line, row in zip(token_types, rows, strict=True):
                 line[row.sequence.second_segment.start : row.sequence.second_segment.stop] = 1
-            groups.append(packing.Group(tokens, mx.array(token_types), [row.size for row in rows]))
+            groups.append(encoding.Group(tokens, mx.array(token_types), [row.size for row in rows]))
         with fusion.active():
-            states = packing.encode(self._model.module, groups)
+            states = encoding.encode(self._model.module, groups, start_early=True)
         return list(map(self._pool_states, grouped, states))
 
     def _pool_states(self, rows: list[Piece], hidden: mx.array) -> mx.array:

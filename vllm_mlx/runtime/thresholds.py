@@ -9,7 +9,7 @@ import mlx.core as mx
 @dataclass(frozen=True)
 class Thresholds:
     padding: int  # the padded tokens in a prefill that cost as much as another pass
-    encoder_padding: int  # the padded tokens in an encoder's attention that cost as much as another group
+    encoder_padding: int  # the padded tokens in an encoder that cost as much as another group of rows
     idle_passes: int  # the passes over finished requests' rows that cost as much as rebuilding the batch
     masked_columns: int  # masked rows are read in multiples of this, so that matrix shapes seldom change
 
@@ -17,9 +17,9 @@ class Thresholds:
 BY_DEVICE = {
     # A CPU pays in full for each padded token and row. A GPU takes about as long for one as for dozens.
     "cpu": Thresholds(padding=0, encoder_padding=0, idle_passes=0, masked_columns=64),
-    "metal": Thresholds(padding=32, encoder_padding=512, idle_passes=1, masked_columns=64),
+    "metal": Thresholds(padding=32, encoder_padding=128, idle_passes=1, masked_columns=64),
     # Rows are read whole: slicing costs the host more than the columns cost the GPU.
-    "cuda": Thresholds(padding=512, encoder_padding=8192, idle_passes=8, masked_columns=sys.maxsize),
+    "cuda": Thresholds(padding=512, encoder_padding=2048, idle_passes=8, masked_columns=sys.maxsize),
 }
 
 

@@ -86,7 +86,7 @@ class EncoderWorker(DecoderWorker):
     def _start_runner(self) -> None:
         limits = encoder_limits(self._model.query_heads, self.model_config.dtype.itemsize)
         self._runner = Embedder(self._model, None, limits, self._pooling)
-        pass_tokens = self.scheduler_config.max_num_batched_tokens
+        pass_tokens = self.scheduler_config.max_num_batched_tokens + limits.padding
         hidden_bytes = self.model_config.get_hidden_size() * self.model_config.dtype.itemsize
         mx.set_cache_limit(pass_tokens * HIDDEN_COPIES * hidden_bytes)
 
