@@ -81,6 +81,7 @@ def translate(stated: dict[str, Any], resolved: Any, overrides: dict[str, Any]) 
     if config.get("model_type") == "mimo_v2_flash":
         # The file's field leaves out the token itself, and mlx-lm takes it for the whole window.
         config["sliding_window_size"] = defaults.get("sliding_window") or config["sliding_window_size"]
+        config["layernorm_epsilon"] = defaults.get("rms_norm_eps") or config["layernorm_epsilon"]
     if config.get("model_type") == "exaone4" and config.get("sliding_window"):
         # mlx-lm wants a letter for each layer: local or global.
         letters = ("L" if kind == "sliding_attention" else "G" for kind in config["layer_types"])

@@ -12,8 +12,6 @@ from vllm_mlx.serving.fidelity.layers import ACTIVATIONS, PLAIN_MLPS
 from vllm_mlx.serving.fidelity.reference import declared_fields, modeling_code
 
 _OFF = (False, None)
-# mlx-lm has another epsilon than transformers in some norms, which shows only if it is large.
-_USUAL_EPSILON: dict[str, tuple[object, ...]] = {"rms_norm_eps": (1e-5, 1e-6)}
 # By the text model's type, the only values that are served.
 _SERVED: dict[str, dict[str, tuple[object, ...]]] = {
     **{name: {"is_decoder": _OFF} for name in ("bert", "roberta", "xlm-roberta")},
@@ -22,11 +20,11 @@ _SERVED: dict[str, dict[str, tuple[object, ...]]] = {
     "gemma3_text": {"use_bidirectional_attention": _OFF},
     "gemma4_text": {"use_bidirectional_attention": (None, "vision")},
     "gemma4_unified_text": {"use_bidirectional_attention": (None, "vision")},
-    "glm4_moe_lite": _USUAL_EPSILON,
     "gpt2": {"scale_attn_weights": (True,), "scale_attn_by_inverse_layer_idx": _OFF},
     "gpt_bigcode": {"scale_attn_weights": (True,), "multi_query": (True,)},
     "gpt_oss": {"swiglu_alpha": (1.702,), "swiglu_limit": (7,)},
-    "llama4_text": _USUAL_EPSILON,
+    # mlx-lm normalizes queries and keys with 1e-6, which shows only beside a large epsilon.
+    "llama4_text": {"rms_norm_eps": (1e-5, 1e-6)},
     "longcat_flash": {"router_bias": _OFF},
     "phimoe": {"num_experts_per_tok": (2,)},
 }

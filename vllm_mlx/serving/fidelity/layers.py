@@ -85,7 +85,21 @@ def _falcon_h1(module: Any, config: Any) -> None:
 
 
 def _gemma3(module: Any, config: Any) -> None:
-    if cap := config.final_logit_softcapping:
+    """mlx-lm rounds the embeddings' scale to bfloat16, and transformers to the model's type."""
+    scale = mx.array(config.hidden_size**0.5)
+    for name, embedding in module.named_modules():
+        if name.endswith("embed_tokens"):
+            dtype = embedding(mx.array([0])).dtype
+            ratio = (scale.astype(dtype).astype(mx.float32) / scale.astype(mx.bfloat16)).item()
+            if ratio != 1:
+                _change_output(embedding, partial(mx.multiply, ratio))
+
+
+def _gemma3_text(module: Any, config: Any) -> None:
+    """Beside an image encoder, transformers too leaves the logits uncapped."""
+    _gemma3(module, config)
+    cap = config.final_logit_softcapping
+    if cap:
         _change_output(module, lambda logits: cap * mx.tanh(logits / cap))
 
 
@@ -93,6 +107,13 @@ def _gemma3n(module: Any, config: Any) -> None:
     """transformers clips these weights only in training."""
     for layer in module.layers:
         layer.altup.config.altup_coef_clip = None
+
+
+def _latent_norms(module: Any, config: Any) -> None:
+    """transformers gives these norms its default epsilon, whatever the configuration says."""
+    for name, norm in module.named_modules():
+        if name.endswith(("q_a_layernorm", "kv_a_layernorm")):
+            norm.eps = 1e-6
 
 
 def _minicpm(module: Any, config: Any) -> None:
@@ -148,9 +169,12 @@ def _normalize_in_groups(norm: Any, groups: int) -> None:
 
 _CORRECTIONS = {
     "falcon_h1": _falcon_h1,
-    "gemma3_text": _gemma3,
+    "gemma3": _gemma3,
+    "gemma3_text": _gemma3_text,
     "gemma3n": _gemma3n,
+    "glm4_moe_lite": _latent_norms,
     "granitemoehybrid": _granite_hybrid,
+    "longcat_flash": _latent_norms,
     "mamba2": _mamba2,
     "minicpm": _minicpm,
     "minicpm3": _minicpm,
