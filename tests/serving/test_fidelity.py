@@ -23,7 +23,7 @@ mixtral:defaults starcoder2:defaults ministral3:defaults gemma2:defaults qwen2:u
 mimo_v2_flash:defaults exaone4:layer_types ernie4_5_moe:defaults gpt2:defaults llama:hidden_act
 falcon_h1:attention_in_multiplier falcon_h1:time_step_limit olmoe:clip_qkv qwen2_moe:norm_topk_prob
 gemma3_text:final_logit_softcapping gemma3n:altup_coef_clip mamba2:n_groups granitemoehybrid:mamba_n_groups
-minicpm3:dim_model_base deepseek_v3:num_experts_per_tok glm4_moe_lite:rms_norm_eps
+minicpm3:dim_model_base deepseek_v3:num_experts_per_tok glm4_moe_lite:rms_norm_eps nemotron_h:defaults
 """
 REFUSED = """
 mixtral:hidden_act nemotron_h:mamba_hidden_act gpt_oss:swiglu_limit gpt2:scale_attn_weights

@@ -3,7 +3,9 @@
 import inspect
 from typing import Any
 
+import numpy as np
 import torch
+from mlx.nn.layers.positional_encoding import RoPE
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
@@ -43,10 +45,22 @@ def replace_ropes(module: Any, config: Any, max_length: int) -> None:
                 if rotary is None or type(stock).__name__ == "NoPE":
                     continue
                 traditional = _is_traditional(stock, config)
-                parent[name] = TableRope(*_read(rotary, config, index, 1), traditional)
+                short = _read(rotary, config, index, 1)
                 if switch:
-                    long = TableRope(*_read(rotary, config, index, max_length), traditional)
-                    parent[name] = LongRope(parent[name], long, switch)
+                    long = _read(rotary, config, index, max_length)
+                    parent[name] = LongRope(
+                        TableRope(*short, traditional), TableRope(*long, traditional), switch
+                    )
+                elif not _is_plain(stock, *short, traditional):
+                    parent[name] = TableRope(*short, traditional)
+
+
+def _is_plain(stock: Any, frequencies: list[float], magnitude: float, traditional: bool) -> bool:
+    """Whether mlx-lm's RoPE is the usual one, and right. It then stays, and rounds as in mlx-lm."""
+    if type(stock) is not RoPE or (stock.dims, stock.traditional) != (2 * len(frequencies), traditional):
+        return False
+    own = stock.scale * stock.base ** -(np.arange(0, stock.dims, 2) / stock.dims)
+    return magnitude == 1 and bool(np.allclose(own, frequencies, rtol=1e-6, atol=0))
 
 
 def _own_rotary(config: Any) -> Any:

@@ -44,9 +44,12 @@ def honour_windows(module: Any, config: Any, max_length: int) -> None:
 
 def _windows(config: Any, layers: int) -> list[int | None]:
     window, kinds = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
-    if modeling_code(config) is not None:
+    code = modeling_code(config)
+    if code is not None:
         declared = declared_fields(config)
-        window = window if "sliding_window" in declared else None
+        # Nemotron-H has the field, and its model never reads it.
+        is_read = "sliding_window" in declared and "sliding_window" in inspect.getsource(code)
+        window = window if is_read else None
         kinds = kinds if "layer_types" in declared else None
     elif not getattr(config, "use_sliding_window", True):
         window = None
