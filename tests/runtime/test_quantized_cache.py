@@ -24,7 +24,7 @@ from vllm_mlx.runtime.thresholds import device
 # Head sizes that groups of 32 or 64 divide.
 WIDER = {
     "llama-fused-attention": {},
-    "lfm2": {"num_attention_heads": 2, "num_key_value_heads": 1},
+    "lfm2": {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32},
     "gemma3-window": {"head_dim": 32},
     "gpt-oss-sinks": {"head_dim": 32},
     "gemma2-one-mask": {"head_dim": 32},

@@ -105,7 +105,7 @@ def test_a_prompt_hits_blocks_that_held_rejected_drafts(start, family):
 
 
 @pytest.mark.parametrize(
-    ("family", "message"), [("lfm2", "recurrent state"), ("gemma2-one-mask", "cannot mix positions")]
+    ("family", "message"), [("lfm2", "recurrent state"), ("llama4-chunks", "cannot mix positions")]
 )
 def test_models_that_cannot_verify_drafts(start, family, message):
     with pytest.raises(ValueError, match=f"{message}.*Leave out --speculative-config"):
