@@ -46,14 +46,27 @@ def refuse_unserved_values(config: Any) -> None:
                 f"This checkpoint has {name}={value!r}, with which mlx-lm's {config.model_type} model gives "
                 f"other tokens than the original. It is served with {' or '.join(map(repr, values))}."
             )
-    groups, chosen = getattr(config, "n_group", None), getattr(config, "topk_group", None)
-    if groups and chosen and chosen > groups:
-        raise UnsupportedModelError(f"This checkpoint's topk_group, {chosen}, is more than its n_group.")
+    _refuse_impossible_routing(config)
     if config.model_type == "gemma2" and not (
         config.attn_logit_softcapping and config.final_logit_softcapping
     ):
         raise UnsupportedModelError(
             "mlx-lm's gemma2 needs attn_logit_softcapping and final_logit_softcapping."
+        )
+
+
+def _refuse_impossible_routing(config: Any) -> None:
+    """Where the chosen groups cannot supply a token's experts, each library makes up the rest differently."""
+    groups, chosen = getattr(config, "n_group", None), getattr(config, "topk_group", None)
+    if not groups or not chosen:
+        return
+    if chosen > groups:
+        raise UnsupportedModelError(f"This checkpoint's topk_group, {chosen}, is more than its n_group.")
+    experts = getattr(config, "n_routed_experts", None) or getattr(config, "num_experts", None)
+    wanted = getattr(config, "num_experts_per_tok", None)
+    if experts and wanted and wanted > chosen * experts // groups:
+        raise UnsupportedModelError(
+            f"This checkpoint's num_experts_per_tok, {wanted}, is more than its topk_group groups hold."
         )
 
 

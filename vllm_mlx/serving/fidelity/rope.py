@@ -26,7 +26,7 @@ def hide_scaling(fields: dict[str, Any], config: Any) -> None:
     # mlx-vlm keeps its own M-RoPE, and Hunyuan has a dynamic scaling of its own.
     if kind not in (*_SCALINGS, "dynamic") or parameters.keys() & {"mrope_section", "alpha"}:
         return
-    if _own_rotary(config) is not None:
+    if _own_rotary(config):
         linear = {"type": "linear", "rope_type": "linear", "factor": float(parameters.get("factor") or 1)}
         fields["rope_parameters"] = fields["rope_scaling"] = parameters | linear
 
@@ -40,7 +40,7 @@ def replace_ropes(module: Any, config: Any, max_length: int) -> None:
         for parent in layer.modules():
             for name in parent.keys() & {"rope", "index_rope"}:
                 stock = parent[name]
-                rotary = own or _usual_rotary(config, stock)
+                rotary = own(config) if own else _usual_rotary(config, stock)
                 # SmolLM3 has a stand-in where a layer takes no positions.
                 if rotary is None or type(stock).__name__ == "NoPE":
                     continue
@@ -64,10 +64,11 @@ def _is_plain(stock: Any, frequencies: list[float], magnitude: float, traditiona
 
 
 def _own_rotary(config: Any) -> Any:
+    """The family's class in transformers, if it has one."""
     code = modeling_code(config)
     for name, found in vars(code).items() if code else ():
         if name.endswith("RotaryEmbedding") and "Vision" not in name:
-            return found(config)
+            return found
     return None
 
 
