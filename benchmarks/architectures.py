@@ -49,6 +49,8 @@ def check(model_type, folder):
         AutoConfig.register(model_type, type("RemoteConfig", (PreTrainedConfig,), {"model_type": model_type}))
     try:
         config = tiny_config(model_type)
+        if model_type == "gemma4":
+            config["vision_config"] = {}  # vLLM refuses one with no image encoder
         (folder / "config.json").write_text(json.dumps(config))
         resolved = get_config(folder, trust_remote_code=False)
         fields = translate(config, resolved, {})
@@ -58,6 +60,10 @@ def check(model_type, folder):
         return "refused", f"mlx-lm does not run it: {summary(error)}"
     # vLLM reads this for some families, even to serve their text alone.
     (folder / "preprocessor_config.json").write_text(json.dumps(PREPROCESSOR))
+    if model_type == "ernie4_5_moe":
+        # The original checkpoints have this, and mlx-lm's module does not.
+        for mixture in (layer.mlp for layer in stock.layers if "gate" in layer.mlp):
+            mixture.moe_statics = {"e_score_correction_bias": mx.zeros((1, config["moe_num_experts"]))}
     add_tokenizer(save(folder, stock, config))
     try:
         module = load_faithfully(
