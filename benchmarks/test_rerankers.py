@@ -10,7 +10,7 @@ import pytest
 from benchmarks.harness.bench import LARGE
 from benchmarks.harness.models import random_tokens
 from vllm_mlx.runtime.backbones import backbone_classes
-from vllm_mlx.runtime.embedding import Embedder, encoder_limits
+from vllm_mlx.runtime.embedding import ENCODER_STEP_TOKENS, Embedder, encoder_limits
 from vllm_mlx.runtime.model import prepare
 from vllm_mlx.runtime.sequence import Sequence
 
@@ -52,20 +52,19 @@ def padded_scores(module, pairs):
     return module(mx.array(tokens), mx.array(is_real), mx.array(types)).logits
 
 
-def steps(pairs, step_tokens):
-    """As vLLM schedules an encoder: whole prompts in their order, while the step has room."""
+def steps(pairs):
+    """As vLLM schedules an encoder by default: whole prompts in their order, while the step has room."""
     counts = {}
     for index, pair in enumerate(pairs):
-        if sum(counts.values()) + len(pair) > step_tokens:
+        if sum(counts.values()) + len(pair) > ENCODER_STEP_TOKENS:
             yield counts
             counts = {}
         counts[str(index)] = len(pair)
     yield counts
 
 
-@pytest.mark.parametrize("step_tokens", [2048, 8192])
 @pytest.mark.parametrize("size", ["tiny", *(pytest.param(name, marks=LARGE) for name in ("minilm", "large"))])
-def test_rerank(mlx_benchmark, note, size, step_tokens):
+def test_rerank(mlx_benchmark, note, size):
     """Pairs have 32 to 256 tokens. Both sides are in float32."""
     config, lengths, count = SIZES[size], random.Random(0), 8 if size == "tiny" else PAIRS
     pairs = [random_tokens(config, lengths.randint(32, 256), seed) for seed in range(count)]
@@ -85,8 +84,9 @@ def test_rerank(mlx_benchmark, note, size, step_tokens):
                 Sequence(str(index), pair, len(pair), [], second_segment=range(QUERY_TOKENS, len(pair)))
             )
         scores = []
-        for counts in steps(pairs, step_tokens):
-            scores.append(model.module.classify(mx.stack(list(embedder.embed(counts).values()))))
+        for counts in steps(pairs):
+            _, states = embedder.embed(counts)
+            scores.append(model.module.classify(states))
             mx.eval(scores[-1])  # the worker answers each step before the next
         return mx.concatenate(scores)
 

@@ -52,18 +52,18 @@ class DecoderWorker(MLXWorker):
         counts = scheduler_output.num_scheduled_tokens
         if not counts:
             return EMPTY_MODEL_RUNNER_OUTPUT
-        vectors = self._finish(self._runner.embed(counts))
+        vectors = self._finish(*self._runner.embed(counts))
         return ModelRunnerOutput(req_ids=list(counts), pooler_output=[vectors.get(key) for key in counts])
 
-    def _finish(self, pooled: dict[str, mx.array]) -> dict[str, torch.Tensor]:
-        if not pooled:
+    def _finish(self, finished: list[str], pooled: mx.array) -> dict[str, torch.Tensor]:
+        if not finished:
             return {}
-        stacked = torch.from_numpy(np.array(self._project(mx.stack(list(pooled.values())))))
+        stacked = torch.from_numpy(np.array(self._project(pooled)))
         with torch.no_grad():
             vectors = self._head(
-                stacked, SimpleNamespace(pooling_params=[self._params[key] for key in pooled])
+                stacked, SimpleNamespace(pooling_params=[self._params[key] for key in finished])
             )
-        return dict(zip(pooled, vectors, strict=True))
+        return dict(zip(finished, vectors, strict=True))
 
     def _project(self, vectors: mx.array) -> Any:
         return vectors
