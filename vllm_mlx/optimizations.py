@@ -3,9 +3,9 @@
 import logging
 from typing import Any
 
+from pytest_mlx.files import MIB
 from pytest_mlx.hardware import HardwareInfo, detect_hardware, detect_host
 from pytest_mlx.hardware.chips import builtin_chips, top_bin
-from pytest_mlx.files import MIB
 
 __all__ = [
     "HARDWARE_PROFILES",
