@@ -112,7 +112,7 @@ def test_what_an_argument_keeps_for_good_is_growth(bound, growth):
 
 @pytest.mark.parametrize("period", [3, 8])
 def test_a_leak_on_only_some_calls_is_one(period):
-    kept, calls, x = [], itertools.count(), mx.ones(6144)
+    kept, calls, x = [], itertools.count(), mx.ones(8192)
     found = memory(lambda: x * 2 if next(calls) % period else kept.append(x * 2))[0]
     assert found.leak_bytes == pytest.approx(x.nbytes / period, rel=0.02)
 

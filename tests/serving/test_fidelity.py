@@ -69,6 +69,19 @@ def convert(original, folder, bits=None):
     return save(folder, module, stated)
 
 
+def test_a_scaling_needs_no_head_dim_in_the_config(tmp_path):
+    sizes = {"hidden_size": 64, "num_attention_heads": 4, "head_dim": 16}
+    model = build_in_transformers("mixtral", **sizes, rope_parameters={"rope_type": "yarn", "factor": 4.0})
+    save_as_published(model, tmp_path)
+    fields = json.loads((tmp_path / "config.json").read_text())
+    del fields["head_dim"]
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    outcome = sweep.compare(
+        tmp_path, get_config(tmp_path, trust_remote_code=False), sweep.their_logprobs(model)
+    )
+    assert outcome.verdict == "equal", outcome.detail
+
+
 @pytest.mark.parametrize(
     ("family", "changes"),
     [

@@ -147,7 +147,14 @@ def test_an_anthropic_client_may_set_a_thinking_budget(client):
     )
 
 
-@pytest.mark.parametrize(("name", "value"), [("watermarking", True), ("thinking_token_budget", 10**30)])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("watermarking", True),
+        ("thinking_token_budget", 10**30),
+        ("repetition_detection", {"max_pattern_size": 10**30, "min_count": 2}),
+    ],
+)
 def test_an_unsupported_option_is_a_400(client, name, value):
     with pytest.raises(openai.BadRequestError, match=name):
         complete(client, prompt(3), 1, {name: value}, temperature=1)

@@ -1,6 +1,7 @@
 """Options that vLLM leaves to the worker and ours does not carry out. Each is an error, never ignored."""
 
 from collections.abc import Mapping
+from dataclasses import is_dataclass
 from typing import Any
 
 from vllm import envs
@@ -26,15 +27,24 @@ def refuse_unsupported_request(inputs: Mapping[str, Any], params: object) -> Non
     if inputs["type"] == "multimodal":
         images.check_request(inputs, params)
     for name in params.__struct_fields__:
-        value = getattr(params, name)
-        # vLLM could not send it to the engine.
-        if isinstance(value, int) and value > _LARGEST_INTEGER:
-            raise VLLMValidationError(f"{name} can be {_LARGEST_INTEGER} at most.", parameter=name)
+        if _is_too_large(getattr(params, name)):
+            raise VLLMValidationError(f"{name} takes no integer beyond 64 bits.", parameter=name)
     used = [name for name in _REQUEST_FIELDS if getattr(params, name) is not None]
     if params.watermarking:
         used.append("watermarking")
     if used:
         raise VLLMValidationError(f"{used[0]} is not supported on MLX.", parameter=used[0])
+
+
+def _is_too_large(value: object) -> bool:
+    """Whether it holds an integer that vLLM could not send to the engine."""
+    if is_dataclass(value):
+        value = vars(value)
+    if isinstance(value, dict):
+        value = list(value.items())
+    if isinstance(value, list | tuple):
+        return any(map(_is_too_large, value))
+    return isinstance(value, int) and not -_LARGEST_INTEGER - 1 <= value <= _LARGEST_INTEGER
 
 
 def refuse_unsupported_config(config: VllmConfig) -> None:
