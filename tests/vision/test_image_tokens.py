@@ -127,7 +127,9 @@ def test_rope_scaling_that_mlx_vlm_lacks_is_refused(tiny, family, tmp_path):
     config = json.loads((folder / "config.json").read_text())
     config["text_config"]["rope_parameters"] |= {"rope_type": "linear", "factor": 2.0}
     (folder / "config.json").write_text(json.dumps(config))
-    with pytest.raises(UnsupportedModelError, match=r"(?i)mlx-vlm cannot load .*rope.scaling"):
+    with pytest.raises(
+        UnsupportedModelError, match=r"(?i)mlx-vlm cannot load .*rope.scaling.*language-model-only"
+    ):
         tiny(family).load(folder)
 
 

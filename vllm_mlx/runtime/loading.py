@@ -40,11 +40,11 @@ def load_weights(
 
 
 @contextmanager
-def explaining(library: str, folder: Path) -> Iterator[None]:
+def explaining(library: str, folder: Path, advice: str = "") -> Iterator[None]:
     try:
         yield
     except (AssertionError, LookupError, TypeError, ValueError, FileNotFoundError) as error:
-        raise UnsupportedModelError(f"{library} cannot load {folder}: {error}") from error
+        raise UnsupportedModelError(f"{library} cannot load {folder}: {error}{advice}") from error
 
 
 def quantize_to(bits: int | None, module: Any, config: dict[str, Any], folder: Path) -> None:

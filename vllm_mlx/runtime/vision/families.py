@@ -37,7 +37,10 @@ def load_vision_model(
 ) -> Adapter:
     """As `load_weights`, with mlx-vlm. `bits` leaves the encoder as it is, as mlx_vlm.convert does."""
     adapter, config = ADAPTERS[config["model_type"]], copy.deepcopy(config)
-    with explaining("mlx-vlm", folder), keeping_auto_processor():
+    with (
+        explaining("mlx-vlm", folder, ". For text alone, try --language-model-only."),
+        keeping_auto_processor(),
+    ):
         from mlx_vlm.utils import load_model
 
         adapter.configure(config)

@@ -11,8 +11,8 @@ from vllm_mlx.runtime.vision.adapter import Adapter, Tower
 class Idefics3(Adapter):
     @staticmethod
     def configure(config: dict[str, Any]) -> None:
-        if scaling := config["text_config"].get("rope_scaling"):
-            raise ValueError(f"it would ignore the model's RoPE scaling, {scaling}")
+        if config["text_config"].get("rope_scaling"):
+            raise ValueError("it would ignore the model's rope_scaling")
 
     @property
     def embedding(self) -> Any:

@@ -36,7 +36,7 @@ def replace_ropes(module: Any, config: Any, max_length: int) -> None:
     """Give each layer the RoPE that transformers uses."""
     if not getattr(config, "rope_parameters", None):
         return
-    if getattr(config, "head_dim", 0) is None:  # transformers' scalings cannot take that
+    if vars(config).get("head_dim", 0) is None:  # transformers' scalings cannot take that
         config = copy.copy(config)
         config.head_dim = config.hidden_size // config.num_attention_heads
     own, switch = _own_rotary(config), switching_length(config, max_length)
