@@ -12,8 +12,8 @@ from pytest_mlx import values
 
 TIERS = ("", "Pro", "Max", "Ultra")
 _NAME = re.compile(r"(?:apple)?([ma])([1-9][0-9]{0,2})([a-z]*)")
-_EXAMPLE = "M7 Max: bandwidth=700 gpu_cores=48 cpu_cores=18 memory=48|64"
-_KEYS = ("bandwidth", "gpu_cores", "cpu_cores", "memory")
+_EXAMPLE = "M7 Max: bandwidth=700 gpu_cores=48 cpu_cores=18 memory=48|64 tflops=90"
+_KEYS = ("bandwidth", "gpu_cores", "cpu_cores", "memory", "tflops")
 
 
 class Chip(NamedTuple):
@@ -30,9 +30,16 @@ class Bin(NamedTuple):
     """One configuration in which a chip is sold."""
 
     bandwidth_gbs: float
-    gpu_cores: int | None
-    cpu_cores: int | None
-    memory_gb: tuple[int, ...]
+    gpu_cores: int | None = None
+    cpu_cores: int | None = None
+    memory_gb: tuple[int, ...] = ()
+    tflops: float | None = None  # the peak for float16 matrix products
+
+    def describes(self, other: "Bin") -> bool:
+        """Whether the cores and memory that this one names are the other's."""
+        if self.memory_gb and other.memory_gb and set(self.memory_gb).isdisjoint(other.memory_gb):
+            return False  # separate bins with the same cores, as on the M6
+        return self.gpu_cores in (None, other.gpu_cores)
 
 
 ChipTable = Mapping[str, tuple[Bin, ...]]
@@ -85,7 +92,6 @@ def builtin_chips() -> ChipTable:
 def extended_table(lines: Iterable[object]) -> ChipTable:
     """Return the built-in table with the lines of the option mlx_chips applied. Raises ValueError."""
     table = dict(builtin_chips())
-    given = set()
     for line in lines:
         text = str(line).partition("#")[0].strip()
         if not text:
@@ -95,18 +101,11 @@ def extended_table(lines: Iterable[object]) -> ChipTable:
         except ValueError as error:
             raise ValueError(f"{text!r:.80}: {error}") from None
         bins = table.get(name, ())
-        if entry.gpu_cores:
-            # Lines with the same cores and other memory sizes are separate bins, as on the M6.
-            kept = [
-                one
-                for one in bins
-                if one.gpu_cores != entry.gpu_cores
-                or ((name, one.gpu_cores) in given and one.memory_gb != entry.memory_gb)
-            ]
-            table[name] = (*kept, entry)
+        if any(map(entry.describes, bins)):
+            given = {field: value for field, value in entry._asdict().items() if value}
+            table[name] = tuple(one._replace(**given) if entry.describes(one) else one for one in bins)
         else:
-            table[name] = tuple(one._replace(bandwidth_gbs=entry.bandwidth_gbs) for one in bins) or (entry,)
-        given.add((name, entry.gpu_cores))
+            table[name] = (*bins, entry)
     return table
 
 
@@ -129,7 +128,7 @@ def _parse_bin(settings: dict[str, str]) -> Bin:
     if "bandwidth" not in settings:
         raise ValueError("bandwidth is missing")
     if len(settings) > 1 and "gpu_cores" not in settings:
-        raise ValueError("cpu_cores and memory describe one bin, so gpu_cores is needed too")
+        raise ValueError("cpu_cores, memory and tflops describe one bin, so gpu_cores is needed too")
     bandwidth = values.parse_bandwidth(settings["bandwidth"])
     cores = {key: values.parse_whole(text) for key, text in settings.items() if key.endswith("_cores")}
     sizes = re.split(r"[|,]", settings["memory"]) if "memory" in settings else []
@@ -138,4 +137,5 @@ def _parse_bin(settings: dict[str, str]) -> Bin:
         cores.get("gpu_cores"),
         cores.get("cpu_cores"),
         tuple(values.parse_whole(re.sub(r"(?i)gi?b\s*$", "", size)) for size in sizes),
+        values.parse_positive(settings["tflops"]) if "tflops" in settings else None,
     )

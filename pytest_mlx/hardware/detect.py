@@ -191,7 +191,7 @@ def detect(snapshot: Snapshot, chips: ChipTable | None = None) -> HardwareInfo:
         mlx_error=mlx.get("error"),
         gpu_error=mlx.get("gpu_error"),
         # An older MLX, or a simulated one, does not say.
-        nax=mlx.get("nax", backend == "metal" and _has_nax(chip, snapshot.os_version, virtual)),
+        nax=mlx.get("nax", backend == "metal" and has_nax(chip, snapshot.os_version, virtual)),
     )
 
 
@@ -220,7 +220,7 @@ def _fitting(
     return bins
 
 
-def _has_nax(chip: Chip | None, os_version: str | None, virtual: bool | None) -> bool | None:
+def has_nax(chip: Chip | None, os_version: str | None = None, virtual: bool | None = False) -> bool | None:
     if chip is None:
         return None
     macos = tuple(map(int, re.findall(r"\d{1,4}", os_version or "")))

@@ -2,16 +2,15 @@
 
 import contextlib
 import importlib.metadata
-import os
-from collections.abc import Iterator
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Callable, Iterator
 
 import pytest
 
+from pytest_mlx.files import T
 from pytest_mlx.hardware import HardwareInfo
-from pytest_mlx.hardware.chips import ChipTable, extended_table, known_tiers, parse_chip, suggestion
-from pytest_mlx.hardware.detect import VIRTUAL_SUFFIX, Snapshot, detect, read_machine_file
+from pytest_mlx.hardware.chips import ChipTable, extended_table
+from pytest_mlx.hardware.detect import detect
+from pytest_mlx.hardware.machines import Machine, read_hardware, read_machine
 from pytest_mlx.hardware.probes import probe
 from pytest_mlx.machine import gpu_problem, mlx_problem
 from pytest_mlx.options import get_options
@@ -19,10 +18,7 @@ from pytest_mlx.options import get_options
 _CHIPS = pytest.StashKey[ChipTable]()
 _REAL = pytest.StashKey[HardwareInfo]()
 _SIMULATED = pytest.StashKey[HardwareInfo]()
-_LINUX = {
-    "cuda": Snapshot("Linux", mlx={"backend": "cuda"}, gpu={"device_name": "NVIDIA GPU"}),
-    "cpu": Snapshot("Linux", mlx={"backend": "cpu"}, host={"cpu_model": "Linux CPU"}),
-}
+_MACHINE = pytest.StashKey[Machine]()
 
 
 def check_no_conflict() -> None:
@@ -63,33 +59,23 @@ def machine(config: pytest.Config) -> HardwareInfo:
     if options.simulate is None:
         return real_machine(config)
     if _SIMULATED not in config.stash:
-        chips = chip_table(config)
-        try:
-            snapshot = _simulated(options.simulate, options.simulate_folder, chips)
-        except ValueError as error:
-            raise pytest.UsageError(f"--mlx-simulate: {error}") from None
-        config.stash[_SIMULATED] = replace(detect(snapshot, chips), simulated=True)
+        config.stash[_SIMULATED] = _simulate(config, read_hardware)
     return config.stash[_SIMULATED]
 
 
-def _simulated(text: str, folder: Path, chips: ChipTable) -> Snapshot:
-    """Return the facts that a chip's name, "cuda", "cpu" or a machine file stands for."""
-    name, virtual = VIRTUAL_SUFFIX.subn("", text)
-    chip = parse_chip(name)
-    if chip and chip.tier in known_tiers(chips):
-        brand = f"Apple {chip.name} (Virtual)" if virtual else f"Apple {chip.name}"
-        return Snapshot(
-            "Darwin", "arm64", sysctl={"machdep.cpu.brand_string": brand}, mlx={"backend": "metal"}
-        )
-    path = folder / os.path.expanduser(text)  # noqa: PTH111 (pathlib's raises for an unknown user)
-    if text.lower() in _LINUX and not path.is_file():
-        return _LINUX[text.lower()]
-    if path.suffix or os.sep in text or os.path.lexists(path):
-        return read_machine_file(path)
-    raise ValueError(
-        f"{name.strip()!r:.60} is not a chip name{suggestion(name, chips)} "
-        '(it takes one chip, such as "M3 Max", cuda, cpu or a machine file)'
-    )
+def simulated_machine(config: pytest.Config) -> Machine:
+    """Return the simulated machine with its rates and limits. One that lacks them is a usage error."""
+    if _MACHINE not in config.stash:
+        config.stash[_MACHINE] = _simulate(config, read_machine)
+    return config.stash[_MACHINE]
+
+
+def _simulate(config: pytest.Config, read: Callable[..., T]) -> T:
+    options = get_options(config)
+    try:
+        return read(options.simulate, options.simulate_folder, chip_table(config))
+    except ValueError as error:
+        raise pytest.UsageError(f"--mlx-simulate: {error}") from None
 
 
 def machine_if_used(config: pytest.Config) -> HardwareInfo | None:

@@ -12,19 +12,25 @@ def bins(name, *lines):
 @pytest.mark.parametrize(
     "line",
     [
-        "M7 Max: bandwidth=700 gpu_cores=48 cpu_cores=18 memory=48|64",
-        "apple m7max :Bandwidth = 700 GB/s, GPU-cores=48, cpu_cores=18, memory=48GB | 64GB  # a guess",
+        "M7 Max: bandwidth=700 gpu_cores=48 cpu_cores=18 memory=48|64 tflops=90",
+        "apple m7max :Bandwidth = 700 GB/s, GPU-cores=48, cpu_cores=18, memory=48GB | 64GB, TFLOPS=90 # ?",
     ],
 )
 def test_a_new_chip(line):
-    assert extended_table([line])["M7 Max"] == (Bin(700, 48, 18, (48, 64)),)
+    assert extended_table([line])["M7 Max"] == (Bin(700, 48, 18, (48, 64), 90),)
 
 
 def test_corrections_leave_the_built_in_table_alone():
-    assert bins("M3 Max", "M3 Max: bandwidth=310 gpu_cores=30") == [(40, 400), (30, 310)]
+    assert bins("M3 Max", "M3 Max: bandwidth=310 gpu_cores=30") == [(30, 310), (40, 400)]
     assert bins("M3 Max", "M3 Max: bandwidth=350 gpu_cores=36") == [(30, 300), (40, 400), (36, 350)]
     assert bins("M3 Max", "M3 Max: bandwidth=390") == [(30, 390), (40, 390)]
     assert [one.bandwidth_gbs for one in builtin_chips()["M3 Max"]] == [300, 400]
+
+
+def test_a_correction_keeps_what_it_does_not_name():
+    lower, _ = extended_table(["M3 Max: bandwidth=310 gpu_cores=30"])["M3 Max"]
+    assert lower == Bin(310, 30, 14, (36, 96), 10.5)
+    assert bins("M6", "M6: bandwidth=160 gpu_cores=12 memory=16") == [(12, 160), (12, 170)]
 
 
 def test_bins_that_differ_only_in_memory():
@@ -44,6 +50,8 @@ def test_bins_that_differ_only_in_memory():
         ("M7: bandwidth=1 bandwidth=2", "given twice"),
         ("M7: bandwidth=1 gpu_cores=1.5", "not a whole number"),
         ("M7: bandwidth=1 memory=16", "gpu_cores is needed"),
+        ("M7: bandwidth=1 tflops=16", "gpu_cores is needed"),
+        ("M7: bandwidth=1 gpu_cores=8 tflops=0", "more than 0"),
     ],
 )
 def test_a_bad_line_is_quoted(line, cause):

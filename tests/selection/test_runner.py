@@ -6,6 +6,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+from pytest_mlx.machine.current import simulated_machine
+
 MACHINES = Path(__file__).parents[1] / "data" / "machines"
 SHOW = """
     def test_show(hardware, hardware_profile):
@@ -19,6 +21,7 @@ MARKED = "import pytest\n@pytest.mark.requires_chip('M99')\ndef test_it(): pass"
     [
         ("m2 pro", "M2 Pro, 200 GB/s, metal", "M2 Pro None True {'bandwidth': 200, 'gpu_cores': 19}"),
         ("M3 Max", "M3 Max, 300 to 400 GB/s (bin uncertain), metal", "M3 Max None True {'bandwidth': 400, *"),
+        ("m1 16gb", "M1, 7 GPU cores, 16 GiB, 68.25 GB/s, metal", "M1 16.0 True {*'gpu_cores': 7}"),
         ("CUDA", "NVIDIA GPU, cuda", "Unknown None True None"),
         ("cpu", "Linux CPU, cpu", "Unknown None True None"),
         ("M9 Max", "M9 Max, metal", "M9 Max None True None"),
@@ -33,6 +36,40 @@ def test_simulation_reaches_the_header_and_the_fixtures(pytester, machine, heade
     pytester.makepyfile(SHOW)
     result = pytester.runpytest(f"--mlx-simulate={machine}", "-s")
     result.stdout.fnmatch_lines([f"mlx: simulated {header}", f"seen {seen}"])
+
+
+@pytest.mark.parametrize(
+    ("machine", "passed"),
+    [
+        ("M3 Max", ["30_cores"]),
+        ("M3 Max 30-core", ["30_cores", "36_gb"]),
+        ("M3 Max 96GB", ["30_cores", "36_gb", "64_gb"]),
+        ("M3 Max 64GB", ["30_cores", "40_cores", "36_gb", "64_gb", "400_gbs"]),
+    ],
+)
+def test_markers_see_the_configuration_that_was_named(pytester, machine, passed):
+    pytester.makepyfile("""
+        from pytest import mark
+
+        @mark.requires_gpu_cores(30)
+        def test_30_cores(): pass
+        @mark.requires_gpu_cores(40)
+        def test_40_cores(): pass
+        @mark.requires_memory(36)
+        def test_36_gb(): pass
+        @mark.requires_memory(64)
+        def test_64_gb(): pass
+        @mark.requires_bandwidth(400)
+        def test_400_gbs(): pass
+    """)
+    reports, _, failures = pytester.inline_run(f"--mlx-simulate={machine}").listoutcomes()
+    assert ([report.nodeid.partition("::test_")[2] for report in reports], failures) == (passed, [])
+
+
+def test_the_simulated_machine_needs_its_rates(pytester):
+    assert simulated_machine(pytester.parseconfig("--mlx-simulate=M3 Max")).name == "M3 Max 30-core 36GB"
+    with pytest.raises(pytest.UsageError, match="'cuda' is not a machine"):
+        simulated_machine(pytester.parseconfig("--mlx-simulate=cuda"))
 
 
 def test_a_quiet_run_simulated_by_the_environment_still_says_so(pytester, monkeypatch):
@@ -59,6 +96,7 @@ def test_a_project_adds_a_chip_with_a_new_tier(pytester):
     [
         (["--mlx-simulate=M3 Maxx"], '--mlx-simulate: *did you mean "M3 Max"?*'),
         (["--mlx-simulate=>=M3"], "--mlx-simulate: *takes one chip*"),
+        (["--mlx-simulate=M1 32GB"], "--mlx-simulate: no Mac is sold as *M1 8-core 16GB"),
         (["--mlx-simulate=gone.json"], "--mlx-simulate: *gone.json: cannot be read*"),
         (["--mlx-expect=M99"], "--mlx-expect: needs M99; this is *GiB*"),
         (["--mlx-expect=M3 Maxx"], '--mlx-expect: *did you mean "M3 Max"?'),
