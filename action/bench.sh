@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs pytest. RESULTS gets NAME.json, NAME.status and, under new/, the run to add to the history.
+# Runs pytest. RESULTS gets NAME.json, NAME.status, NAME.upgrades and, under new/, the run to add to the history.
 set -euo pipefail
 
 # Only a branch that does not exist yet means no history: any other error stops the job.
@@ -13,7 +13,12 @@ fi
 flags=(--mlx-bench --mlx-suite=off "--mlx-history=$HISTORY" "--mlx-json=$RESULTS/$NAME.json")
 flags+=("--ignore=$GITHUB_ACTION_PATH") # pytest-mlx's own tests, if it is a folder of the project
 if [ "$ALL_TESTS" = false ]; then flags+=(-m mlx_benchmark); fi
-if [ "$COUNT_ONLY" = true ]; then flags+=(--mlx-count-only); fi
+read -r machine <<< "${ESTIMATE//[$'\r\n']/ }"
+if [ -n "$machine" ]; then
+  flags+=("--mlx-estimate=$machine")
+elif [ "$COUNT_ONLY" = true ]; then
+  flags+=(--mlx-count-only)
+fi
 if [ "$SAVE" = true ]; then flags+=(--mlx-save); fi
 if [ -n "$BASE" ]; then flags+=("--mlx-against=$BASE"); fi
 
@@ -24,5 +29,8 @@ status=0
 
 mkdir "$RESULTS/new"
 find "$HISTORY" -maxdepth 1 -name '*.json' -newer "$RESULTS/$NAME.status" -exec cp {} "$RESULTS/new" \;
+if [ "$GITHUB_EVENT_NAME" = pull_request ] && [ -f "$RESULTS/$NAME.json" ]; then
+  "$PYTHON" -P "$GITHUB_ACTION_PATH/action/upgrades.py" "$RESULTS/$NAME.json" "$HISTORY/runs" "$BASE" "$BASE_IS_DEFAULT"
+fi
 echo "$status" > "$RESULTS/$NAME.status"
 exit "$status"

@@ -27,7 +27,15 @@ case $GITHUB_EVENT_NAME in
     ;;
 esac
 
-results=$(mktemp -d "$RUNNER_TEMP/mlx-results.XXXXXX")
-# The comment reads the status: "stopped" until it is "skipped" or pytest's exit status.
-if [ "$job" = bench ]; then echo stopped > "$results/$NAME.status"; fi
-printf '%s\n' "mode=$job" "save=$save" "results=$results" >> "$GITHUB_OUTPUT"
+# The runner empties this folder for each job, so the number tells one job's uses of the action apart.
+use=1
+while [ -e "$RUNNER_TEMP/mlx-results-$use" ]; do use=$((use + 1)); done
+results="$RUNNER_TEMP/mlx-results-$use"
+mkdir "$results"
+if [ "$job" = bench ]; then
+  echo stopped > "$results/$NAME.status" # until it is "skipped" or pytest's exit status
+  echo "$JOB_ID" > "$results/$NAME.job"
+fi
+# Every call of a reusable workflow has the same NAME, but its jobs have ids of their own.
+printf '%s\n' "mode=$job" "save=$save" "results=$results" "uploads=$RUNNER_TEMP/mlx-uploads-$use" \
+  "artifact=mlx-result-$NAME-$JOB_ID-$use" >> "$GITHUB_OUTPUT"

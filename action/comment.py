@@ -1,25 +1,56 @@
-"""Turn the runners' uploads into the text of the comment: comment.py RESULTS COMMIT LINK OUTPUT."""
+"""Turn what collect.py has gathered into the text of the comment: comment.py RESULTS COMMIT LINK OUTPUT."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from pytest_mlx.files import BadFileError, write_atomically
 from pytest_mlx.report.markdown import Runner, render_comment
+from pytest_mlx.results.records import Finding
 from pytest_mlx.results.result_file import read_run
 
+HOW_TO_MEASURE = (
+    "Both sides ran with the second of these, so no verdict here covers the upgrade. "
+    "To measure it, in a job that times, install the base's packages and pytest-mlx in a second environment, "
+    "and add --mlx-against-python=ITS_FOLDER to the action's args."
+)
+UNLISTED = (
+    "**A runner may be missing, or from an earlier attempt:** GitHub did not list the jobs. "
+    "The job that comments needs the permission `actions: read`."
+)
 
-def read_runner(status_file: Path) -> Runner:
-    status = status_file.read_text("ascii", "replace").strip()
-    result_file = status_file.with_suffix(".json")
+
+def read(file: Path) -> str:
+    return file.read_text("utf-8", "replace").strip() if file.is_file() else ""
+
+
+def read_runner(status_file: Path, upgrades: list[str]) -> Runner:
+    status, result_file = read(status_file), status_file.with_suffix(".json")
     try:
         run = read_run(result_file) if result_file.exists() else None
     except BadFileError as error:
         print(ascii(str(error)), file=sys.stderr)  # on one line, so that it cannot hold a workflow command
         run, status = None, "unreadable"
-    return Runner(status_file.stem, status, run)
+    if run and upgrades:
+        gap = Finding("gate", "upgrade not measured", name=", ".join(upgrades), details=(HOW_TO_MEASURE,))
+        run = replace(run, findings=(gap, *run.findings))
+    return Runner(read(status_file.with_suffix(".title")), status, run)
+
+
+def read_runners(results: Path) -> list[Runner]:
+    """Return them all. Only the first that has an upgrade reports it."""
+    runners, reported = [], set()
+    for file in sorted(results.glob("*.status")):
+        upgrades = [one for one in read(file.with_suffix(".upgrades")).splitlines() if one not in reported]
+        reported.update(upgrades)
+        runners.append(read_runner(file, upgrades))
+    return runners
 
 
 if __name__ == "__main__":
     results, commit, link, output = sys.argv[1:]
-    runners = [read_runner(path) for path in sorted(Path(results).glob("*.status")) if path.is_file()]
-    write_atomically(Path(output), render_comment(runners, commit, link))
+    text = render_comment(read_runners(Path(results)), commit, link)
+    if (Path(results) / "unlisted").exists():
+        title, _, rest = text.partition("\n")
+        text = f"{title}\n\n{UNLISTED}\n{rest}"
+    write_atomically(Path(output), text)

@@ -1,10 +1,8 @@
 #!/usr/bin/env bash
-# Draws the report from the history and the results, and adds the new runs to the history's branch.
+# Checks out the history's branch, for the report, and adds the new runs to it.
 set -euo pipefail
 shopt -s nullglob
-files=("$RESULTS"/*.json)
-new_runs=("$RESULTS"/new/*.json)
-if [ "${#files[@]}" = 0 ]; then exit 0; fi
+new_runs=("$UPLOADS"/new/*.json "$UPLOADS"/*/new/*.json) # a lone artifact gets no folder of its own
 
 history=$(mktemp -d "$RUNNER_TEMP/mlx-history.XXXXXX")
 cd "$history"
@@ -24,8 +22,7 @@ check_out() {
 }
 
 check_out
-pytest-mlx report . "${files[@]}" --html="$RUNNER_TEMP/mlx-report.html"
-echo "report=$RUNNER_TEMP/mlx-report.html" >> "$GITHUB_OUTPUT"
+echo "folder=$history" >> "$GITHUB_OUTPUT"
 if [ "$SAVE" = false ] || [ "${#new_runs[@]}" = 0 ]; then exit 0; fi
 
 # File names never collide, so a push that lost a race only has to start again from the winner's.

@@ -1,10 +1,12 @@
 # In place of mlx-workflow.yml: every test and the built-in suite on several Macs, and a check that each test ran somewhere.
+# It installs with uv, so uv.lock must have MLX.
 name: MLX
 
 on:
   push:
     branches: [main]
   pull_request:
+  merge_group:
 
 concurrency:
   group: mlx-${{ github.event.pull_request.number || github.sha }}
@@ -23,22 +25,18 @@ jobs:
         # A pull request from a fork always gets the hosted list below.
         runner: >-
           ${{ fromJSON(
-          (github.event_name == 'push' || github.event.pull_request.head.repo.full_name == github.repository)
+          (github.event_name != 'pull_request' || github.event.pull_request.head.repo.full_name == github.repository)
           && vars.MLX_RUNNERS
           || '[{"labels": "macos-15"}, {"labels": "macos-26"}]') }}
     runs-on: ${{ matrix.runner.labels }}
     timeout-minutes: 30
     steps:
       - uses: actions/checkout@v6
-      - uses: actions/setup-python@v6
-        if: runner.environment == 'github-hosted' # your own Macs need python3, 3.11 or later, on PATH
+      - uses: astral-sh/setup-uv@v10.0.1
         with:
           python-version: "3.12"
       - name: Install the project
-        run: |
-          python3 -m venv --clear "$RUNNER_TEMP/venv"
-          "$RUNNER_TEMP/venv/bin/pip" install . "mlx[cpu]==0.32.5"
-          echo "$RUNNER_TEMP/venv/bin" >> "$GITHUB_PATH"
+        run: uv sync --locked # into .venv, where the action finds it
       - uses: OWNER/pytest-mlx@main
         with:
           all-tests: true
@@ -47,10 +45,11 @@ jobs:
 
   publish:
     needs: bench
-    if: ${{ !cancelled() }}
+    if: always()
     runs-on: ubuntu-latest
     timeout-minutes: 10
     permissions:
+      actions: read
       contents: write
       pull-requests: write
     steps:
@@ -60,7 +59,7 @@ jobs:
           mode: publish
       - name: Find the tests that no runner ran
         # A fork's pull request misses your own Macs, which is not its author's fault.
-        continue-on-error: ${{ github.event_name != 'push' && github.event.pull_request.head.repo.full_name != github.repository }}
+        continue-on-error: ${{ github.event_name == 'pull_request' && github.event.pull_request.head.repo.full_name != github.repository }}
         env:
           RESULTS: ${{ steps.mlx.outputs.results }}
         run: pytest-mlx coverage "$RESULTS"/*.json

@@ -8,14 +8,13 @@ on:
     types: [completed]
 
 permissions:
-  actions: read # to download the results
+  actions: read # to download the results and list the jobs
   pull-requests: write
 
 jobs:
   publish:
     if: >-
       github.event.workflow_run.event == 'pull_request'
-      && github.event.workflow_run.conclusion != 'cancelled'
       && github.event.workflow_run.head_repository.full_name != github.repository
     runs-on: ubuntu-latest
     timeout-minutes: 10

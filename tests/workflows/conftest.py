@@ -11,6 +11,7 @@ from typing import NamedTuple
 import pytest
 
 from tests.workflows.github import REPOSITORY, Api
+from tests.workflows.runners import write_stand_in
 
 # The tolerance is far above any machine's noise, and the slowdown far above the tolerance on any device.
 SETTINGS = """
@@ -95,10 +96,26 @@ class Project:
         head, base = self.git("rev-parse", "HEAD"), self.git("rev-parse", "main", cwd=self.origin)
         merge = self.git("commit-tree", "HEAD^{tree}", "-p", base, "-p", head, "-m", "Merge")
         self.git("push", "--force", "origin", f"{merge}:refs/pull/7/merge")
-        self.api.pulls = [{"number": 7, "head": {"sha": head, "label": f"{owner}:{branch}"}}]
+        self.api.pulls = [{"number": 7, "locked": False, "head": {"sha": head, "label": f"{owner}:{branch}"}}]
         source = {"sha": head, "ref": branch, "repo": {"full_name": f"{owner}/model"}}
-        payload = {"pull_request": {"number": 7, "head": source, "base": {"sha": base}}}
+        payload = {"pull_request": {"number": 7, "head": source, "base": {"sha": base, "ref": "main"}}}
         return self._event("pull_request", merge, "refs/pull/7/merge", payload, owner != "team")
+
+    def merge_group(self):
+        """Queue the clone's HEAD for merging."""
+        head, base = self.git("rev-parse", "HEAD"), self.git("rev-parse", "main", cwd=self.origin)
+        ref = f"refs/heads/gh-readonly-queue/main/pr-7-{base}"
+        self.git("push", "origin", f"HEAD:{ref}")
+        return self._event("merge_group", head, ref, {"merge_group": {"base_sha": base}})
+
+    def run_again(self, event, names):
+        """Return the next attempt, in which the jobs that are not named are listed again, under new ids."""
+        run_id, attempt = event.context["run_id"], event.context["run_attempt"]
+        again = event._replace(context=event.context | {"run_attempt": attempt + 1})
+        for job in list(self.api.jobs):
+            if (job["run_id"], job["run_attempt"]) == (run_id, attempt) and job["name"] not in names:
+                self.api.add_job(again, job["name"], job["conclusion"])["started_at"] = job["started_at"]
+        return again
 
     def completed(self, pull_request):
         """Return the event that follows a pull request's run."""
@@ -115,6 +132,7 @@ class Project:
             "sha": sha,
             "ref": ref,
             "run_id": next(self._run_ids),
+            "run_attempt": 1,
             "event": payload,
         }
         return Event(context, is_read_only)
@@ -141,6 +159,12 @@ def project(tmp_path, monkeypatch):
     with Api() as api:
         yield Project(tmp_path, api)
         api.shutdown()
+
+
+@pytest.fixture
+def arguments_only(tmp_path):
+    """Inputs with which the action's call of pytest only prints its arguments, as the log's last line."""
+    return {"python": str(write_stand_in(tmp_path / "python"))}
 
 
 @pytest.fixture

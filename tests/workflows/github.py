@@ -8,9 +8,10 @@ import shutil
 import subprocess
 import tempfile
 import threading
+from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import parse_qs, urlsplit
+from urllib.parse import parse_qs, urlencode, urlsplit
 
 import yaml
 
@@ -19,7 +20,8 @@ REPOSITORY = "team/model"
 ACTION = "OWNER/pytest-mlx@main"
 TOKEN = "dummy-token"
 BOT = "github-actions[bot]"
-_PAGE = 2  # comments, so that a few are enough to need paging
+_PAGE = 2  # comments or jobs, so that a few are enough to need paging
+_NOT_INHERITED = ("GH_", "GITHUB_", "VIRTUAL_ENV", "UV_PROJECT_ENVIRONMENT")
 
 
 def load(path):
@@ -27,16 +29,24 @@ def load(path):
 
 
 class Api(ThreadingHTTPServer):
-    """Open pull requests, and the comments of number 7."""
+    """Open pull requests, the comments of number 7, and the jobs of each run."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.host = f"127.0.0.1:{self.server_port}"
         self.pulls, self.comments, self.may_write, self.is_down = [], [], False, False
+        self.jobs, self.may_list_jobs = [], False
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def add_comment(self, author, body):
         self.comments.append({"id": 100 + len(self.comments), "user": {"login": author}, "body": body})
+
+    def add_job(self, event, name, conclusion=None):
+        number = 1000 + len(self.jobs)
+        run = {"run_id": event.context["run_id"], "run_attempt": event.context["run_attempt"]}
+        started = datetime.fromtimestamp(number, UTC).isoformat()
+        self.jobs.append({"id": number, "name": name, "started_at": started, "conclusion": conclusion, **run})
+        return self.jobs[-1]
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -50,12 +60,17 @@ class _Handler(BaseHTTPRequestHandler):
         if route == "GET /pulls":
             return self.reply(200, [pull for pull in api.pulls if pull["head"]["label"] == query["head"]])
         if route == "GET /issues/7/comments":
-            page = int(query.get("page", 1))
-            more = page * _PAGE < len(api.comments)
-            link = f'<http://{api.host}{url.path}?page={page + 1}>; rel="next"' if more else ""
-            return self.reply(200, api.comments[(page - 1) * _PAGE : page * _PAGE], link)
-        if not api.may_write:
+            return self.reply(200, *self.page(api.comments, url, query))
+        if (found := re.fullmatch(r"GET /actions/runs/(\d+)/jobs", route)) and api.may_list_jobs:
+            jobs = [job for job in api.jobs if job["run_id"] == int(found[1])]
+            if query.get("filter") != "all":
+                jobs = [job for job in jobs if job["run_attempt"] == jobs[-1]["run_attempt"]]
+            jobs, link = self.page(jobs, url, query)
+            return self.reply(200, {"jobs": jobs}, link)
+        if found or not api.may_write:
             return self.reply(403, {"message": "Resource not accessible by integration"})
+        if api.pulls[0]["locked"]:
+            return self.reply(403, {"message": "Unable to create comment because issue is locked."})
         if len(body) > 65536:
             return self.reply(422, {"message": "Body is too long"})
         if route == "POST /issues/7/comments":
@@ -68,6 +83,13 @@ class _Handler(BaseHTTPRequestHandler):
         return self.reply(404, {"message": "Not Found"})
 
     do_GET = do_POST = do_PATCH = answer
+
+    def page(self, items, url, query):
+        """Return the page that was asked for, and the link to the next."""
+        number = int(query.get("page", 1))
+        following = f"http://{self.server.host}{url.path}?{urlencode(query | {'page': number + 1})}"
+        link = f'<{following}>; rel="next"' if number * _PAGE < len(items) else ""
+        return items[(number - 1) * _PAGE : number * _PAGE], link
 
     def reply(self, status, content, link=""):
         self.send_response(status)
@@ -97,10 +119,11 @@ def evaluate(expression, context):
         return value
 
     def translate(found):
-        words = {"&&": " and ", "||": " or ", "!": " not ", "cancelled()": "False", "format": "str.format"}
+        words = {"&&": " and ", "||": " or ", "!": " not ", "format": "str.format"}
+        words |= {"always()": "True", "cancelled()": str(context["job"]["status"] == "cancelled")}
         return f"text({found[0]})" if found[0][0] == "'" else words.get(found[0]) or f"look_up({found[0]!r})"
 
-    tokens = r"'[^']*'|&&|\|\||!(?!=)|cancelled\(\)|[a-z][\w.-]*"
+    tokens = r"'[^']*'|&&|\|\||!(?!=)|[a-z]+\(\)|[a-z][\w.-]*"
     return eval(f"({re.sub(tokens, translate, expression)})", {"look_up": look_up, "text": _Literal})
 
 
@@ -118,25 +141,36 @@ def holds(condition, context):
 
 
 class Job:
-    """Runs one job. `failed` has the names of the steps that failed; the install steps run only if asked."""
+    """Runs one job. `failed` has the names of the steps that failed; the install steps run only if asked.
 
-    def __init__(self, project, workflow, name, event, inputs=None, install=False, runner=None):
+    `caller` is the job that calls this workflow, if it is a reusable one. `ends` gives steps, by name, an
+    outcome in place of running: "success", "failure", or "cancelled", as when the job is out of time.
+    """
+
+    def __init__(
+        self, project, workflow, name, event, inputs=None, install=False, runner=None, caller="", ends=None
+    ):
         self.project, self.event, self.inputs, self.install = project, event, inputs or {}, install
+        self.ends = ends or {}
         self.temp = Path(tempfile.mkdtemp(dir=project.folder))
         self.workspace, self.failed, self.log = self.temp / "workspace", [], ""
         self.workspace.mkdir()
         job, api = workflow["jobs"][name], project.api
         permissions = job.get("permissions", workflow["permissions"])
         api.may_write = permissions.get("pull-requests") == "write" and not event.is_read_only
+        api.may_list_jobs = "actions" in permissions
+        title = name + (f" ({runner['index']})" if runner else "")
+        listed = api.add_job(event, f"{caller} / {title}" if caller else title)
         github = {"job": name, "token": TOKEN, "repository": REPOSITORY, **event.context}
         self.context = {
             "github": github,
+            "job": {"check_run_id": listed["id"], "status": "success"},
             "runner": {"temp": self.temp},
             "strategy": {"job-index": (runner or {}).get("index", 0)},
             "matrix": {"runner": runner},
         }
         self.environ = {
-            **{key: value for key, value in os.environ.items() if not key.startswith(("GH_", "GITHUB_"))},
+            **{key: value for key, value in os.environ.items() if not key.startswith(_NOT_INHERITED)},
             **workflow.get("env", {}),
             **{f"GITHUB_{key.upper()}": str(value) for key, value in github.items() if key != "event"},
             "PYTHONPATH": "" if install else os.pathsep.join([str(self.workspace / "src"), str(ROOT)]),
@@ -157,6 +191,7 @@ class Job:
         self.ran = "if" not in job or holds(job["if"], self.context)
         if self.ran:
             self._run_steps(job["steps"], self.context)
+        listed["conclusion"] = self.context["job"]["status"] if self.ran else "skipped"
         print(self.log)
 
     @property
@@ -164,15 +199,23 @@ class Job:
         return (self.temp / "summary.md").read_text(encoding="utf-8")
 
     def _run_steps(self, steps, context):
-        context = {**context, "steps": {}}
+        """A step that asks for no status runs only if those before it, in its own list, succeeded."""
+        context, earlier = {**context, "steps": {}}, len(self.failed)
         for step in steps:
-            condition = step.get("if", "'yes'")
-            if (self.failed and "!cancelled()" not in condition) or not holds(condition, context):
+            condition, failures = step.get("if", "'yes'"), len(self.failed)
+            asks = "cancelled()" in condition or "always()" in condition
+            if (failures > earlier and not asks) or not holds(condition, context):
                 continue
             given = {key: expand(value, context) for key, value in step.get("with", {}).items()}
             outputs = self._use(step["uses"], given) if "uses" in step else self._run(step, context)
-            context["steps"][step.get("id")] = {"outputs": outputs}
+            outcome = "success" if len(self.failed) == failures else "failure"
+            context["steps"][step.get("id")] = {"outputs": outputs, "outcome": outcome}
         return context
+
+    def _end(self, step, status):
+        if status != "success":
+            self.failed.append(step["name"])
+            self.context["job"]["status"] = status
 
     def _use(self, action, given):
         artifacts = self.project.artifacts(given.get("run-id", self.event.context["run_id"]))
@@ -187,15 +230,21 @@ class Job:
         if "checkout" in action:
             self.project.check_out(self.event.context["sha"], self.workspace, given.get("fetch-depth", 1))
         elif "upload-artifact" in action and (path := Path(given["path"])).exists():
-            shutil.rmtree(folder := artifacts / given["name"], ignore_errors=True)
-            folder.mkdir()
+            folder = artifacts / given["name"]
+            if given.get("overwrite") == "true":
+                shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()  # GitHub refuses a name that is taken
             shutil.copytree(path, folder, dirs_exist_ok=True) if path.is_dir() else shutil.copy(path, folder)
         elif "download-artifact" in action:
-            for name in fnmatch.filter(os.listdir(artifacts), given["pattern"]):  # noqa: PTH208
-                shutil.copytree(artifacts / name, given["path"], dirs_exist_ok=True)
+            names = fnmatch.filter(os.listdir(artifacts), given["pattern"])  # noqa: PTH208
+            for name in names:
+                shutil.copytree(artifacts / name, Path(given["path"], name if len(names) > 1 else ""))
         return {}
 
     def _run(self, step, context):
+        if step["name"] in self.ends:
+            self._end(step, self.ends[step["name"]])
+            return {}
         if step["name"].startswith("Install") and not self.install:
             return {}
         own = {key: expand(value, context) for key, value in step.get("env", {}).items()}
@@ -212,7 +261,7 @@ class Job:
         )
         self.log += done.stdout + done.stderr
         if done.returncode and expand(step.get("continue-on-error", False), context) == "false":
-            self.failed.append(step["name"])
+            self._end(step, "failure")
         self.environ["PATH"] = os.pathsep.join(
             [*files["GITHUB_PATH"].read_text().split(), self.environ["PATH"]]
         )

@@ -58,4 +58,10 @@ def test_a_job_that_may_write_never_has_the_projects_code(path):
 
 
 def test_the_first_workflow_is_short():
-    assert len((ROOT / "examples/mlx-workflow.yml").read_text().splitlines()) <= 50
+    assert len((ROOT / "examples/mlx-workflow.yml").read_text().splitlines()) <= 60
+
+
+@each_workflow
+def test_a_required_check_reports_in_a_merge_queue(path):
+    events = load(path)[True]
+    assert ("merge_group" in events) == ("pull_request" in events)

@@ -10,14 +10,8 @@ import sys
 
 import pytest
 
-from pytest_mlx.hardware import HardwareInfo
-from pytest_mlx.results.records import Result, Run
-from pytest_mlx.results.result_file import dump_run
-from tests.workflows.github import BOT, Job, load
-
-WORKFLOW = load("examples/mlx-workflow.yml")
-FORK_WORKFLOW = load("examples/mlx-fork-comment.yml")
-FLEET = load("examples/mlx-fleet.yml")
+from tests.workflows.github import BOT, Job
+from tests.workflows.runners import FLEET, FORK_WORKFLOW, WORKFLOW, pytest_arguments, upload
 
 
 @pytest.fixture(autouse=True)
@@ -25,42 +19,14 @@ def gh(needs):
     needs("gh")
 
 
-@pytest.fixture
-def arguments_only(tmp_path):
-    """Inputs with which the action's call of pytest only prints its arguments, as the log's last line."""
-    python = tmp_path / "python"
-    python.write_text(
-        f'#!/bin/sh\n[ "$1" = -m ] || exec "{sys.executable}" "$@"\n'
-        f'exec "{sys.executable}" -c "import json, sys; print(json.dumps(sys.argv[3:]))" "$@"\n'
-    )
-    python.chmod(0o755)
-    return {"python": str(python)}
-
-
-def pytest_arguments(job):
-    assert job.failed == []
-    return json.loads(job.log.splitlines()[-1])
-
-
-def upload(project, event, name="test_model", status="0", new=None):
-    """Leave what a runner would, with a made-up result."""
-    folder = project.artifacts(event.context["run_id"]) / "mlx-result-bench-0"
-    (folder / "new").mkdir(parents=True)
-    text = dump_run(Run(HardwareInfo("M1", 8, 68.25, 8), (Result(name, 1.0, verdict="new"),)))
-    (folder / "bench-0.status").write_text(f"{status}\n")
-    for file in filter(None, (status != "skipped" and "bench-0.json", new and f"new/{new}")):
-        (folder / file).write_text(text)
-    return folder
-
-
 def test_a_saved_run_then_a_slowdown_its_comment_an_acceptance_and_the_update(project):
     first = project.push()
-    assert [Job(project, WORKFLOW, name, first).failed for name in ("bench", "publish")] == [[], []]
+    assert [Job(project, WORKFLOW, name, first).failed for name in ("time", "publish")] == [[], []]
     assert len(project.saved_runs()) == 1
 
     project.commit(project.model(40))
     slow = project.pull_request()
-    bench = Job(project, WORKFLOW, "bench", slow)
+    bench = Job(project, WORKFLOW, "time", slow)
     assert bench.failed == ["Benchmark"]
     assert "1 deselected" in bench.log
     assert "\n::error file=src/model/__init__.py,line=5," in bench.log
@@ -71,12 +37,13 @@ def test_a_saved_run_then_a_slowdown_its_comment_an_acceptance_and_the_update(pr
     artifacts = project.artifacts(slow.context["run_id"])
     assert "<dt>Runs</dt><dd>2</dd>" in (artifacts / "mlx-report/mlx-report.html").read_text(encoding="utf-8")
 
-    accept = ["accept", f"--from={artifacts / 'mlx-result-bench-0/bench-0.json'}", "--reason=a deeper model"]
+    (result,) = artifacts.glob("mlx-result-*/time-0.json")
+    accept = ["accept", f"--from={result}", "--reason=a deeper model"]
     subprocess.run([sys.executable, "-m", "pytest_mlx", *accept], cwd=project.clone, check=True)
     project.commit({})
     accepted = project.pull_request()
     inputs = {"count-only": "true"}
-    assert [Job(project, WORKFLOW, name, accepted, inputs).failed for name in ("bench", "publish")] == [
+    assert [Job(project, WORKFLOW, name, accepted, inputs).failed for name in ("time", "publish")] == [
         [],
         [],
     ]
@@ -102,7 +69,7 @@ def test_the_fleet_shares_one_comment_and_checks_coverage(project):
 
 def test_a_push_is_compared_with_the_previous_head_and_only_main_is_saved(project, arguments_only):
     def flags(event):
-        words = pytest_arguments(Job(project, WORKFLOW, "bench", event, arguments_only))
+        words = pytest_arguments(Job(project, WORKFLOW, "time", event, arguments_only))
         return [word for word in words if word.startswith(("--mlx-save", "--mlx-against"))]
 
     first = project.push()
@@ -127,7 +94,7 @@ def test_the_base_of_a_pull_request_is_the_merges_parent_with_its_submodule(proj
     project.commit({})
     event = project.pull_request()
     event.context["event"]["pull_request"]["base"]["sha"] = stale
-    job = Job(project, WORKFLOW, "bench", event, arguments_only)
+    job = Job(project, WORKFLOW, "time", event, arguments_only)
     assert f"--mlx-against={base}" in pytest_arguments(job)
     old = project.git("rev-parse", "HEAD^", cwd=library)
     assert project.git("cat-file", "-t", old, cwd=job.workspace / "the library") == "commit"
@@ -135,14 +102,18 @@ def test_the_base_of_a_pull_request_is_the_merges_parent_with_its_submodule(proj
 
 def test_inputs_stay_text(project, arguments_only):
     inputs = {**arguments_only, "args": "-k 'a or b'\r\n $(date) * ;", "count-only": "True"}
-    words = pytest_arguments(Job(project, WORKFLOW, "bench", project.push(), inputs))
+    words = pytest_arguments(Job(project, WORKFLOW, "time", project.push(), inputs))
     assert words[-5:] == ["-k", "a or b", "$(date)", "*", ";"]
     assert "--mlx-count-only" in words
+    project.commit(project.model(2))
+    inputs = {**arguments_only, "estimate": " M2 Max 30-core $(date) *\r\n"}
+    words = pytest_arguments(Job(project, WORKFLOW, "time", project.push(), inputs))
+    assert "--mlx-estimate=M2 Max 30-core $(date) *" in words
 
 
 @pytest.mark.parametrize("inputs", [{"mode": "comment"}, {"count-only": "yes"}, {"name": "a/b"}])
 def test_a_bad_input_is_named(project, inputs):
-    job = Job(project, WORKFLOW, "bench", project.push(), inputs)
+    job = Job(project, WORKFLOW, "time", project.push(), inputs)
     assert job.failed == ["Check the inputs"]
     assert f"::{next(iter(inputs))} m" in job.log
 
@@ -157,14 +128,14 @@ def test_a_change_to_docs_is_skipped_and_only_corrects_an_earlier_comment(projec
     project.push()
     project.commit({"README.md": "", "docs/deep/plot.py": ""})
     event = project.pull_request()
-    bench = Job(project, WORKFLOW, "bench", event, arguments_only)
+    bench = Job(project, WORKFLOW, "time", event, arguments_only)
     assert (bench.failed, "--mlx-bench" in bench.log) == ([], False)
     assert Job(project, WORKFLOW, "publish", event).failed == project.api.comments == []
     project.api.add_comment(BOT, "<!-- pytest-mlx -->\n1 regression")
     Job(project, WORKFLOW, "publish", event)
     assert "not run" in project.api.comments[0]["body"]
     assert pytest_arguments(
-        Job(project, WORKFLOW, "bench", event, arguments_only | {"skip-paths": " *.md\r\n"})
+        Job(project, WORKFLOW, "time", event, arguments_only | {"skip-paths": " *.md\r\n"})
     )
 
 
@@ -233,5 +204,23 @@ def test_an_unreachable_remote_is_not_taken_for_an_empty_history(project):
     upload(project, event, new="first.json")
     shutil.rmtree(project.origin)
     job = Job(project, WORKFLOW, "publish", event)
-    assert job.failed == ["Save the runs and draw the report"]
+    assert job.failed == ["Save the runs"]
     assert not (job.temp / "mlx-report.html").exists()
+
+
+@pytest.mark.parametrize("step", ["Install pytest-mlx alone", "Draw the report"])
+def test_the_runs_are_saved_whatever_fails_later(project, step):
+    event = project.push()
+    upload(project, event, new="first.json")
+    assert Job(project, WORKFLOW, "publish", event, ends={step: "failure"}).failed == [step]
+    assert project.saved_runs() == ["first.json"]
+
+
+def test_a_merge_queue_is_compared_with_its_base_and_neither_saved_nor_commented_on(project, arguments_only):
+    base = project.push().context["sha"]
+    for layers in (2, 3, 4):
+        project.commit(project.model(layers))
+    event = project.merge_group()
+    words = pytest_arguments(Job(project, WORKFLOW, "time", event, arguments_only))
+    assert (f"--mlx-against={base}" in words, "--mlx-save" in words) == (True, False)
+    assert Job(project, WORKFLOW, "publish", event).failed == project.api.comments == []
