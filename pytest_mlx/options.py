@@ -44,7 +44,7 @@ def _one_of(*choices: str) -> Callable[[str], str]:
 
 
 def _fail_on(text: str) -> frozenset[str]:
-    return frozenset(map(_one_of("skip", "new", "inconclusive"), text.replace(",", " ").split()))
+    return frozenset(map(_one_of("skip", "new", "inconclusive", "changed"), text.replace(",", " ").split()))
 
 
 def _on_off(text: str) -> bool:
@@ -80,8 +80,8 @@ _FLAGS = {
     ),
     "expect": _Flag("SPEC", "Stop at once unless this machine matches the chip spec."),
     "fail_on": _Flag(
-        "skip,new,inconclusive",
-        "Also fail on a hardware skip, on no baseline, or on no verdict.",
+        "skip,new,inconclusive,changed",
+        "Also fail on a hardware skip, on no baseline, on no verdict, or on a changed output.",
         _fail_on,
         frozenset(),
     ),

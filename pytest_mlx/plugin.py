@@ -30,8 +30,8 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
         "mlx_benchmark(bytes=, flops=, tokens=, items=, rates=, setup=, cold=, pipelined=, warmup=, "
-        "tolerance=, min_efficiency=, max_memory=, workload=): options for the mlx_benchmark fixture. On a "
-        "unittest.TestCase, it also provides self.mlx_benchmark.",
+        "tolerance=, output_tolerance=, min_efficiency=, max_memory=, workload=): options for the "
+        "mlx_benchmark fixture. On a unittest.TestCase, it also provides self.mlx_benchmark.",
     )
 
 

@@ -1,5 +1,6 @@
 """From a benchmark to its results, for the fixture and the built-in suite alike."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from pytest_mlx.bench.benchmark import Benchmark
@@ -14,16 +15,17 @@ from pytest_mlx.profiling.profile import Profile
 from pytest_mlx.profiling.run import profile_workload
 from pytest_mlx.report.wording import worded
 from pytest_mlx.results.measurement import rate_name
-from pytest_mlx.results.records import Result
+from pytest_mlx.results.records import Finding, Result
 
 
-def measure(session: Benchmarking, benchmark: Benchmark) -> Result:
+def measure(session: Benchmarking, benchmark: Benchmark, findings: Sequence[Finding] = ()) -> Result:
     """Measure and judge it, and hand its row and those of its rates to the recorder. Return the first."""
     call, *rates = (_placed(result, session, benchmark) for result in session.judge(benchmark))
     call = _with_rates(call, benchmark)
     # A side of a paired run leaves ceilings and gates to the user's own run.
     if session.is_side:
         return call
+    call = replace(call, findings=(*call.findings, *findings))
     call = _with_limits(_with_ceilings(call, session, benchmark), benchmark, session)
     results = [worded(with_edits(result, session.recorder.repository)) for result in (call, *rates)]
     for result in results:

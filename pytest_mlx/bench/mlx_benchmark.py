@@ -6,7 +6,7 @@ import gc
 import re
 import sys
 import warnings
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn, ParamSpec, TypeVar, Unpack, cast, overload
 
@@ -17,11 +17,13 @@ from pytest_mlx.bench.benchmark import Benchmark
 from pytest_mlx.bench.benchmark_options import GivenOptions, from_markers
 from pytest_mlx.bench.case import Case
 from pytest_mlx.bench.measure import measure
+from pytest_mlx.bench.outputs import agreement, first_output
 from pytest_mlx.bench.recorder import READS_TIMINGS
 from pytest_mlx.bench.session import Benchmarking
 from pytest_mlx.bench.workload_identity import identify, own_code
 from pytest_mlx.compat import pytest_benchmark, skip_at_test
 from pytest_mlx.counting.count import LOOP_WAITS, count_first_call, count_workload
+from pytest_mlx.counting.snapshot import Snapshot
 from pytest_mlx.judge.limits import memory_limit
 from pytest_mlx.judge.work import weights_for
 from pytest_mlx.measure import comparison
@@ -33,9 +35,9 @@ from pytest_mlx.measure.stopping import StoppingRule
 from pytest_mlx.measure.workload import FirstCall, RateError, Workload
 from pytest_mlx.progress import in_terminal
 from pytest_mlx.report.formatting import one_line
-from pytest_mlx.report.wording import describe
+from pytest_mlx.report.wording import describe, worded
 from pytest_mlx.results.measurement import Measurement
-from pytest_mlx.results.records import Result
+from pytest_mlx.results.records import Finding, Result
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -102,7 +104,8 @@ class MLXBenchmark:
         with self._running([fn], args, kwargs) as (target, [workload]):
             if not self._session.measuring:
                 return self._run_once(workload)
-            first, counted = self._first_call(workload, target)
+            wanted = self._session.wanted_output(self._case.id, self._item)
+            first, counted = self._first_call(workload, target, wanted)
             with self._undisturbed():
                 self._measure(workload, first, self._count(workload, counted, target), target)
             return first.output
@@ -125,21 +128,31 @@ class MLXBenchmark:
         """How many times as fast `candidate` is. Both get the arguments; `result` is the candidate's."""
         __tracebackhide__ = True
         with self._running([baseline, candidate], args, kwargs) as (target, [old, new]):
-            old_first, found = old.first_call(), None
+            seeds, same_seeds = Snapshot([]), Snapshot([])
+            old_first, expected = self._first_call(old, target, "")
+            seeds.restore()
+            wanted = self._session.wanted_output(self._case.id, self._item)
+            first, counted = self._first_call(new, target, wanted or "")
+            findings, found = [], None
+            if counted.output and expected.output and not self._session.is_side:
+                findings = [agreement(old, new, expected.output, counted.output, same_seeds)]
+            failure = worded(Result("", None, findings=tuple(findings))).failure
             if not self._session.measuring:
-                self._run_once(new)
+                if self._options.max_memory is not None:
+                    self._run_once(new)
+                if failure:
+                    self._session.recorder.fail_later(self._item, self._case.id, failure)
                 return cast(Comparison, _UntimedComparison())
-            first, counted = self._first_call(new, target)
             with self._undisturbed():
                 counted = self._count(new, counted, target)  # now, while its state is the same in every run
-                if self._session.timing:
+                if self._session.timing and not failure:
                     old.long = new.long
                     clear_caches()
                     memory = measure_memory(new)  # likewise
                     counted = replace(counted, memory=memory)
                     found, old_peak = comparison.compare(old, new, self._rule(), memory)
                     self._warn(misuse.unseen_work(old, old_first, old_peak, "the baseline"))
-                self._measure(new, first, counted, target, found)
+                self._measure(new, first, counted, target, found, findings)
             return found or cast(Comparison, _UntimedComparison())
 
     def _part(self, case: Case) -> "MLXBenchmark":
@@ -244,13 +257,22 @@ class MLXBenchmark:
             self._session.recorder.fail_later(self._item, self._case.id, describe(finding))
         return first.output
 
-    def _first_call(self, workload: Workload, target: Target) -> tuple[FirstCall, Measurement]:
+    def _first_call(
+        self, workload: Workload, target: Target, wanted: str | None
+    ) -> tuple[FirstCall, Measurement]:
+        """`wanted` is as the session's wanted_output gives it."""
         options, session = self._options, self._session
         workload.prepare_first()
         identity = identify(self._case.parameters, options, workload.arguments, session.in_working_tree)
-        first, work = count_first_call(workload)
+        output = None
+        if wanted is not None and session.reads_outputs and options.checks_output:
+            first, work, output = first_output(workload, options.output_tolerance, wanted)
+        else:
+            first, work = count_first_call(workload)
         counted = session.measurement(self._case.id, target, first, identity)
-        counted = replace(counted, first_work=work, code=own_code(self._item), rate_unit=options.rate_unit)
+        counted = replace(
+            counted, first_work=work, output=output, code=own_code(self._item), rate_unit=options.rate_unit
+        )
         return first, counted if options.tolerance is None else replace(counted, tolerance=options.tolerance)
 
     def _measure(
@@ -260,6 +282,7 @@ class MLXBenchmark:
         counted: Measurement,
         target: Target,
         compared: Comparison | None = None,
+        findings: Sequence[Finding] = (),
     ) -> None:
         benchmark = Benchmark(
             counted=counted,
@@ -274,7 +297,7 @@ class MLXBenchmark:
             comparison=compared,
             case=self._case,
         )
-        self._result = measure(self._session, benchmark)
+        self._result = measure(self._session, benchmark, findings)
         if self._session.is_side:  # the user's own process warns, and the checks may take calls
             return
         for message in misuse.warnings_for(

@@ -50,6 +50,9 @@ class Benchmarking:
         self.in_working_tree: Callable[[str], str] = str
         # In a paired run, another process may have counted the benchmark with this id already.
         self.known_work: Callable[[str, pytest.Item], Work | None] = lambda benchmark, item: None
+        self.reads_outputs = True  # False leaves every output unread, compare()'s too
+        # What a paired run wants of a benchmark's output: None, "" to have it read, or a verdict to locate.
+        self.wanted_output: Callable[[str, pytest.Item], str | None] = lambda benchmark, item: None
         if self.options.device != "auto":
             config.add_cleanup(functools.partial(mx.set_default_device, mx.default_device()))
             mx.set_default_device(self.target.device)

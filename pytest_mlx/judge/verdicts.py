@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from pytest_mlx.judge import lines
+from pytest_mlx.judge.outputs import compare_outputs
 from pytest_mlx.judge.work import Weights, compare_work, nearest
 from pytest_mlx.results.measurement import Measurement, workload_differences
 from pytest_mlx.results.records import MEMORY, Change, Finding
@@ -33,18 +34,24 @@ def judge(now: Side, base: Side, policy: Policy) -> list[Finding]:
     times = list(_times(now, base, policy, tolerance))
     call = next((finding for finding in times if finding.metric == "time"), None)
     work = _work(now, base, policy, tolerance, call)
-    findings = [*times, *work, *_memory(now, base, tolerance)]
+    findings = [*times, *work, *_memory(now, base, tolerance), *judge_outputs(now, base)]
 
     if base and base[0].shared_code:
         findings = [_unless_changed(finding, base[0].shared_code) for finding in findings]
     # Without a time, work is the main verdict.
-    main = ("time", "rate") if times else ("work",)
+    main = ("time", "rate", "output") if times else ("work", "output")
     findings = [_if_asked(one, policy.fail_on) if one.metric in main else one for one in findings]
     if base:
         findings += _circumstances(now, base, findings)
     if any(finding.status in ("slower", "inconclusive") for finding in times):
         findings += slow_conditions(now[0].conditions)
     return findings
+
+
+def judge_outputs(now: Side, base: Side) -> list[Finding]:
+    """Return the finding on outputs, if both sides have read theirs. A second process repeats them."""
+    after, before = ([one.output for one in side[:2] if one.output] for side in (now, base))
+    return [compare_outputs(after, before, now[0].code != base[0].code)] if after and before else []
 
 
 def classify(change: Change) -> str:

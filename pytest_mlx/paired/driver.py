@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 
 from pytest_mlx.bench.environment import publishable
 from pytest_mlx.judge.pairs import MIN_PAIRS, compare_pairs, log_ratios
-from pytest_mlx.judge.verdicts import Policy, judge
+from pytest_mlx.judge.verdicts import Policy, judge, judge_outputs
 from pytest_mlx.judge.work import weights_for
 from pytest_mlx.measure.stopping import rounded
 from pytest_mlx.paired import turns
@@ -155,7 +155,9 @@ class Driver:
     def _needs_pair(self, evidence: Evidence) -> bool:
         if evidence.gap or not self._limits.is_judged(evidence.id):
             return False
-        if self._needs_confirming(evidence) or (self._limits.timed and len(evidence.now) < MIN_PAIRS):
+        if self._needs_confirming(evidence) or _unlocated(evidence):
+            return True
+        if self._limits.timed and len(evidence.now) < MIN_PAIRS:
             return True
         findings = self.judge(evidence.now, evidence.base)
         statuses = {(finding.metric, finding.status) for finding in findings}
@@ -170,7 +172,8 @@ class Driver:
     def _needs_confirming(self, evidence: Evidence) -> bool:
         """Return whether work and memory are to be measured once more."""
         now, base = (
-            [replace(one, samples=()) for one in side if one.work] for side in (evidence.now, evidence.base)
+            [replace(one, samples=(), output=None) for one in side if one.work]
+            for side in (evidence.now, evidence.base)
         )
         if not any(map(self._limits.is_confirmed, self.judge(now, base))):
             return False
@@ -273,7 +276,8 @@ class Driver:
                 known[name] = offer
                 if name not in self._wanted:
                     unwanted.add(name)
-        return RunTest(test, remaining[1] if remaining[1:] else None, known, unwanted, self._long)
+        locate = {name: verdict for name, one in self._wanted.items() if (verdict := _unlocated(one))}
+        return RunTest(test, remaining[1] if remaining[1:] else None, known, unwanted, self._long, locate)
 
     def _hear(self, worker: WorkerProcess, test: str) -> None:
         side, state = worker.side, worker.state
@@ -332,6 +336,12 @@ class Driver:
             evidence.output = self.ending(side, test)
             error = last_error(evidence.output or "the test does not reach it", side)
             evidence.gap = Finding("note", "cannot_run", details=(side.name, error))
+
+
+def _unlocated(evidence: Evidence) -> str:
+    """Return the verdict on outputs that differ in the first pair. The second repeats and locates that."""
+    findings = judge_outputs(evidence.now, evidence.base) if len(evidence.now) == 1 else []
+    return next((finding.status for finding in findings if finding.is_step), "")
 
 
 def last_error(output: str, side: Side) -> str:

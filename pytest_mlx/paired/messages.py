@@ -26,7 +26,7 @@ if TYPE_CHECKING:  # MLX must not be imported before the project's conftest.py
     from pytest_mlx.measure.timing import Plan
     from pytest_mlx.results.measurement import Measurement
 
-PROTOCOL = f"3.{METHOD}"  # two installations can be compared only if this is equal
+PROTOCOL = f"4.{METHOD}"  # two installations can be compared only if this is equal
 # A call this slow costs more than a process, and warming up is a negligible part of it.
 SLOW_CALL_SECONDS = 1.0
 CHECK_STATE, EXPLAIN = "check state", "explain"
@@ -63,6 +63,7 @@ class RunTest(NamedTuple):
     known: Mapping[str, Offer] = {}  # from the side's earlier processes: work and memory need no repeat
     unwanted: Collection[str] = ()
     long: Mapping[str, bool] = {}  # the first side to get there decides, so that both make as many calls
+    locate: Mapping[str, str] = {}  # the verdict on each output that differs, whose place is wanted
 
 
 class TakeTurn(NamedTuple):

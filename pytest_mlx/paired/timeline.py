@@ -11,7 +11,7 @@ from datetime import UTC, datetime, timedelta
 from pytest_mlx.bench.edits import with_edits
 from pytest_mlx.judge.pairs import compare_pairs
 from pytest_mlx.judge.trends import SMALLEST_WORK_STEP
-from pytest_mlx.judge.verdicts import Policy, judge
+from pytest_mlx.judge.verdicts import Policy, judge, judge_outputs
 from pytest_mlx.judge.work import weights_for
 from pytest_mlx.paired.commits import Commits
 from pytest_mlx.paired.driver import Limits
@@ -40,6 +40,7 @@ class Timeline:
         self._commits, self._limits, self._tolerance = commits, limits, tolerance
         self.measured: list[Measured] = []
         self.points: dict[str, list[Past]] = {}  # by benchmark
+        self._counted: dict[tuple[str | None, str], Measurement] = {}  # by commit too; outputs are not stored
 
     def add(self, measured: Measured) -> None:
         self.measured.append(measured)
@@ -70,6 +71,12 @@ class Timeline:
             for one in results.values()
             if self._may_differ(Past(one, run))
         }
+        for now in counted:
+            before = self._counted.pop((follows.get(now.id), now.id), None)
+            self._counted[commit, now.id] = now
+            # After an interruption the last commit's output is gone, so the two are compared directly.
+            if now.output and now.id in follows and (not before or _differ(now, before)):
+                suspects[now.id] = follows[now.id]
         for result in self._compared(suspects, commit, self._limits):
             if not result.against:
                 notes[result.id] = f"could not tell whether it changed: {why_uncompared(result)}"
@@ -144,6 +151,10 @@ class Timeline:
         if self.measured:
             date = max(date, parse_time(self.measured[-1].run.time) + timedelta(seconds=1))
         return date.isoformat()
+
+
+def _differ(now: Measurement, before: Measurement) -> bool:
+    return any(one.status not in ("same", "absent") for one in judge_outputs([now], [before]))
 
 
 def why_uncompared(result: Result) -> str:

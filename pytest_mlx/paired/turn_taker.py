@@ -44,7 +44,7 @@ class TurnTaker:
     def __init__(self, session: Benchmarking, worker: "Worker") -> None:
         self._session, self._worker, self._side = session, worker, worker.job.side
         self.calls = CallWatch()
-        session.known_work = self._known_work
+        session.known_work, session.wanted_output = self._known_work, self._wanted_output
         session.in_working_tree = lambda text: text.replace(
             str(self._side.tree), str(worker.job.working_tree)
         )
@@ -89,6 +89,11 @@ class TurnTaker:
     def _known_work(self, benchmark: str, item: pytest.Item) -> Work | None:
         known = self._worker.command.known.get(self._id(benchmark, item))
         return known.measured.work if known else None
+
+    def _wanted_output(self, benchmark: str, item: pytest.Item) -> str | None:
+        """A side's first process reads the output, and a later one only if it differs."""
+        command, name = self._worker.command, self._id(benchmark, item)
+        return command.locate.get(name, None if name in command.known else "")
 
     def _id(self, benchmark: str, item: pytest.Item) -> str:
         """Return a benchmark's id as it is in the working tree."""

@@ -28,6 +28,7 @@ _RESULT_COLUMNS = (
     "verdict",
     "work_verdict",
     "memory_verdict",
+    "output_verdict",
     "seconds",
     "spread",
     "bandwidth_gbs",

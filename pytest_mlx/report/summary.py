@@ -8,12 +8,15 @@ from typing import NamedTuple
 from pytest_mlx.report import formatting, wording
 from pytest_mlx.report.formatting import counted, percent, signed_percent, some_of
 from pytest_mlx.report.work_text import work_columns
-from pytest_mlx.results.records import IMPOSSIBLE_SHARE, MEMORY, Finding, Result, Run
+from pytest_mlx.results.records import DIFFERENT, IMPOSSIBLE_SHARE, MEMORY, Finding, Result, Run
 
-# The headline's parts, in its order. Each but the first two is a result's first verdict.
+# The headline's parts, in its order. Most are a result's first verdict.
 _COUNTED = {
     "regression": "regression",
     "failed": "failed",
+    "changed output": "with a changed output",
+    "faster, changed output": "faster with a changed output",
+    "less work, changed output": "with less work and a changed output",
     "unknown": "not compared",
     "inconclusive": "inconclusive",
     "faster": "faster",
@@ -138,6 +141,9 @@ def _category(result: Result) -> str:
     if result.is_regression:
         return "regression"
     words = [word for word in wording.verdicts(result) if word in _COUNTED]
+    if "changed output" in words and result.outcome != "failed":
+        gains = [word for word in words if word in ("faster", "less work")]
+        return ", ".join([*gains[:1], "changed output"])
     return "unknown" if "unknown" in words and result.outcome != "failed" else next(iter(words), "")
 
 
@@ -148,6 +154,8 @@ def _title(result: Result, fails: bool) -> str | None:
             is_sized = finding.change is not None and finding.metric not in MEMORY
             amount = f" ({signed_percent(finding.change or 0)})" if is_sized else ""
             return wording.label(finding).capitalize() + amount + expected
+    if result.output_verdict in DIFFERENT:
+        return f"{result.output_verdict.capitalize()} output{expected}"
     if any(finding.status == "unknown" for finding in result.findings):
         return "Not compared" + expected
     if fails:

@@ -152,7 +152,9 @@ def _rows(results: Sequence[Result], rows: Sequence[str], verbose: bool) -> Line
 
 
 def _verdict(result: Result) -> str:
-    first = next(iter(wording.verdicts(result)), "")
+    first, *others = wording.verdicts(result) or [""]
+    if "changed output" in others:
+        return f"{first}, changed output"
     return first.upper() if first == result.outcome else first
 
 

@@ -16,9 +16,11 @@ from pytest_mlx.report.formatting import (
     significant,
     size,
 )
+from pytest_mlx.report.output_text import describe_output
 from pytest_mlx.results.records import (
     BETTER,
     COMPARED,
+    DIFFERENT,
     MEMORY,
     TIMES,
     WORSE,
@@ -106,6 +108,8 @@ def describe(finding: Finding) -> str:
         case "min_efficiency", "under":
             limit = "the peak" if finding.why == "peak" else "the ceiling measured in this run"
             return f"its rate is {percent(now)} of {limit}; min_efficiency is {percent(base)}"
+        case "output" | "agreement", _ if finding.why != "same_code":
+            return describe_output(finding)
         case "bandwidth", _:
             return _describe_bandwidth(finding, now, base)
     sentence = _SENTENCES.get(finding.why or status, "{all}")
@@ -150,7 +154,11 @@ def worded(result: Result) -> Result:
     if change:
         change = replace(change, **{name: by_metric.get(name, nothing).details for name in DIFFERENCES})  # type: ignore[arg-type]
     notes = [one for one in findings if one.why == "same_code" or one.metric not in (*COMPARED, *DIFFERENCES)]
-    reasons = [_describe_trade(findings), *(describe(one) for one in notes if not one.fails)]
+    reasons = [
+        _describe_trade(findings),
+        *(describe(one) for one in notes if not one.fails and _is_news(one)),
+    ]
+    outputs = {one.status for one in findings if one.metric in ("output", "agreement")}
     changed_memory = (describe(finding) for finding in memory if finding.status in (*WORSE, *BETTER))
     failure = plain(explain(findings)) if any(finding.fails for finding in findings) else []
     if result.is_regression:
@@ -175,6 +183,7 @@ def worded(result: Result) -> Result:
             name for name in FIGURES if is_compared and all(one.knows(name) for one in counts or ())
         ),
         work_reason="; ".join(work.details) or None,
+        output_verdict=next((status for status in ("broken", "changed", "same") if status in outputs), None),
         causes=tuple(cause for finding in likeliest for cause in finding.causes),
         failure="\n".join(failure) or None,
     )
@@ -186,15 +195,15 @@ def verdicts(result: Result) -> list[str]:
     regressions = [label(finding) for finding in compared if finding.is_regression]
     outcome = [] if result.outcome == "passed" else [result.outcome]
     # The first is on time, or else on work, and stands for the others where they have no news.
-    others = [
-        label(one) for one in compared if one is compared[0] or one.status in (*WORSE, *BETTER, "unknown")
-    ]
+    others = [label(one) for one in compared if one is compared[0] or one.is_step or one.status == "unknown"]
     if regressions:
         return list(dict.fromkeys([*regressions, *others, *outcome]))
     return list(dict.fromkeys([*outcome, *others]))
 
 
 def label(finding: Finding) -> str:
+    if finding.status in DIFFERENT:
+        return f"{finding.status} output"
     if finding.status not in (*WORSE, *BETTER) or finding.metric in TIMES:
         return finding.status
     return f"{finding.status} {'work' if finding.metric == 'work' else 'memory'}"
@@ -263,6 +272,8 @@ def _worded_cause(cause: Cause) -> Cause:
         case "memory" | "retained":
             when = "at the peak" if cause.kind == "memory" else "after the call"
             amount, detail = f"about {size(cause.size)} more {when}", ""
+        case "broken":
+            amount, detail = "it begins", ""
         case "wait":
             amount, detail = "a new wait", ""
         case _:

@@ -8,6 +8,7 @@ from pytest_mlx.counting.work import Work
 from pytest_mlx.measure.memory_use import MemoryUse
 from pytest_mlx.measure.stopping import relative_spread
 from pytest_mlx.profiling.profile import FunctionTime, Profile
+from pytest_mlx.results.outputs import Output
 from pytest_mlx.results.records import Anchor, Finding, Past, Result
 
 
@@ -35,6 +36,7 @@ class Measurement:
     memory: MemoryUse | None = None
     functions: tuple[FunctionTime, ...] | None = None
     profile: Profile | None = None
+    output: Output | None = field(default=None, compare=False)  # the first call's; never stored
 
     commit: str | None = None
     versions: dict[str, str] = field(default_factory=dict)

@@ -17,8 +17,9 @@ IMPOSSIBLE_SHARE = 1.05  # an efficiency above this is a measuring error
 # The metrics that are compared with a baseline, and the statuses of those that differ from it.
 TIMES = ("time", "rate")
 MEMORY = ("peak_memory", "total_memory", "retained_memory", "leak")
-COMPARED = (*TIMES, "work", *MEMORY, "comparison")  # the last stands for all of them
+COMPARED = (*TIMES, "work", *MEMORY, "output", "comparison")  # the last stands for all of them
 WORSE, BETTER = ("slower", "more", "larger"), ("faster", "less", "smaller")
+DIFFERENT = ("changed", "broken")  # of an output
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class Against:
 class Cause:
     """A source line that accounts for a change."""
 
-    kind: str  # "edit", "promotion", "work", "wait", "python", "memory" or "retained"
+    kind: str  # "edit", "promotion", "work", "wait", "python", "memory", "retained" or "broken"
     path: str  # relative to the folder that it is imported from
     line: int
     function: str
@@ -116,7 +117,7 @@ class Finding:
     @property
     def is_step(self) -> bool:
         """Whether it differs from its baseline, either way."""
-        return self.metric in COMPARED and (self.fails or self.status in (*WORSE, *BETTER))
+        return self.metric in COMPARED and (self.fails or self.status in (*WORSE, *BETTER, *DIFFERENT))
 
     @property
     def is_regression(self) -> bool:
@@ -210,6 +211,7 @@ class Result:
     work_change: float | None = None  # in estimated cost: 0.1 is 10% more
     work_compared: tuple[str, ...] = ()  # which of "operations", "flops" and "bytes" the verdict rests on
     work_reason: str | None = None  # how the work differs, or why some of it was not compared
+    output_verdict: str | None = None  # "same", "changed" or "broken"
     causes: tuple[Cause, ...] = ()  # of a change in work, time or memory; the likeliest first
     failure: str | None = None  # the message with which it failed its test
 
