@@ -92,7 +92,7 @@ def agreement(
 
 
 def _located(output: Output, workload: Workload, verdict: str) -> Output:
-    """Call it again with nothing compiled. Add the lines that are not finite, or else the modules' results."""
+    """Call it again, uncompiled. Add the lines that are not finite, or else the modules' results."""
     paths = {id(one): path for path, one in _named(workload).items() if issubclass(type(one), Module)}
     calls, running, modules, non_finite = Counter[str](), {}, {}, dict[object, Any]()
     is_checking = False

@@ -188,7 +188,7 @@ def _notes(run: Run) -> Iterator[str | None]:
         "The machine ran on battery.": hardware.power_source == "battery",
         "Low-power mode was on.": hardware.low_power_mode,
         "The run was cut off, so results are missing.": not run.complete,
-        "Only work and memory were judged. Nothing was timed: no time, rate or min_efficiency was checked.": (
+        "Nothing was timed: no time, rate or min_efficiency was checked.": (
             not is_timed and any(result.work for result in results)
         ),
         "The change beside a rate is in the time per item, so a plus is slower.": any(
