@@ -39,7 +39,7 @@ def render_comment(runners: Sequence[Runner], commit: str, link: str) -> str:
     faults = [f"- {code(runner.name)}: {fault}" for runner in runners if (fault := _fault(runner))]
     parts = [f"{counted(len(faults), 'runner')} failed"] if faults else []
     if any(run.results or run.vanished or run.findings for run in runs):
-        parts.append(summary.headline(runs) + (f" on {len(runs)} runners" if len(runs) > 1 else ""))
+        parts.append(escape(summary.headline(runs)) + (f" on {len(runs)} runners" if len(runs) > 1 else ""))
     if runners and all(runner.status == "skipped" for runner in runners):
         parts = ["not run, because no changed file affects them"]
     title = f"## MLX benchmarks: {'; '.join(parts) or 'no runner gave a result'}"
@@ -76,7 +76,7 @@ def _fault(runner: Runner) -> str | None:
     if runner.status == "unreadable":
         return "its result file cannot be read."
     if not runner.status.isdigit():
-        return "it stopped before pytest had finished; see its log."
+        return "it failed or ran out of time, so results may be missing; see its log."
     if runner.status == "1" and any(result.outcome == "failed" for result in results):
         return None
     return f"pytest ended with exit status {runner.status[:3]}, so results may be missing; see its log."
@@ -109,7 +109,7 @@ def _cut(lines: list[str], max_bytes: int) -> str:
 
 def _section(run: Run, heading: str, tables: Callable[[Run], Iterator[str]]) -> Iterator[str]:
     found = summary.summarize(run)
-    yield from (f"{heading} {escape(describe(run.hardware))}", "", f"**{found.headline}.**", "")
+    yield from (f"{heading} {escape(describe(run.hardware))}", "", f"**{escape(found.headline)}.**", "")
     yield from _entries(found.alerts)
     if any(result.is_regression and result.outcome == "failed" for result in run.results):
         yield (
