@@ -51,18 +51,16 @@ class Ceilings:
         """Return the best of all the bandwidth kernels, whichever of them the run has selected."""
         for name in DEFINITIONS:
             if name not in self.bandwidth_by_kernel:
-                self.bandwidth_by_kernel[name] = None
-                build = functools.partial(bandwidth_kernel, name, self._target, self._target.array_bytes)
-                with contextlib.suppress(CannotMeasureError, KernelError):
-                    self.bandwidth_by_kernel[name] = self._measure(build).bandwidth_gbs
+                self.bandwidth_by_kernel[name] = self._measure(
+                    bandwidth_kernel, name, self._target
+                ).bandwidth_gbs
         return max(filter(None, self.bandwidth_by_kernel.values()), default=None)
 
     def gflops(self, dtype: str | None) -> float | None:
-        name = dtype if dtype is not None and dtype in MATMUL_DTYPES else "float32"
+        name = dtype if dtype in MATMUL_DTYPES else "float32"
         if name not in self.gflops_by_dtype:
-            with contextlib.suppress(CannotMeasureError, KernelError):
-                self.gflops_by_dtype[name] = self._measure(lambda: matmul_kernel(self._target, name)).gflops
-        return self.gflops_by_dtype.get(name)
+            self.gflops_by_dtype[name] = self._measure(matmul_kernel, self._target, name).gflops
+        return self.gflops_by_dtype[name] or None
 
     @functools.cached_property
     def tf32(self) -> bool:
@@ -80,6 +78,12 @@ class Ceilings:
             )
         return DispatchCost(one, max(0.0, chain - one) / (_CHAIN_OPERATIONS - 1))
 
-    def _measure(self, build: Callable[[], Kernel]) -> KernelMeasurement:
-        with measuring_on(self._target), kernel_errors():
-            return measure_kernel(build(), self._target)
+    def _measure(self, build: Callable[..., Kernel], *arguments: object) -> KernelMeasurement:
+        """The rates of a kernel that cannot run are 0."""
+        with (
+            contextlib.suppress(CannotMeasureError, KernelError),
+            measuring_on(self._target),
+            kernel_errors(),
+        ):
+            return measure_kernel(build(*arguments), self._target)
+        return KernelMeasurement(0, 0)

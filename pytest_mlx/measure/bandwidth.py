@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import mlx.core as mx
+import numpy as np
 
 from pytest_mlx.files import MIB
 from pytest_mlx.measure.device import CannotMeasureError, Target
@@ -33,7 +34,7 @@ class _Definition(NamedTuple):
     reads: int  # arrays
     writes: int
     operation: Callable[..., mx.array]  # of the arrays read, or of the shape if there are none
-    expected: Callable[[int, int], int]  # of one number from each input
+    expected: Callable[..., Any]  # a row of the output, from NumPy's copy of a row of each input
     dtype: mx.Dtype = mx.float32
 
 
@@ -56,22 +57,17 @@ def _fill(shape: tuple[int, int]) -> mx.array:
     return outputs[0]
 
 
-@functools.cache
-def _fused_triad() -> Callable[..., mx.array]:
-    # Uncompiled, this is two kernels that move five arrays.
-    return mx.compile(lambda a, b: a + _SCALAR * b)
-
-
 DEFINITIONS = {
     # On a CPU, a sum of floats is bound by the chain of additions rather than by memory.
-    "read": _Definition(1, 0, lambda a: a.sum(axis=1), lambda a, b: a, mx.uint32),
+    "read": _Definition(1, 0, lambda a: a.sum(axis=1), lambda a, b: a.sum(), mx.uint32),
     "write": _Definition(0, 1, _fill, lambda a, b: _SCALAR),
     # MLX's copy shares the buffer and moves nothing.
     "scale": _Definition(1, 1, lambda a: a * _SCALAR, lambda a, b: a * _SCALAR),
     "add": _Definition(2, 1, lambda a, b: a + b, lambda a, b: a + b),
-    "triad": _Definition(2, 1, lambda a, b: _fused_triad()(a, b), lambda a, b: a + _SCALAR * b),
+    # Uncompiled, this is two kernels that move five arrays.
+    "triad": _Definition(2, 1, mx.compile(lambda a, b: a + _SCALAR * b), lambda a, b: a + _SCALAR * b),
 }
-_ROWS = ([1 + index % 251 for index in range(WIDTH)], [1 + index % 127 for index in range(WIDTH)])
+_ROWS = [1 + np.arange(WIDTH) % period for period in (251, 127)]
 
 
 def _gap(array_bytes: int) -> bytes:
@@ -122,8 +118,7 @@ def bandwidth_kernel(name: str, target: Target, array_bytes: int = 0) -> Kernel:
         return outputs
 
     def is_right(outputs: list[mx.array]) -> bool:
-        row = [definition.expected(a, b) for a, b in zip(*_ROWS, strict=True)]
-        expected = mx.array(row if definition.writes else sum(row), definition.dtype)
+        expected = mx.array(definition.expected(*_ROWS), definition.dtype)
         wanted = shape if definition.writes else shape[:1]
         return all(output.shape == wanted and mx.all(output == expected).item() for output in outputs)
 

@@ -16,60 +16,38 @@ from collections import OrderedDict, defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any
 
-import mlx.core as mx
+from pytest_mlx.measure.reach import walk
 
 Loop = asyncio.AbstractEventLoop
 MAX_GENERATED_ITEMS = 1_000_000
 PLAIN = frozenset({int, float, complex, bool, str, bytes, type(None)})
-_MAX_DRAINED_DEPTH = 32
 
 
 def drain(value: Any, loop: Loop | None = None) -> Any:
     """`value` with each iterator in it run into a list and each coroutine awaited; itself if it has none."""
-    done: dict[int, tuple[object, object]] = {}  # by id: the original, held, and what it became
-
-    def drained(one: Any, depth: int) -> Any:
-        if type(one) is mx.array or type(one) in PLAIN or depth > _MAX_DRAINED_DEPTH:
-            return one
-        if id(one) not in done:
-            done[id(one)] = one, one  # for a link back to it
-            done[id(one)] = one, _drained(one, lambda part: drained(part, depth + 1), loop)
-        return done[id(one)][1]
-
-    try:
-        return drained(value, 0)
-    finally:
-        done.clear()  # the closure is a cycle, and would hold the arrays until the collector ran
-
-
-def _drained(value: Any, drain_part: Callable[[Any], Any], loop: Loop | None) -> Any:
-    if inspect.iscoroutine(value) or inspect.isasyncgen(value):  # a future belongs to whoever made it
-        return drain_part(complete(value, loop)[0])
-    if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
-        items = list(itertools.islice(value, MAX_GENERATED_ITEMS + 1))
-        _check_length(items)
-        return drain_part(items)
-    if isinstance(value, list | tuple):
-        parts: dict[Any, Any] = dict(enumerate(value))
-    elif type(value) in (dict, OrderedDict, defaultdict):
-        parts = value
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        parts = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    else:
+    parts = list(walk([value], {}, lambda one: type(one) not in PLAIN, _is_container))
+    finished = {}
+    for part in parts:
+        if inspect.iscoroutine(part) or inspect.isasyncgen(part):  # a future belongs to whoever made it
+            finished[id(part)] = drain(complete(part, loop)[0], loop)
+        elif isinstance(part, Iterator) and not isinstance(part, io.IOBase):
+            items = list(itertools.islice(part, MAX_GENERATED_ITEMS + 1))
+            _check_length(items)
+            finished[id(part)] = drain(items, loop)
+    if not finished:
         return value
-    changed = {key: new for key, old in parts.items() if (new := drain_part(old)) is not old}
-    return _rebuilt(value, parts, changed) if changed else value
+    # deepcopy takes what its memo has in place of a copy, so it rebuilds only the containers.
+    kept = {id(part): part for part in parts if not _is_container(part)}
+    return copy.deepcopy(value, kept | finished)
 
 
-def _rebuilt(value: Any, parts: dict[Any, Any], changed: dict[Any, Any]) -> Any:
-    if isinstance(value, list | tuple):
-        return getattr(value, "_make", type(value))((parts | changed).values())
-    if isinstance(value, dict):
-        return parts | changed
-    value = copy.copy(value)
-    for name, new in changed.items():
-        object.__setattr__(value, name, new)  # the dataclass may be frozen
-    return value
+def _is_container(one: object) -> bool:
+    kind = type(one)
+    return (
+        issubclass(kind, list | tuple)
+        or kind in (dict, OrderedDict, defaultdict)
+        or dataclasses.is_dataclass(kind)
+    )
 
 
 def is_async(value: object) -> bool:

@@ -16,7 +16,7 @@ from pytest_mlx.measure.kernel import Kernel
 
 MATMUL_DTYPES = ("float32", "float16", "bfloat16")
 QUANTIZED_BITS = (4, 8)
-GROUP_SIZE, BITS = 64, 4
+GROUP_SIZE = 64  # with 4 bits, it is what MLX quantizes to by default
 ACTIVE_EXPERTS = 8
 CHAIN_LAYERS = 32
 CACHE_STEP = 256  # mlx-lm grows a KV cache by this many tokens, and attends to a slice of it
@@ -28,8 +28,7 @@ _ROPE_BASE = 500_000.0
 _BEYOND_CACHES_BYTES = 512 * MIB
 _NEEDED_BYTES = {"gpu": 2 * GIB, "cpu": GIB // 2}  # inputs, outputs in flight and the reference
 _Function = Callable[..., mx.array]
-_quantized_product: _Function = partial(mx.quantized_matmul, group_size=GROUP_SIZE, bits=BITS)
-_dequantize = partial(mx.dequantize, group_size=GROUP_SIZE, bits=BITS)
+_seeds = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -46,6 +45,18 @@ class Shapes:
     experts: tuple[int, int, int]  # their number, outputs and inputs
     audio: tuple[int, int]  # frames and channels
     small_hidden: int
+
+    def normal(self, *shape: int) -> mx.array:
+        return _normal(self.dtype, shape)
+
+    def weight(self, outputs: int, inputs: int) -> mx.array:
+        """Scaled so that a layer's output is as large as its input."""
+        return self.normal(outputs, inputs) * inputs**-0.5
+
+    def quantized_weight(self, outputs: int, inputs: int) -> tuple[mx.array, ...]:
+        parts = mx.quantize(self.weight(outputs, inputs))
+        mx.eval(parts)  # now, so that only one unquantized weight is alive at a time
+        return parts
 
 
 # Changing a shape starts the history of its benchmarks anew.
@@ -107,14 +118,11 @@ def _matmul_side(target: Target, dtype: str) -> int:
 def matmul_kernel(target: Target, dtype: str, side: int | None = None) -> Kernel:
     side = side or _matmul_side(target, dtype)
     target.require_free(6 * 4 * side * side)
-    a, b = (_normal(getattr(mx, dtype), side, side, seed=seed) for seed in (1, 2))
+    a, b = (_normal(getattr(mx, dtype), (side, side)) for _ in range(2))
     mx.eval(a, b)
 
     def is_right(product: mx.array) -> bool:
-        return all(
-            _rows_agree(product[row], (_widened(a[row, :, None]) * _widened(b)).sum(axis=0))
-            for row in (0, -1)
-        )
+        return all(_rows_agree(product[row], (_widened(a[row, :, None]) * b).sum(axis=0)) for row in (0, -1))
 
     return Kernel(lambda: a @ b, is_right, flops=2 * side**3, array_bytes=a.nbytes)
 
@@ -135,20 +143,20 @@ def uses_tf32(target: Target) -> bool:
 def quantized_kernel(target: Target, bits: int) -> Kernel:
     """One decoding step through one layer. The CPU's kernel is bound by compute, so it gets a small one."""
     weight_bytes = min(target.array_bytes, 512 * MIB) if target.name == "gpu" else 4 * MIB
-    dtype = SHAPES[target.name].dtype
+    shapes = SHAPES[target.name]
     target.require_free(2 * weight_bytes)
     rows = weight_bytes * 8 // bits // _COLUMNS
-    block = mx.quantize(_normal(dtype, _CHECKED_ROWS, _COLUMNS, seed=1), GROUP_SIZE, bits)
-    vector = _normal(dtype, 1, _COLUMNS, seed=2)
+    block = mx.quantize(shapes.normal(_CHECKED_ROWS, _COLUMNS), bits=bits)
+    vector = shapes.normal(1, _COLUMNS)
     inputs = [vector, *(mx.tile(part, (rows // _CHECKED_ROWS, 1)) for part in block)]
     mx.eval(inputs)
 
     def is_right(product: mx.array) -> bool:
-        wanted = (_widened(_dequantize(*block, bits=bits)) * _widened(vector)).sum(axis=1)
+        wanted = (mx.dequantize(*block, bits=bits) * _widened(vector)).sum(axis=1)
         return _rows_agree(product[0], mx.tile(wanted, rows // _CHECKED_ROWS))
 
     return Kernel(
-        lambda: _quantized_product(*inputs, bits=bits),
+        lambda: mx.quantized_matmul(*inputs, bits=bits),
         is_right,
         bytes=sum(one.nbytes for one in inputs) + rows * vector.itemsize,
         flops=2 * rows * _COLUMNS,
@@ -160,7 +168,7 @@ def _rows_agree(found: mx.array, wanted: mx.array) -> bool:
     """Whether each row is what rounding alone could make of the float32 row that was wanted."""
     if found.shape != wanted.shape:
         return False
-    error = mx.abs(_widened(found) - wanted).sum(axis=-1)
+    error = mx.abs(found - wanted).sum(axis=-1)
     return bool(mx.all(error <= _RELATIVE_ERROR * mx.abs(wanted).sum(axis=-1)))
 
 
@@ -168,24 +176,13 @@ def _widened(array: mx.array) -> mx.array:
     return array.astype(mx.float32) if mx.issubdtype(array.dtype, mx.floating) else array
 
 
-def _normal(dtype: mx.Dtype, *shape: int, seed: int, scale: float = 1.0) -> mx.array:
+def _normal(dtype: mx.Dtype, shape: tuple[int, ...]) -> mx.array:
     # An explicit key leaves the user's random state alone.
-    return mx.random.normal(shape, dtype, scale=scale, key=mx.random.key(seed))
-
-
-def _weight(shapes: Shapes, outputs: int, inputs: int, seed: int) -> mx.array:
-    """Scaled so that a layer's output is as large as its input."""
-    return _normal(shapes.dtype, outputs, inputs, seed=seed, scale=inputs**-0.5)
-
-
-def _quantized_weight(shapes: Shapes, outputs: int, inputs: int, seed: int) -> tuple[mx.array, ...]:
-    parts = tuple(mx.quantize(_weight(shapes, outputs, inputs, seed), GROUP_SIZE, BITS))
-    mx.eval(parts)  # now, so that only one unquantized weight is alive at a time
-    return parts
+    return mx.random.normal(shape, dtype, key=mx.random.key(next(_seeds)))
 
 
 def _dequantized_product(x: mx.array, *weight: mx.array) -> mx.array:
-    product = x @ _dequantize(*weight).T
+    product = x @ mx.dequantize(*weight).swapaxes(-1, -2)
     mx.eval(product)
     return product
 
@@ -210,11 +207,8 @@ def _attention(shapes: Shapes, queries: int, context: int, spare: int = 0) -> Op
             mx.eval(heads[-1])
         return mx.stack(heads)[None]
 
-    query = _normal(shapes.dtype, 1, shapes.heads, queries, shapes.head_size, seed=1)
-    keys, values = (
-        _normal(shapes.dtype, 1, shapes.kv_heads, context + spare, shapes.head_size, seed=seed)
-        for seed in (2, 3)
-    )
+    query = shapes.normal(1, shapes.heads, queries, shapes.head_size)
+    keys, values = (shapes.normal(1, shapes.kv_heads, context + spare, shapes.head_size) for _ in range(2))
     visible_pairs = queries * context - queries * (queries - 1) // 2
     return Operator(
         apply,
@@ -227,22 +221,22 @@ def _attention(shapes: Shapes, queries: int, context: int, spare: int = 0) -> Op
 
 
 def _matvec(shapes: Shapes) -> Operator:
-    weight = _weight(shapes, shapes.intermediate, shapes.hidden, seed=2)
+    weight = shapes.weight(shapes.intermediate, shapes.hidden)
     return Operator(
         lambda x, weight: x @ weight.T,
         lambda x, weight: (x * weight).sum(axis=1)[None],
-        (_normal(shapes.dtype, 1, shapes.hidden, seed=1), weight),
+        (shapes.normal(1, shapes.hidden), weight),
         flops=2 * weight.size,
         layered_on=("gpu", "cpu"),
     )
 
 
 def _quantized_matmul(shapes: Shapes, rows: int) -> Operator:
-    weight = _quantized_weight(shapes, shapes.intermediate, shapes.hidden, seed=2)
+    weight = shapes.quantized_weight(shapes.intermediate, shapes.hidden)
     return Operator(
-        _quantized_product,
+        mx.quantized_matmul,
         _dequantized_product,
-        (_normal(shapes.dtype, rows, shapes.hidden, seed=1), *weight),
+        (shapes.normal(rows, shapes.hidden), *weight),
         flops=2 * rows * shapes.intermediate * shapes.hidden,
     )
 
@@ -250,34 +244,24 @@ def _quantized_matmul(shapes: Shapes, rows: int) -> Operator:
 def _gather_qmm(shapes: Shapes) -> Operator:
     """Decoding a batch in which each expert is chosen once, so that each weight is read once."""
     experts, outputs, inputs = shapes.experts
-    weights = [_quantized_weight(shapes, outputs, inputs, seed=2 + expert) for expert in range(experts)]
+    weights = [shapes.quantized_weight(outputs, inputs) for _ in range(experts)]
     chosen = mx.random.permutation(experts, key=mx.random.key(0)).reshape(-1, ACTIVE_EXPERTS)
-
-    product: _Function = partial(mx.gather_qmm, group_size=GROUP_SIZE, bits=BITS)
-
-    def reference(x: mx.array, chosen: mx.array, *weight: mx.array) -> mx.array:
-        products = [
-            _dequantized_product(x[slot // ACTIVE_EXPERTS, 0], *(part[expert] for part in weight))
-            for slot, expert in enumerate(chosen.flatten())
-        ]
-        return mx.stack(products).reshape(*chosen.shape, 1, outputs)
-
-    x = _normal(shapes.dtype, len(chosen), 1, 1, inputs, seed=1)
+    x = shapes.normal(len(chosen), 1, 1, inputs)
     stacked = (mx.stack(list(parts)) for parts in zip(*weights, strict=True))
     return Operator(
-        lambda x, chosen, *weight: product(x, *weight, rhs_indices=chosen),
-        reference,
+        lambda x, chosen, *weight: mx.gather_qmm(x, *weight, rhs_indices=chosen),
+        lambda x, chosen, *weight: _dequantized_product(x, *(part[chosen] for part in weight)),
         (x, chosen, *stacked),
         flops=2 * experts * outputs * inputs,
     )
 
 
 def _rms_norm(shapes: Shapes) -> Operator:
-    x = _normal(shapes.dtype, shapes.prompt, shapes.hidden, seed=1, scale=3.0)
+    x = shapes.normal(shapes.prompt, shapes.hidden) * 3
     return Operator(
         lambda x, weight: mx.fast.rms_norm(x, weight, _EPSILON),
         lambda x, weight: weight * x / mx.sqrt((x * x).mean(axis=-1, keepdims=True) + _EPSILON),
-        (x, _normal(shapes.dtype, shapes.hidden, seed=2)),
+        (x, shapes.normal(shapes.hidden)),
         flops=4 * x.size,  # a square, a sum and two products
     )
 
@@ -291,7 +275,7 @@ def _rope(shapes: Shapes) -> Operator:
         cos, sin = mx.cos(angles), mx.sin(angles)
         return mx.concatenate([first * cos - second * sin, first * sin + second * cos], axis=-1)
 
-    x = _normal(shapes.dtype, 1, shapes.heads, shapes.prompt, size, seed=1)
+    x = shapes.normal(1, shapes.heads, shapes.prompt, size)
     return Operator(
         lambda x: mx.fast.rope(x, size, traditional=False, base=_ROPE_BASE, scale=1.0, offset=0),
         reference,
@@ -309,11 +293,11 @@ def _convolution(shapes: Shapes) -> Operator:
         taps = [padded[:, tap : tap + frames : stride] @ weight[:, tap].T for tap in range(width)]
         return mx.stack(taps).sum(axis=0)
 
-    weight = _weight(shapes, channels, width * channels, seed=2).reshape(channels, width, channels)
+    weight = shapes.weight(channels, width * channels).reshape(channels, width, channels)
     return Operator(
         lambda x, weight: mx.conv1d(x, weight, stride=stride, padding=1),
         reference,
-        (_normal(shapes.dtype, 1, frames, channels, seed=1), weight),
+        (shapes.normal(1, frames, channels), weight),
         flops=2 * (frames // stride) * weight.size,
         layered_on=(),
     )
@@ -328,10 +312,10 @@ def _quantized_chain(shapes: Shapes) -> Operator:
         return x
 
     size = shapes.small_hidden
-    x = _normal(shapes.dtype, 1, size, seed=1)
-    weights = [_quantized_weight(shapes, size, size, seed=2 + layer) for layer in range(CHAIN_LAYERS)]
+    x = shapes.normal(1, size)
+    weights = [shapes.quantized_weight(size, size) for _ in range(CHAIN_LAYERS)]
     return Operator(
-        partial(through, _quantized_product),
+        partial(through, mx.quantized_matmul),
         partial(through, _dequantized_product),
         (x, *itertools.chain(*weights)),
         flops=2 * CHAIN_LAYERS * size * size,

@@ -27,7 +27,7 @@ def find_arrays(root: object) -> list[mx.array]:
     """Return each array that `root` holds, in order. Functions are not looked into."""
     if type(root) is mx.array:
         return [root]
-    return arrays_among(_walk([root], {}, gc.is_tracked, lambda one: type(one) is not types.FunctionType))
+    return arrays_among(walk([root], {}, gc.is_tracked, lambda one: type(one) is not types.FunctionType))
 
 
 def streams_among(objects: list[Any]) -> list[Any]:
@@ -60,7 +60,7 @@ class Reach:
         self.variables: list[tuple[Any, str]] = []  # each owner is a function, a module or a class
         seen, names, owners = dict[int, object](), {"__call__"}, dict[Any, set[str]]()
         while roots:
-            found, variables = list(_walk(roots, seen, wanted, enters)), []
+            found, variables = list(walk(roots, seen, wanted, enters)), []
             for one in found:
                 if type(one) is types.FunctionType and _is_own(one):
                     named = set(_names(one.__code__))
@@ -88,7 +88,7 @@ def namespace_of(owner: Any) -> Any:
     return vars(owner) if issubclass(type(owner), type) else object.__getattribute__(owner, "__dict__")
 
 
-def _walk(roots: list[Any], seen: dict[int, object], wanted: Test, enters: Test) -> Iterator[Any]:
+def walk(roots: list[Any], seen: dict[int, object], wanted: Test, enters: Test) -> Iterator[Any]:
     """Yield depth first. `seen` holds its objects, or a later one could take a dead one's id."""
     stack = roots[::-1]
     while stack:

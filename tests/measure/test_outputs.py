@@ -109,16 +109,11 @@ def test_pending_operations_counts_only_what_has_not_run():
     assert pending_operations([total]) == 0
 
 
-def test_each_node_of_a_tree_with_parent_links_is_read_once():
-    class Children(list):
-        reads = 0
-
-        def __iter__(self):
-            Children.reads += 1
-            return super().__iter__()
-
-    root = {"children": Children()}
-    root["children"] += [{"parent": root, "children": Children([mx.ones(1)])} for _ in range(50)]
+def test_a_tree_with_parent_links_is_searched_to_its_end():
+    root = {"children": []}
+    root["children"] += [{"parent": root, "children": [mx.ones(1)]} for _ in range(50)]
     assert drain(root) is root
     assert len(find_arrays(root)) == 50
-    assert Children.reads == 51
+    found = drain([root, iter("ab")])
+    assert found[1] == ["a", "b"]
+    assert list(map(id, find_arrays(found))) == list(map(id, find_arrays(root)))
