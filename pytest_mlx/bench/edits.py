@@ -28,56 +28,50 @@ class _Source(NamedTuple):
         return next((node for node in holding if isinstance(node, kinds)), None)
 
 
+_UNREAD = _Source([], [], [])
+
+
 def with_edits(result: Result, repository: Repository, commit: str | None = None) -> Result:
     """Return the result with its causes' files, and with the edit that leads to each finding's first cause.
 
     `commit` is the side that was judged, unless that is the working tree. Links between lines are dropped.
     """
-    work = result.work or Work()
-    compared = next((finding for finding in result.findings if finding.metric == "work"), Finding("", ""))
-    edits = _Edits(repository, compared, commit)
-    findings = tuple(
-        edits.explained(finding, work) if finding.causes else finding for finding in result.findings
-    )
-    return replace(
-        result,
-        findings=findings,
-        work=result.work and replace(work, callers={}, feeders={}),
-        first_work=result.first_work and replace(result.first_work, callers={}, feeders={}),
-    )
+    findings = tuple(map(_Edits(result, repository, commit).explained, result.findings))
+    work, first = (one and replace(one, callers={}, feeders={}) for one in (result.work, result.first_work))
+    return replace(result, findings=findings, work=work, first_work=first)
 
 
 class _Edits:
-    def __init__(self, repository: Repository, compared: Finding, commit: str | None) -> None:
+    def __init__(self, result: Result, repository: Repository, commit: str | None) -> None:
+        compared = next((finding for finding in result.findings if finding.metric == "work"), Finding("", ""))
         self._repository, self._base, self._commit = repository, compared.commit, commit
-        self._counts = compared.counts or (Work(), Work())
+        self._work, self._counts = result.work or Work(), compared.counts or (Work(), Work())
         self._source = functools.cache(self._read)
 
-    def explained(self, finding: Finding, work: Work) -> Finding:
+    def explained(self, finding: Finding) -> Finding:
         causes = [replace(cause, file=self._file(cause.path)) for cause in finding.causes]
-        edit = None if finding.status in BETTER else self._nearest_edit(causes, work)
-        if edit:
+        if causes and finding.status not in BETTER and (edit := self._nearest_edit(causes)):
             # An edit that is itself among the causes only moves to the front.
             same = [cause for cause in causes if (cause.path, cause.line) == (edit.path, edit.line)]
             causes = [*(same or [edit]), *(cause for cause in causes if cause not in same)]
         return replace(finding, causes=tuple(causes))
 
-    def _nearest_edit(self, causes: Sequence[Cause], work: Work) -> Cause | None:
+    def _nearest_edit(self, causes: Sequence[Cause]) -> Cause | None:
         keys = [f"{cause.path}:{cause.line}" for cause in causes]
         # A line that does the work that it did is the last suspect, however near it is.
         steady = {line.key for line in match_lines(*self._counts) if line.is_steady} - set(keys)
         found = []
-        for order, (origin, key) in enumerate([*zip(keys, keys, strict=True), *_related(keys[0], work)]):
+        for order, (origin, key) in enumerate(
+            [*zip(keys, keys, strict=True), *_related(keys[0], self._work)]
+        ):
             path, _, number = key.rpartition(":")
-            if source := self._source(path):
-                for kinship, edit in _edits_near(source, int(number)):
-                    is_harmless = origin in steady or f"{path}:{edit}" in steady
-                    found.append((is_harmless, kinship, order, abs(edit - int(number)), path, edit))
+            for kinship, edit in _edits_near(self._source(path), int(number)):
+                is_harmless = origin in steady or f"{path}:{edit}" in steady
+                found.append((is_harmless, kinship, order, abs(edit - int(number)), path, edit))
         if not found:
             return None
         *_, path, line = min(found)
         source = self._source(path)
-        assert source is not None
         function = getattr(source.around(line, _FUNCTIONS), "name", "")
         leads_to = f"{causes[0].file or causes[0].path}:{causes[0].line}"
         text = source.lines[line - 1].strip()[:100]
@@ -106,10 +100,10 @@ class _Edits:
             found = [name for name in found if str(self._repository.root / name) in imported]
         return found[0] if len(found) == 1 else None
 
-    def _read(self, path: str) -> _Source | None:
+    def _read(self, path: str) -> _Source:
         file, repository = self._file(path), self._repository
         if not (file and self._base and repository.answer("cat-file", "-t", self._base)):
-            return None
+            return _UNREAD
         old = repository.answer("show", f"{self._base}:{file}") or ""
         try:
             if self._commit:
@@ -118,7 +112,7 @@ class _Edits:
                 new = os.fsdecode((repository.root / file).read_bytes())
             tree = ast.parse(os.fsencode(new))
         except (OSError, ValueError, SyntaxError):
-            return None
+            return _UNREAD
         before, lines = ([line.rstrip() for line in text.split("\n")] for text in (old, new))
         edited = []
         for kind, old_start, old_stop, start, stop in difflib.SequenceMatcher(

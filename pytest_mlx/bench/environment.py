@@ -102,13 +102,10 @@ def _mlx_build() -> str | None:
     """Return the wheel's name and platform, and a digest that tells two builds of one version apart."""
     for name in _MLX_BUILDS:
         if found := _distribution(name):
-            tags = [line for line in (found.read_text("WHEEL") or "").splitlines() if line.startswith("Tag:")]
-            files = (found.read_text("RECORD") or "").splitlines()
-            binaries = sorted(
-                one for one in files if one.partition(",")[0].endswith((".so", ".dylib", ".metallib"))
-            )
+            tags = re.findall(r"(?m)^Tag:.*-(.*)", found.read_text("WHEEL") or "")
+            binaries = sorted(re.findall(r".*\.(?:so|dylib|metallib),.*", found.read_text("RECORD") or ""))
             digest = binaries and hashlib.sha256("".join(binaries).encode()).hexdigest()[:8]
-            return " ".join(part for part in (name, tags and tags[0].rpartition("-")[2], digest) if part)
+            return " ".join(filter(None, (name, *tags[:1], digest)))
     return None
 
 

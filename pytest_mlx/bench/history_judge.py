@@ -7,7 +7,7 @@ from dataclasses import replace
 from pytest_mlx.bench.benchmark import Benchmark
 from pytest_mlx.bench.recorder import Recorder
 from pytest_mlx.compat import pytest_benchmark
-from pytest_mlx.judge.baseline import find_saved
+from pytest_mlx.judge.baseline import Saved
 from pytest_mlx.measure.kernel import kernel_memory
 from pytest_mlx.measure.memory import clear_caches, measure_memory
 from pytest_mlx.measure.workload import now as clock
@@ -32,7 +32,7 @@ class HistoryJudge:
 
     def __call__(self, benchmark: Benchmark) -> list[Result]:
         options, history, now = self._options, self.history, benchmark.measure()
-        saved = find_saved(history.past, history.acceptances, now, self._recorder.run, options.tolerance)
+        saved = Saved(history.past, history.acceptances, now, self._recorder.run, options.tolerance)
 
         def fails(measured: Measurement, *metrics: str) -> bool:
             findings = (one for result in saved.results(measured, options.fail_on) for one in result.findings)

@@ -47,20 +47,16 @@ def warnings_for(workload: Workload, first: FirstCall, result: Result, weights: 
     return [message for message in messages if message]
 
 
-def _does_work(workload: Workload, peak_bytes: int) -> bool:
-    if peak_bytes > _CONSTANTS_BYTES:
-        return True
-    work = count_workload(workload)  # a reduction takes as little memory as a constant
-    return work.operations > 0 or not work.complete
-
-
 def unseen_work(
     workload: Workload,
     first: FirstCall,
     peak_bytes: int,
     subject: str = "the function",
 ) -> str | None:
-    if _does_work(workload, peak_bytes):
+    if peak_bytes > _CONSTANTS_BYTES:
+        return None
+    work = count_workload(workload)  # a reduction takes as little memory as a constant
+    if work.operations or not work.complete:
         return None
     if first.arrays:
         return (
@@ -77,12 +73,10 @@ def growing_work(workload: Workload, result: Result, weights: Weights) -> str | 
     """Count again after the timing. Work that only varies, as a sampler's may, does not keep rising."""
     if result.work is None or result.work.repeatable:
         return None
-    cost_of = weights.of_work
-    if not (first := cost_of(result.work)):
-        return None
+    first = weights.of_work(result.work)
     reached = _GROWTH * first
     for _ in range(_RECOUNTS):
-        if (cost := cost_of(count_workload(workload))) < reached:
+        if (cost := weights.of_work(count_workload(workload))) < reached:
             return None
         reached = cost
     return (

@@ -1,5 +1,6 @@
 """Telling a benchmark that is gone or skipped from one that this run did not select."""
 
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -31,10 +32,7 @@ class Collected:
         if parent == SUITE_ID:
             return False
         if parent not in self._children:
-            try:
-                return not (self._rootdir / parent).exists()
-            except (OSError, ValueError):  # no file can have that name
-                return True
+            return not os.path.exists(self._rootdir / parent)  # noqa: PTH110 (pathlib's raises for a long name)
         while (children := self._children.get(parent)) is not None and result_id not in children:
             inner = next((child for child in children if result_id.startswith(f"{child}::")), None)
             if inner is None:

@@ -76,7 +76,7 @@ def own_code(item: pytest.Item) -> str:
     while found := [one for one in statements if one.sets & needed and one.text not in used]:
         used.update(one.text for one in found)
         needed.update(*(one.reads for one in found))
-    return hashlib.sha256("".join(sorted(used)).encode(errors="backslashreplace")).hexdigest()[:16]
+    return _digest("".join(sorted(used)))
 
 
 class _Statement(NamedTuple):
@@ -154,18 +154,20 @@ def _describe(value: Any, depth: int = _MAX_DEPTH) -> str:
     return text + attributes() if addresses else text  # a default repr says nothing of the object
 
 
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]
+
+
 def _shortened(text: str) -> str:
-    if len(text) <= _MAX_LENGTH:
-        return text
-    digest = hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]
-    return f"{text[: _MAX_LENGTH - 20]}... {digest}"
+    return text if len(text) <= _MAX_LENGTH else f"{text[: _MAX_LENGTH - 20]}... {_digest(text)}"
 
 
 def _lambda_source(code: types.CodeType) -> str:
     """Return a lambda's text in a standard form; for one without a file, its bytecode."""
     with contextlib.suppress(SyntaxError, ValueError):
         spans = [(line, column) for line, _, column, end in code.co_positions() if line and column and end]
-        on_its_line = _lambdas("".join(linecache.getlines(code.co_filename))).get(code.co_firstlineno, [])
+        in_file = _lambdas("".join(linecache.getlines(code.co_filename)))
+        on_its_line = [node for node in in_file if node.lineno == code.co_firstlineno]
         # Of lambdas inside one another, the outermost comes first.
         holding = [node for node in on_its_line if all(_holds(node.body, span) for span in spans)]
         if len(on_its_line) == 1 or (holding and spans):
@@ -184,12 +186,8 @@ def _bound_values(function: types.FunctionType) -> list[object]:
 
 
 @functools.lru_cache(maxsize=8)
-def _lambdas(source: str) -> dict[int, list[ast.Lambda]]:
-    by_line: dict[int, list[ast.Lambda]] = {}
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Lambda):
-            by_line.setdefault(node.lineno, []).append(node)
-    return by_line
+def _lambdas(source: str) -> list[ast.Lambda]:
+    return [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Lambda)]
 
 
 def _holds(node: ast.expr, position: tuple[int, int]) -> bool:

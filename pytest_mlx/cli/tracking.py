@@ -12,7 +12,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from pytest_mlx.cli import Project, default_history, warn
-from pytest_mlx.judge.baseline import find_saved
+from pytest_mlx.judge.baseline import Saved
 from pytest_mlx.machine import machine_facts, machine_key
 from pytest_mlx.options import DEFAULT_TOLERANCE, SUITE_ID, read_setting
 from pytest_mlx.report import summary, wording
@@ -46,7 +46,7 @@ def compare(arguments: Namespace) -> int:
                 Past(result, new), tolerance, [one for one in new.results if one.rate_of == result.id]
             )
             past = functools.partial(_past, history, result, of_folder, arguments.force)
-            saved = find_saved(past, history.acceptances, now, new, tolerance)
+            saved = Saved(past, history.acceptances, now, new, tolerance)
             # A count has no noise, so two files need no wider tolerance for it.
             exact = DEFAULT_TOLERANCE if is_widened and result.tolerance is None else None
             results += map(wording.worded, saved.results(now, work_tolerance=exact))

@@ -96,12 +96,8 @@ def _is_used_up(one: Any) -> bool:
 def _save_hidden_state(one: Any, on_restore: Callable[..., object]) -> None:
     """For state that is kept in C, where no attribute shows it."""
     kind = type(one)
-    if kind is random.Random:
-        on_restore(one.setstate, one.getstate())
-    elif kind is np.random.RandomState:
-        on_restore(one.set_state, one.get_state(legacy=False))
-    elif kind is np.random.Generator:
-        on_restore(setattr, one.bit_generator, "state", one.bit_generator.state)
+    if kind in (random.Random, np.random.RandomState) or issubclass(kind, np.random.BitGenerator):
+        on_restore(one.__setstate__, one.__getstate__())
     elif kind is ArrayType:
         on_restore(one.__setitem__, slice(None), one[:])
     elif _is_writable(one) and one.nbytes <= _MAX_COPIED_BYTES:

@@ -4,7 +4,8 @@ import functools
 import itertools
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from pytest_mlx.judge.prediction import ANCHOR_RUNS, compare_saved, time_anchor
 from pytest_mlx.judge.verdicts import Policy, classify_memory, judge
@@ -26,26 +27,37 @@ _MAX_RUNS_READ = 200  # of a benchmark that keeps failing, or is seldom timed
 _ANCHORED = ("peak_memory_bytes", "total_memory_bytes", "retained_memory_bytes")
 
 
-@dataclass(frozen=True)
-class Baseline:
+class Baseline(NamedTuple):
     """The saved runs of a benchmark, or of one of its rates."""
 
-    timed: tuple[Past, ...] = ()  # those that its time is compared with, the oldest first
-    counted: tuple[Past, ...] = ()  # likewise for work and memory, which untimed runs have too
-    latest: Past | None = None  # whether it serves or not; None after an acceptance
-    unresolved_runs: int = 0  # the latest ones that were inconclusive and over the tolerance
-    acceptances: tuple[str, ...] = ()
-    accepted_reason: str | None = None  # set if an acceptance has cut off earlier runs
+    timed: tuple[Past, ...]  # those that its time is compared with, the oldest first
+    counted: tuple[Past, ...]  # likewise for work and memory, which untimed runs have too
+    latest: Past | None  # whether it serves or not; None after an acceptance
+    unresolved_runs: int  # the latest ones that were inconclusive and over the tolerance
+    acceptances: tuple[str, ...]
+    accepted_reason: str | None  # set if an acceptance has cut off earlier runs
 
 
 class Saved:
     """One benchmark's baselines: under "" the call's, and under its name each rate's."""
 
-    def __init__(self, baselines: dict[str, Baseline], run: Run, default_tolerance: float) -> None:
-        self._baselines, self._run = baselines, run
-        self._tolerance = default_tolerance
+    def __init__(
+        self,
+        past: Callable[[str], Iterable[Past]],
+        acceptances: Sequence[Acceptance],
+        now: Measurement,
+        run: Run,
+        default_tolerance: float,
+    ) -> None:
+        """`past` gives the stored results of an id, the newest first."""
+        ids = {"": now.id} | {name: f"{now.id}::{name}" for name in now.rates}
+        self._baselines = {
+            name: find_baseline(past(own), [one for one in acceptances if one.covers(own)], now, run)
+            for name, own in ids.items()
+        }
+        self._run, self._tolerance = run, default_tolerance
         # A run that failed under its baseline's tolerance does not bring in its own.
-        passed = [past for past in baselines[""].counted if not past.result.is_regression]
+        passed = [one for one in self._baselines[""].counted if not one.result.is_regression]
         if passed and passed[-1].result.tolerance is not None:
             self._tolerance = passed[-1].result.tolerance
         elif passed and run.tolerance is not None and passed[-1].run.tolerance is not None:
@@ -69,13 +81,14 @@ class Saved:
             work_tolerance,
             stuck if hardware.virtual is False else (),
         )
-        timed = {name: self._timed(name) for name in baselines}
-        counted, anchor = self._counted(now, policy)
-        base = [*counted, *itertools.chain(*reversed(timed.values()))]  # the call's latest comes last
+        timed = {name: list(map(self._measurement, baselines[name].timed)) for name in baselines}
+        base, anchor = self._counted(now, policy)
+        for name, runs in reversed(timed.items()):  # the call's latest comes last
+            base += [_only_time(one, name) for one in runs]
         results = []
         for result in to_results(now, [*judge([now], base, policy), *notes]):
             name = rate_name(result)
-            own = _with_time(Anchor(None) if name else anchor, timed[name], name, now.tolerance)
+            own = _with_time(Anchor(None) if name else anchor, timed[name], now.tolerance)
             results.append(
                 replace(
                     result,
@@ -87,14 +100,6 @@ class Saved:
 
     def _measurement(self, past: Past) -> Measurement:
         return replace(Measurement.stored(past, self._tolerance), tolerance=self._tolerance)
-
-    def _timed(self, name: str) -> list[Measurement]:
-        runs = [
-            replace(self._measurement(past), work=None, memory=None) for past in self._baselines[name].timed
-        ]
-        if name:
-            return [replace(one, samples=(), rates={name: one.samples}) for one in runs]
-        return runs
 
     def _counted(self, now: Measurement, policy: Policy) -> tuple[list[Measurement], Anchor]:
         """Return the work and memory to compare with, as one measurement, and the anchor to hand on."""
@@ -141,22 +146,6 @@ class Saved:
             yield Finding("note", "other_method", name=name)
         elif baseline.latest and not name and not same_benchmark(baseline.latest.result, now):
             yield Finding("gate", "workload", details=workload_differences(baseline.latest.result, now))
-
-
-def find_saved(
-    past: Callable[[str], Iterable[Past]],
-    acceptances: Sequence[Acceptance],
-    now: Measurement,
-    run: Run,
-    default_tolerance: float,
-) -> Saved:
-    """`past` gives the stored results of an id, the newest first."""
-    ids = {"": now.id} | {name: f"{now.id}::{name}" for name in now.rates}
-    baselines = {
-        name: find_baseline(past(own), [one for one in acceptances if one.covers(own)], now, run)
-        for name, own in ids.items()
-    }
-    return Saved(baselines, run, default_tolerance)
 
 
 def find_baseline(
@@ -235,10 +224,16 @@ def _can_serve(result: Result) -> bool:
     return result.outcome == "passed"
 
 
-def _with_time(anchor: Anchor, timed: list[Measurement], rate: str, tolerance: float) -> Anchor:
+def _only_time(run: Measurement, rate: str) -> Measurement:
+    """A rate is stored as a row of its own, and judged as a part of its call."""
+    run = replace(run, work=None, memory=None)
+    return replace(run, samples=(), rates={rate: run.samples}) if rate else run
+
+
+def _with_time(anchor: Anchor, timed: list[Measurement], tolerance: float) -> Anchor:
     """Add the time that a benchmark is held to, once enough runs have settled it."""
     if timed:
-        runs, found = time_anchor([one.of_rate(rate) for one in timed] if rate else timed, tolerance)
+        runs, found = time_anchor(timed, tolerance)
         stored = timed[-1].anchor
         if len(runs) >= ANCHOR_RUNS or (stored and stored.seconds == found.seconds):
             return replace(anchor, seconds=found.seconds, commit=found.commit)

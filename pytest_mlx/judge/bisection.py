@@ -8,25 +8,18 @@ def first_slow(parents: Mapping[str, Sequence[str]], is_slow: Callable[[str], bo
 
     `parents` lists the commits after the good one, each after its parents. The last is known to be slow.
     """
-    commits = list(parents)
-    ancestry: dict[str, int] = {}  # each commit with its ancestors, as a set of bits
-    for index, commit in enumerate(commits):
-        ancestry[commit] = 1 << index
+    bits = {commit: 1 << index for index, commit in enumerate(parents)}
+    ancestry = bits.copy()  # each commit with its ancestors, as a set of bits
+    for commit in parents:
         for parent in parents[commit]:
             ancestry[commit] |= ancestry.get(parent, 0)
 
-    suspects, tried = ancestry[commits[-1]], {commits[-1]}
-    while True:
-        left = [commit for index, commit in enumerate(commits) if suspects >> index & 1]
-        # What a test of each would rule out at worst.
-        gains = {
-            commit: min((suspects & ancestry[commit]).bit_count(), (suspects & ~ancestry[commit]).bit_count())
-            for commit in left
-            if commit not in tried
-        }
-        if not gains:
-            return left
-        commit = max(gains, key=gains.__getitem__)
-        tried.add(commit)
-        if (slow := is_slow(commit)) is not None:
-            suspects &= ancestry[commit] if slow else ~ancestry[commit]
+    *untried, last = parents
+    suspects = ancestry[last]
+    while untried := [commit for commit in untried if suspects & bits[commit]]:
+        half = suspects.bit_count() / 2
+        middle = min(untried, key=lambda commit: abs((suspects & ancestry[commit]).bit_count() - half))
+        untried.remove(middle)
+        if (slow := is_slow(middle)) is not None:
+            suspects &= ancestry[middle] if slow else ~ancestry[middle]
+    return [commit for commit in parents if suspects & bits[commit]]

@@ -39,8 +39,7 @@ class History:
     def __init__(
         self, newest_first: Iterator[StoredRun], acceptances: Sequence[Acceptance], warn: Warn
     ) -> None:
-        self._unread, self.acceptances, self._warn = newest_first, acceptances, warn
-        self._read: list[StoredRun] = []
+        self._runs, self.acceptances, self._warn = newest_first, acceptances, warn
 
     def past(self, result_id: str) -> Iterator[Past]:
         """Yield the stored results with this id, the newest first."""
@@ -72,11 +71,9 @@ class History:
         return ids
 
     def runs(self) -> Iterator[StoredRun]:
-        for index in itertools.count():
-            self._read += itertools.islice(self._unread, index == len(self._read))
-            if index >= len(self._read):
-                return
-            yield self._read[index]
+        """Return them from the newest on. Each file is read once, when it is first reached."""
+        self._runs, again = itertools.tee(self._runs)
+        return again
 
 
 def open_history(folder: Path, run: Run, warn: Warn) -> History:

@@ -3,12 +3,11 @@
 import itertools
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from pytest_mlx.hardware.chips import TIERS, Chip, ChipTable, known_tiers, parse_chip, squeezed, suggestion
 
-_MAX_LENGTH = 200
 _BOUNDS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 _WILDCARD = r"(?:apple)?(?:([ma])([1-9][0-9]{0,2})?)?\*([a-z]*)|applesilicon"
 _FORMS = '"M3 Max", "M3*", "* Max", ">=M3", ">=M2,<M4" or "!=M1*"'
@@ -71,16 +70,17 @@ def parse_specs(texts: Sequence[object], chips: ChipTable) -> ChipFilter:
             found.excluded.extend(spec)
         else:
             found.wanted.append(spec)
-    witnesses = _witnesses(*found.wanted, found.excluded)
     bounds = [spec[0] for spec in found.wanted if len(spec) == 1]
     for low, high in itertools.permutations(bounds, 2):
         is_range = low.sign.startswith(">") and high.sign.startswith("<")
-        if is_range and all(low.holds(chip) or high.holds(chip) for chip in witnesses if chip.family == "M"):
+        if is_range and all(
+            low.holds(chip) or high.holds(chip) for chip in _every_chip(chips) if chip.family == "M"
+        ):
             raise ValueError(
                 f'separate specs mean either, so "{low}" and "{high}" match every M-series chip; '
                 f'for both, use a comma: "{low},{high}"'
             )
-    if not any(map(found.matches, witnesses)):
+    if not any(map(found.matches, _every_chip(chips))):
         raise ValueError(f"no chip can be {found}")
     return found
 
@@ -92,10 +92,8 @@ def _holds(spec: _Spec, chip: Chip) -> bool:
 def _parse_spec(text: object, chips: ChipTable) -> _Spec:
     if not isinstance(text, str):
         raise ValueError(f'each argument must be text such as "M3 Max", not {text!r:.40}')
-    if len(text) > _MAX_LENGTH:
-        raise ValueError(f"a spec has at most {_MAX_LENGTH} characters, not {len(text)}")
     spec = [_parse_clause(part, chips) for part in text.split(",")]
-    if not any(_holds(spec, chip) for chip in _witnesses(spec)):
+    if not any(_holds(spec, chip) for chip in _every_chip(chips)):
         raise ValueError(
             f"no chip can be {text.strip()!r}: a comma means both; for either, give separate specs "
             'or a range such as ">=M2,<M4"'
@@ -129,10 +127,6 @@ def _parse_clause(text: str, chips: ChipTable) -> _Clause:
     return clause
 
 
-def _witnesses(*specs: _Spec) -> list[Chip]:
-    """Return a chip from every class that these specs can tell apart."""
-    generations, tiers = {1, 2}, set(TIERS)
-    for clause in itertools.chain(*specs):
-        generations.update(max(1, clause.generation + step) for step in (-1, 0, 1))
-        tiers.add(clause.tier or "")
-    return [Chip(*parts) for parts in itertools.product("MA", generations, tiers)]
+def _every_chip(chips: ChipTable) -> Iterator[Chip]:
+    """Yield each chip that a spec can name, and a generation beyond those."""
+    return itertools.starmap(Chip, itertools.product("MA", range(1, 1001), known_tiers(chips)))

@@ -85,17 +85,13 @@ class SuiteCollection:
     # Another plugin may have shuffled them, and the floor's test must come after the kernels.
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        ours = [index for index, item in enumerate(session.items) if is_built_in(item)]
-        ordered = sorted(
-            (session.items[index] for index in ours), key=lambda item: self._names.index(item.name)
-        )
-        for index, item in zip(ours, ordered, strict=True):
-            session.items[index] = item
+        ours = sorted(filter(is_built_in, session.items), key=lambda item: self._names.index(item.name))
+        names = [item.name for item in ours]
+        session.items[:] = [ours.pop(0) if is_built_in(item) else item for item in session.items]
         # A floor that was asked for holds for whichever kernels were selected.
-        names = [item.name for item in ordered]
         asked = self._options.min_efficiency and _FLOOR_TEST in self._bodies and _FLOOR_TEST not in names
         if asked and any(name.startswith("test_bandwidth[") for name in names):
-            session.items.insert(ours[-1] + 1, self._item(_FLOOR_TEST))
+            session.items.append(self._item(_FLOOR_TEST))
 
     def _item(self, name: str) -> pytest.Function:
         def built_in_benchmark(request: pytest.FixtureRequest, benchmark: Any) -> None:

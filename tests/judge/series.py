@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 from pytest_mlx.bench.history_judge import measure_until_settled
 from pytest_mlx.counting.work import OperationWork, Work
 from pytest_mlx.hardware import HardwareInfo
-from pytest_mlx.judge.baseline import find_saved
+from pytest_mlx.judge.baseline import Saved
 from pytest_mlx.report.wording import worded
 from pytest_mlx.results.measurement import Measurement
 from pytest_mlx.results.records import METHOD, Past, Result, Run
@@ -108,7 +108,7 @@ class Series:
 
         this = run(len(self.past), hardware=self.hardware, method=method, mlx=mlx)
         first = measure()
-        saved = find_saved(lambda _: reversed(self.past), self.acceptances, first, this, tolerance)
+        saved = Saved(lambda _: reversed(self.past), self.acceptances, first, this, tolerance)
         (found,) = saved.results(measure_until_settled(first, measure, is_slow, 0), fail_on)
         found = worded(replace(found, tolerance=own_tolerance, findings=(*found.findings, *limits)))
         if found.failure:

@@ -70,7 +70,6 @@ def test_nothing_matches_off_apple_silicon(specs):
         (("M1", "!=M1*"), "no chip can be M1 except M1\\*"),
         ((">=M2", "<M4"), 'use a comma: ">=M2,<M4"'),
         (("<=M2", ">=M3"), "use a comma"),
-        (("M1," * 1000,), "at most 200 characters"),
     ],
 )
 def test_a_malformed_spec_is_explained(specs, message):
