@@ -104,8 +104,8 @@ def _mlx_build() -> str | None:
         if found := _distribution(name):
             tags = re.findall(r"(?m)^Tag:.*-(.*)", found.read_text("WHEEL") or "")
             binaries = sorted(re.findall(r".*\.(?:so|dylib|metallib),.*", found.read_text("RECORD") or ""))
-            digest = binaries and hashlib.sha256("".join(binaries).encode()).hexdigest()[:8]
-            return " ".join(filter(None, (name, *tags[:1], digest)))
+            digests = [hashlib.sha256("".join(binaries).encode()).hexdigest()[:8]] if binaries else []
+            return " ".join([name, *tags[:1], *digests])
     return None
 
 

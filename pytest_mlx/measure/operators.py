@@ -51,7 +51,7 @@ class Shapes:
 
     def weight(self, outputs: int, inputs: int) -> mx.array:
         """Scaled so that a layer's output is as large as its input."""
-        return self.normal(outputs, inputs) * inputs**-0.5
+        return self.normal(outputs, inputs) / math.sqrt(inputs)
 
     def quantized_weight(self, outputs: int, inputs: int) -> tuple[mx.array, ...]:
         parts = mx.quantize(self.weight(outputs, inputs))
@@ -148,7 +148,8 @@ def quantized_kernel(target: Target, bits: int) -> Kernel:
     rows = weight_bytes * 8 // bits // _COLUMNS
     block = mx.quantize(shapes.normal(_CHECKED_ROWS, _COLUMNS), bits=bits)
     vector = shapes.normal(1, _COLUMNS)
-    inputs = [vector, *(mx.tile(part, (rows // _CHECKED_ROWS, 1)) for part in block)]
+    weight, scales, biases = (mx.tile(part, (rows // _CHECKED_ROWS, 1)) for part in block)
+    inputs = [vector, weight, scales, biases]
     mx.eval(inputs)
 
     def is_right(product: mx.array) -> bool:
@@ -156,7 +157,7 @@ def quantized_kernel(target: Target, bits: int) -> Kernel:
         return _rows_agree(product[0], mx.tile(wanted, rows // _CHECKED_ROWS))
 
     return Kernel(
-        lambda: mx.quantized_matmul(*inputs, bits=bits),
+        lambda: mx.quantized_matmul(vector, weight, scales, biases, bits=bits),
         is_right,
         bytes=sum(one.nbytes for one in inputs) + rows * vector.itemsize,
         flops=2 * rows * _COLUMNS,
@@ -181,8 +182,8 @@ def _normal(dtype: mx.Dtype, shape: tuple[int, ...]) -> mx.array:
     return mx.random.normal(shape, dtype, key=mx.random.key(next(_seeds)))
 
 
-def _dequantized_product(x: mx.array, *weight: mx.array) -> mx.array:
-    product = x @ mx.dequantize(*weight).swapaxes(-1, -2)
+def _dequantized_product(x: mx.array, weight: mx.array, scales: mx.array, biases: mx.array) -> mx.array:
+    product = x @ mx.dequantize(weight, scales, biases).swapaxes(-1, -2)
     mx.eval(product)
     return product
 
@@ -249,7 +250,7 @@ def _gather_qmm(shapes: Shapes) -> Operator:
     x = shapes.normal(len(chosen), 1, 1, inputs)
     stacked = (mx.stack(list(parts)) for parts in zip(*weights, strict=True))
     return Operator(
-        lambda x, chosen, *weight: mx.gather_qmm(x, *weight, rhs_indices=chosen),
+        lambda x, chosen, *weight: mx.gather_qmm(x, *weight, rhs_indices=chosen),  # type: ignore[misc]
         lambda x, chosen, *weight: _dequantized_product(x, *(part[chosen] for part in weight)),
         (x, chosen, *stacked),
         flops=2 * experts * outputs * inputs,
