@@ -114,7 +114,7 @@ def test_another_fixtures_pending_arrays_are_left_alone():
 
 
 def test_a_tokenizer_is_not_searched_at_every_token(monkeypatch):
-    walks, walk = [], reach._walk
+    walks, walk = [], reach.walk
     merges, step = [[f"a{n}", f"b{n}"] for n in range(1000)], mx.compile(lambda x: x * mx.sigmoid(x))
 
     def counting_walk(*arguments):
@@ -135,7 +135,7 @@ def test_a_tokenizer_is_not_searched_at_every_token(monkeypatch):
         assert count_workload(workload).complete
         return len(walks)
 
-    monkeypatch.setattr(reach, "_walk", counting_walk)
+    monkeypatch.setattr(reach, "walk", counting_walk)
     assert searches(40) == searches(10)
 
 
