@@ -89,13 +89,13 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
         "Run the working tree's benchmarks on each commit of a range, and list their steps.",
     ).add_argument
     add("range", metavar="OLD..NEW", help="The first and last commit; NEW defaults to HEAD.")
-    _add_benchmarks(add, "--against-time")
+    _add_benchmarks(add)
     add("--time", action="store_true", help="Also time each commit, in turns with the first.")
 
     add = command("commits", "bisect", "Find the first commit at which a benchmark is slower.").add_argument
     add("good", metavar="GOOD", help="A commit at which the benchmark is fast.")
     add("bad", metavar="BAD", help="A later one at which it is slower.")
-    _add_benchmarks(add, "--time")
+    _add_benchmarks(add)
 
     def reader(name: str, text: str) -> _AddArgument:
         add = command("reports", name, text).add_argument
@@ -143,7 +143,7 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
     return parser.parse_args(words)
 
 
-def _add_benchmarks(add: _AddArgument, time_flag: str) -> None:
+def _add_benchmarks(add: _AddArgument) -> None:
     add("tests", nargs="*", metavar="TEST", help="Test paths and ids, as pytest takes them.")
     add("-k", metavar="TEXT", help="Selects benchmarks, as pytest's -k does.")
     add(
@@ -152,7 +152,7 @@ def _add_benchmarks(add: _AddArgument, time_flag: str) -> None:
         help="The smallest change in time or memory that counts (default: mlx_tolerance, else 5).",
     )
     add(
-        time_flag,
+        "--against-time",
         dest="seconds",
         help="The most to spend on an inconclusive commit (default: mlx_against_time, else 120).",
     )

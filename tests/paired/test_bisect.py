@@ -24,7 +24,7 @@ def test_it_steps_over_a_commit_that_does_not_run_and_names_the_first_slow_one(g
 def test_it_says_when_the_timed_code_is_the_same_at_every_commit(git, capsys):
     good = git.commit({"pytest.ini": SETTINGS, "tests/model.py": FAST})
     git.commit({"tests/model.py": SLOW, "tests/test_it.py": STEP})
-    assert main(["bisect", good, "HEAD", "--time=1"]) == 1
+    assert main(["bisect", good, "HEAD", "--against-time=1"]) == 1
     assert "both sides ran the same code" in capsys.readouterr().out
 
 
