@@ -9,6 +9,8 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_map_with_path
 from mlx_lm.utils import _get_classes
 
+from benchmarks.harness.engine import add_tokenizer
+
 
 def llama(layers, hidden, intermediate, heads, kv_heads, vocab):
     return {
@@ -85,6 +87,16 @@ def save(folder, module, config):
         config = config | {"quantization_config": config["quantization"]}
     (folder / "config.json").write_text(json.dumps(config))
     return folder
+
+
+def save_tiny_chat_model(folder):
+    """Write a checkpoint that stands in for a downloaded one, and return its path. It answers in letters."""
+    config = LLAMA_TINY | {"vocab_size": 259, "eos_token_id": 2}
+    module = build(config)
+    # Other bytes alone are no text, so a server would hold them back.
+    token = mx.arange(259)[:, None]
+    module.model.embed_tokens.weight *= mx.where((token >= 67) & (token < 93), 1, 0.01)
+    return str(add_tokenizer(save(folder, module, config)))
 
 
 def random_tokens(config, length, seed=0):

@@ -7,7 +7,6 @@ transformers', or it must be refused. The prompt is longer than the window and t
 Then some random mixes of the fields that were equal are tried.
 """
 
-import argparse
 import os
 import random
 import re
@@ -26,6 +25,7 @@ import gc
 
 import transformers
 
+from benchmarks.harness.scripts import parse, parser_for
 from benchmarks.harness.sweep import FAMILIES, check, variants_of
 
 MIXES, MIXED_FIELDS = 6, 8
@@ -54,11 +54,11 @@ def sweep(family, pattern, seed):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("families", nargs="*", metavar="FAMILY", default=FAMILIES)
     parser.add_argument("--only", default="", metavar="PATTERN", help="the fields whose names match")
     parser.add_argument("--seed", type=int, default=0, help="for the mixes of fields")
-    args = parser.parse_args()
+    args = parse(parser, families=["llama"], only="rope")
     if unknown := set(args.families) - set(FAMILIES):
         parser.error(f"unknown: {', '.join(sorted(unknown))}. The families are {', '.join(FAMILIES)}.")
     transformers.logging.disable_progress_bar()
@@ -70,7 +70,7 @@ def main():
             counts[outcome.verdict] += 1
             print(f"{family:20} {label:40} {outcome.verdict:10} {outcome.detail}", flush=True)
     print(", ".join(f"{count} {verdict}" for verdict, count in counts.most_common()))
-    return bool(counts["DIFFERENT"] or counts["CRASHED"])
+    return bool(counts["DIFFERENT"] or counts["CRASHED"] or not counts["equal"])
 
 
 if __name__ == "__main__":

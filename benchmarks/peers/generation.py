@@ -1,14 +1,15 @@
 """The cost of benchmarking stream_generate, beside pytest-benchmark, and the verdict on 10% more layers.
 
-python benchmarks/peers/generation.py [--model small|large|trained] [--tokens N] [--tokenizer NAME]
+python -m benchmarks.peers.generation [--model small|large|trained] [--tokens N] [--tokenizer NAME]
 """
 
-import argparse
 import json
 import tempfile
 from pathlib import Path
 
-from runs import bench, run_pytest
+from benchmarks.harness.models import save_tiny_chat_model
+from benchmarks.harness.runs import bench, run_pytest
+from benchmarks.harness.scripts import parse, parser_for
 
 TEST = """
 import json, os, time
@@ -52,7 +53,7 @@ def test_theirs(benchmark, measure):
     measure(benchmark)
 """
 
-parser = argparse.ArgumentParser(description=__doc__)
+parser = parser_for(__doc__)
 parser.add_argument(
     "--model",
     choices=["small", "large", "trained"],
@@ -61,7 +62,8 @@ parser.add_argument(
 )
 parser.add_argument("--tokens", type=int, default=32)
 parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-args = parser.parse_args()
+parser.add_argument("--layers", type=int, help="of a random model (default: 10, or 20 for the large one)")
+args = parse(parser, tokens=2, layers=1)
 
 
 def settings(layers):
@@ -69,14 +71,16 @@ def settings(layers):
 
 
 with tempfile.TemporaryDirectory() as name:
-    folder, layers = Path(name), 20 if args.model == "large" else 10
+    folder, layers = Path(name), args.layers or (20 if args.model == "large" else 10)
+    if args.smallest:
+        args.tokenizer = save_tiny_chat_model(folder / "model")
     (folder / "test_it.py").write_text(TEST)
     flags = ["--mlx-bench", "--mlx-suite=off", "--mlx-save", "--benchmark-json=theirs.json", "-vv"]
     print(run_pytest(folder, *flags, GENERATION=settings(layers)).stdout)
     for one in json.loads((folder / "theirs.json").read_text())["benchmarks"]:
         (calls, total), median = json.loads((folder / one["name"]).read_text()), one["stats"]["median"]
         print(f"{one['name']}: {median:.3f} s a call; {calls} calls and {total / median:.1f} times that")
-    for changed in () if args.model == "trained" else (layers, layers * 11 // 10):
+    for changed in () if args.model == "trained" else dict.fromkeys((layers, layers * 11 // 10)):
         [result] = bench(folder, "--mlx-count-only", "-k", "ours", GENERATION=settings(changed))
         shown = ("work_verdict", "work_change", "work_compared", "memory_verdict", "work_reason")
         print(f"{changed} layers:", *(f"{key}={result[key]}" for key in shown))

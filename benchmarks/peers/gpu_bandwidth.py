@@ -1,4 +1,7 @@
-"""Five runs of the built-in suite on an NVIDIA GPU, against torch timed by Triton's do_bench."""
+"""Five runs of the built-in suite on an NVIDIA GPU, against torch timed by Triton's do_bench.
+
+python -m benchmarks.peers.gpu_bandwidth
+"""
 
 import statistics
 import tempfile
@@ -6,11 +9,12 @@ import time
 from pathlib import Path
 
 import torch
-from runs import bench
 from triton.testing import do_bench
 
+from benchmarks.harness.runs import bench
 from pytest_mlx.hardware import detect_hardware
 
+NEEDS_GPU = True
 RUNS = 5
 
 
@@ -50,9 +54,9 @@ def main() -> None:
             f"{name:6} {ours:6.0f} GB/s; torch {theirs:6.0f}; runs within {max(rates) / min(rates) - 1:.2%}"
         )
     best = [max(one["bandwidth_gbs"] for one in run.values()) for run in runs]
-    print(f"best against torch's best: {statistics.median(best) / max(peer.values()):.3f}; target 1.00")
-    print(f"best against the peak: {statistics.median(best) / hardware.memory_bandwidth_gbs:.1%}; target 90%")
-    print(f"best of each run within {max(best) / min(best) - 1:.2%}; target 1%")
+    print(f"best against torch's best: {statistics.median(best) / max(peer.values()):.3f}")
+    print(f"best against the peak: {statistics.median(best) / hardware.memory_bandwidth_gbs:.1%}")
+    print(f"best of each run within {max(best) / min(best) - 1:.2%}")
     print("seconds a run: " + ", ".join(f"{one:.1f}" for one in durations))
 
 

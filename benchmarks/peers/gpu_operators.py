@@ -1,5 +1,7 @@
 """The operator benchmarks on an NVIDIA GPU, beside torch's same operators in the same shapes.
 
+    python -m benchmarks.peers.gpu_operators
+
 Both sides go through the same number of layers a call, and queue their calls. torch's 4-bit product takes
 bfloat16 where MLX has float16, and it has no product with gathered 4-bit experts.
 """
@@ -12,12 +14,13 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from runs import bench
 from torch.nn import functional
 
+from benchmarks.harness.runs import bench
 from pytest_mlx.hardware import detect_hardware
 from pytest_mlx.measure.operators import CACHE_STEP, CHAIN_LAYERS, GROUP_SIZE, OPERATORS, SHAPES
 
+NEEDS_GPU = True
 Layer = Callable[[], torch.Tensor]
 S = SHAPES["gpu"]
 ROUNDS, CALLS = 9, 20

@@ -1,11 +1,12 @@
 """How often --mlx-against fails unchanged code, and how often it catches a slowdown that is known in time.
 
+    python -m benchmarks.peers.paired_gate [RESULTS]
+
 One run holds each of ten workloads under each of --cases, since starting the processes is much of its cost.
 Beside it, on the same repository: `asv continuous` and pytest-benchmark's --benchmark-compare-fail. Each run
 is appended to the results file as it ends. With --runs=0, the file is only summarised.
 """
 
-import argparse
 import json
 import math
 import os
@@ -19,13 +20,13 @@ import time
 from collections import Counter, defaultdict
 from pathlib import Path
 
-from noise import neighbour
-from runs import bench, run_pytest
-
+from benchmarks.harness.noise import neighbour
+from benchmarks.harness.runs import bench, run_pytest
+from benchmarks.harness.scripts import parse, parser_for
 from pytest_mlx.judge.pairs import MIN_PAIRS, paired_interval
 from pytest_mlx.judge.verdicts import classify
 
-WORKLOADS = Path(__file__).with_name("paired_workloads.py").read_text()
+WORKLOADS = (Path(__file__).parents[1] / "harness/paired_workloads.py").read_text()
 # The slowdown, and the tolerance in percent.
 CASES = {"unchanged": (0, 5), "slower10": (0.1, 5), "slower20": (0.2, 5), "slower4": (0.04, 2)}
 PEERS_TOLERANCE = 5  # they have one threshold for a whole run
@@ -186,8 +187,8 @@ def resample(file: Path, trials: int = 10_000, most_pairs: int = 30) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path, help="a file of JSON lines, which is added to")
+    parser = parser_for(__doc__)
+    parser.add_argument("results", nargs="?", type=Path, help="a file of JSON lines, which is added to")
     parser.add_argument("--runs", type=int, default=10, help="of each tool")
     parser.add_argument("--minutes", type=float, default=600, help="no run starts after this")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=["unchanged", "slower10"])
@@ -200,13 +201,16 @@ def main() -> None:
     )
     parser.add_argument("--tools", nargs="+", choices=("ours", "asv", "pytest_benchmark"), default=["ours"])
     parser.add_argument("--asv", default="asv", help="its command; its environment needs virtualenv")
-    arguments = parser.parse_args()
+    arguments = parse(parser, runs=1, cases=["slower10"], scale=0.01, tools=["ours", "pytest_benchmark"])
     if arguments.tools != ["ours"] and any(CASES[one][1] != PEERS_TOLERANCE for one in arguments.cases):
         parser.error(f"the other tools are run only at a tolerance of {PEERS_TOLERANCE}%")
+    if not arguments.runs and not arguments.results:
+        parser.error("--runs=0 needs a file of results")
     deadline = time.monotonic() + 60 * arguments.minutes
     settings = {"scale": arguments.scale, "neighbour": arguments.neighbour}
     with tempfile.TemporaryDirectory() as folder:
         asv = arguments.asv if "asv" in arguments.tools else None
+        results = arguments.results or Path(folder, "results.jsonl")
         study = Study(Path(folder), arguments.cases, arguments.scale, asv)
         for tool in arguments.tools * arguments.runs:
             if (start := time.monotonic()) > deadline:
@@ -214,11 +218,11 @@ def main() -> None:
             with neighbour(arguments.neighbour):
                 rows = getattr(study, tool)()
             run = {"tool": tool, **settings, "seconds": time.monotonic() - start, "rows": rows}
-            with arguments.results.open("a") as file:
+            with results.open("a") as file:
                 print(json.dumps(run), file=file)
-    summarise(arguments.results)
-    if not arguments.runs:
-        resample(arguments.results)
+        summarise(results)
+        if not arguments.runs:
+            resample(results)
 
 
 if __name__ == "__main__":

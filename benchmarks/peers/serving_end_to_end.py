@@ -5,7 +5,6 @@
 python -m benchmarks.peers.serving_end_to_end
 """
 
-import argparse
 import json
 import random
 import tempfile
@@ -21,6 +20,8 @@ import numpy as np
 from mlx_lm.convert import convert
 from mlx_lm.utils import _download as download
 
+from benchmarks.harness.models import save_tiny_chat_model
+from benchmarks.harness.scripts import parse, parser_for
 from benchmarks.harness.servers import mlx_lm_command, serve, vllm_command
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 7, "prompt_lookup_min": 2, "prompt_lookup_max": 4}
@@ -126,28 +127,31 @@ def warm_up(server):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--turns", type=int, default=3, help="how often each server does each kind of work")
-    options = parser.parse_args()
+    options = parse(parser, turns=1)
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         model = folder / "model"
+        source = save_tiny_chat_model(folder / "tiny") if options.smallest else download(options.model)
         # mlx_lm.server has no option for the type. Given a name, convert would also want the model's card.
-        convert(str(download(options.model)), str(model), dtype="float32")
+        convert(str(source), str(model), dtype="float32")
         commands = {
             "mlx_lm.server": mlx_lm_command(model),
             "vllm serve": vllm_command(model),
             "with drafts": vllm_command(model, f"--speculative-config={json.dumps(NGRAM)}"),
         }
+        if options.smallest:  # starting vLLM is nearly all of the cost, so one server plays both parts
+            del commands["vllm serve"]
         servers = [
             (name, stack.enter_context(serve(command, folder / f"{name}.log")))
             for name, command in commands.items()
         ]
         for _, server in servers:
             warm_up(server)
-        theirs, ours, drafting = servers
-        for work in (one_chat, steady_arrivals, shared_prompt):
+        theirs, ours, drafting = servers[0], ("vllm serve", servers[1][1]), servers[-1]
+        for work in [one_chat] if options.smallest else [one_chat, steady_arrivals, shared_prompt]:
             compare(dict([theirs, ours]), work, options.turns)
         for work in (editing, new_text):
             before = draft_counts(drafting[1])

@@ -1,6 +1,6 @@
 """The runtime and the whole engine against mlx-lm's own generation, interleaved, on the same weights.
 
-pytest --mlx-bench --mlx-suite=off benchmarks/peers/serving_mlx_lm.py
+python -m benchmarks.peers.serving_mlx_lm
 """
 
 import copy
@@ -16,6 +16,7 @@ from mlx_lm.models.cache import make_prompt_cache, trim_prompt_cache
 from benchmarks.harness.bench import LARGE, STEADY_STEPS, bench_for
 from benchmarks.harness.engine import generate_afresh
 from benchmarks.harness.models import LLAMA_4M, random_tokens
+from benchmarks.harness.scripts import run_benchmarks
 from vllm_mlx.runtime.layout import round_up
 
 DECODE_TOKENS = 128
@@ -80,7 +81,7 @@ def race(mlx_benchmark, note):
 
 @pytest.mark.parametrize(
     ("size", "context", "kv_bits"),
-    [*(pytest.param(*case, marks=LARGE) for case in LARGE_DECODES), ("tiny", 4096, 8)],
+    [*(pytest.param(*case, marks=LARGE) for case in LARGE_DECODES), ("tiny", 4096, 8), ("tiny", 16, None)],
 )
 def test_decode_alone(race, monkeypatch, size, context, kv_bits):
     """Both sides have the context cached, and run one pass more than the tokens that they count."""
@@ -172,3 +173,7 @@ def test_whole_engine(race, served, batch):
 
     assert theirs() == ours()
     race(theirs, ours, batch * count)
+
+
+if __name__ == "__main__":
+    run_benchmarks(__file__, __doc__, smallest="test_decode_alone and tiny-16")

@@ -1,6 +1,6 @@
 """The runtime against mlx-vlm's own generation, interleaved, on the same weights and processed images.
 
-pytest --mlx-bench --mlx-suite=off benchmarks/peers/serving_mlx_vlm.py
+python -m benchmarks.peers.serving_mlx_vlm
 """
 
 from itertools import count
@@ -10,6 +10,7 @@ import pytest
 
 from benchmarks.harness.bench import LARGE
 from benchmarks.harness.images import MODELS, image_bench_for
+from benchmarks.harness.scripts import run_benchmarks
 
 REQUESTS, ANSWER_TOKENS = 16, 32
 
@@ -69,3 +70,7 @@ def test_16_images_at_once(bench, race):
     images = map(bench.image, range(REQUESTS))
     work = [(image, bench.prompt(image, seed)) for seed, image in enumerate(images)]
     race(lambda: bench.theirs(work[:1], ANSWER_TOKENS), lambda: afresh(bench, work, ANSWER_TOKENS), REQUESTS)
+
+
+if __name__ == "__main__":
+    run_benchmarks(__file__, __doc__, smallest="tiny-qwen3-vl and repeated")

@@ -1,10 +1,11 @@
 """How often the history fails unchanged code, and how often it catches a slowdown.
 
+    python -m benchmarks.studies.history_gate
+
 Every run is a new process, with the README's commands. Each history is ten saved runs, and is made anew.
 With --gpu the benchmarks are bandwidth kernels that become 10% slower, and the built-in suite is off.
 """
 
-import argparse
 import json
 import shutil
 import tempfile
@@ -12,18 +13,19 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from noise import neighbour
-from runs import bench
+from benchmarks.harness.noise import neighbour
+from benchmarks.harness.runs import bench
+from benchmarks.harness.scripts import parse, parser_for
 
-SAVED_RUNS = 10
+WORKLOADS = Path(__file__).parents[1] / "harness/history_workloads.py"
 
 
 def one_history(scenarios: list[str], gpu: bool, pytest_flags: list[str]) -> Iterator[dict]:
     selection = ["--mlx-suite=off", "-k", "test_kernel"] if gpu else ["-k", "not test_kernel"]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        shutil.copy(Path(__file__).with_name("history_workloads.py"), folder / "test_workloads.py")
-        for scenario in ["saving"] * SAVED_RUNS + scenarios:
+        shutil.copy(WORKLOADS, folder / "test_workloads.py")
+        for scenario in scenarios:
             flags = {"saving": ["--mlx-save"], "slower": ["--mlx-suite=off"]}.get(scenario, [])
             slowdown = "1" if scenario != "slower" else "1.1" if gpu else "2"
             with neighbour(scenario == "neighbour"):
@@ -50,15 +52,18 @@ def summarise(records: list[dict]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("--histories", type=int, default=5)
+    parser.add_argument("--saving", type=int, default=10, help="runs in each history")
     for scenario, count in (("idle", 2), ("neighbour", 3), ("slower", 1)):
         parser.add_argument(f"--{scenario}", type=int, default=count, help="runs against each history")
     parser.add_argument("--gpu", action="store_true")
     parser.add_argument("--log", type=Path, help="add each run to this file, and sum up all of it")
     parser.add_argument("pytest_flags", nargs="*", help="after --, further flags for every run")
-    arguments = parser.parse_args()
-    scenarios = [name for name in ("idle", "neighbour", "slower") for _ in range(getattr(arguments, name))]
+    quick = ["--mlx-suite=off", "-k", "convolution", "--benchmark-max-time=0.02"]
+    arguments = parse(parser, histories=1, saving=1, idle=0, neighbour=1, pytest_flags=quick)
+    names = ("saving", "idle", "neighbour", "slower")
+    scenarios = [name for name in names for _ in range(getattr(arguments, name))]
     with arguments.log.open("a+") if arguments.log else tempfile.TemporaryFile("w+") as log:
         for _ in range(arguments.histories):
             for record in one_history(scenarios, arguments.gpu, arguments.pytest_flags):

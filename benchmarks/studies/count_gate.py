@@ -1,11 +1,15 @@
-"""How long --mlx-count-only --mlx-against takes for ten small benchmarks, with and without a change."""
+"""How long --mlx-count-only --mlx-against takes for ten small benchmarks, with and without a change.
+
+python -m benchmarks.studies.count_gate
+"""
 
 import subprocess
 import tempfile
 import time
 from pathlib import Path
 
-from runs import bench
+from benchmarks.harness.runs import bench
+from benchmarks.harness.scripts import parse, parser_for
 
 LIBRARY = """
 import mlx.core as mx
@@ -18,7 +22,7 @@ import mlx.core as mx
 import pytest
 from library import block
 
-@pytest.mark.parametrize("rows", range(16, 176, 16))
+@pytest.mark.parametrize("rows", [16 * (number + 1) for number in range({benchmarks})])
 def test_block(mlx_benchmark, rows):
     mlx_benchmark(block, mx.ones((rows, 128)), mx.ones((128, 128)))
 """
@@ -32,10 +36,13 @@ def report(case: str, folder: Path) -> None:
 
 
 def main() -> None:
+    parser = parser_for(__doc__)
+    parser.add_argument("--benchmarks", type=int, default=10)
+    options = parse(parser, benchmarks=1)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "library.py").write_text(LIBRARY)
-        (folder / "test_block.py").write_text(TESTS)
+        (folder / "test_block.py").write_text(TESTS.format(benchmarks=options.benchmarks))
         git = ["git", "-c", "user.name=study", "-c", "user.email=study@example.invalid"]
         for words in (["init"], ["add", "."], ["commit", "--message=The base"]):
             subprocess.run([*git, *words], cwd=folder, check=True, capture_output=True)

@@ -1,6 +1,6 @@
 """Does a failure name the line at which a slowdown was planted?
 
-python -m benchmarks.peers.planted_lines [TRIALS] [SEED] [FAMILY ...]
+python -m benchmarks.studies.planted_lines [--trials N] [--seed N] [FAMILY ...]
 
 Each trial edits a copy of one of mlx-lm's files, at a random line that gives a floating array: it wraps the
 line's value or adds a line after it, and moves the whole file down. Both versions are then counted as
@@ -24,6 +24,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.tuner.trainer import default_loss
 
 from benchmarks.harness.models import LLAMA_TINY
+from benchmarks.harness.scripts import parse, parser_for
 from pytest_mlx.counting.count import count_workload
 from pytest_mlx.hardware import detect_hardware
 from pytest_mlx.judge.lines import python_causes, work_causes
@@ -176,15 +177,20 @@ def trial(kind, build, family, folder, rng):
     ) else None, f"{number}: {text.splitlines()[number - 1].strip()} -> {named}"
 
 
-def main(trials="200", seed="0", *families):
-    rng, outcomes = random.Random(int(seed)), Counter()
+def main():
+    parser = parser_for(__doc__)
+    parser.add_argument("families", nargs="*", metavar="FAMILY", default=FAMILIES)
+    parser.add_argument("--trials", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parse(parser, families=FAMILIES[:1], trials=len(PLANTS))
+    rng, outcomes = random.Random(options.seed), Counter()
     with tempfile.TemporaryDirectory() as folder:
-        for kind in itertools.islice(itertools.cycle(PLANTS), int(trials)):
+        for kind in itertools.islice(itertools.cycle(PLANTS), options.trials):
             outcome = None
             while outcome is None:  # until the workload has a line for this kind
                 build, family = (
                     rng.choice([prefill] * 3 + [sampling, training]),
-                    rng.choice(families or FAMILIES),
+                    rng.choice(options.families),
                 )
                 outcome = trial(kind, build, family, Path(folder), rng)
             place, description = outcome
@@ -203,4 +209,4 @@ def main(trials="200", seed="0", *families):
 
 if __name__ == "__main__":
     HARDWARE = detect_hardware()
-    main(*sys.argv[1:])
+    main()

@@ -1,6 +1,6 @@
 """Are the times of --mlx-profile true?
 
-python -m benchmarks.peers.line_times
+python -m benchmarks.studies.line_times
 
 On a GPU the model has the shape of Llama 3.2 1B; on a CPU it has 4 million parameters.
 """
@@ -11,6 +11,7 @@ import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 
 from benchmarks.harness.models import LLAMA_1B, LLAMA_4M, build
+from benchmarks.harness.scripts import parse, parser_for
 from pytest_mlx.bench.ceilings import Ceilings
 from pytest_mlx.counting.count import count_workload
 from pytest_mlx.hardware import detect_hardware
@@ -48,8 +49,8 @@ def profiled(workload, dispatch):
     return profile, time.perf_counter() - start
 
 
-def against_each_alone(dispatch):
-    x = mx.random.normal((12_288, 12_288) if ON_GPU else (512, 512))
+def against_each_alone(width, dispatch):
+    x = mx.random.normal((width, width))
     profile, _ = profiled(started(lambda: [operation(x) for operation in OPERATIONS.values()]), dispatch)
     print(f"an empty evaluation: {dispatch.call_seconds * 1e6:.0f} us")
     for name, operation in OPERATIONS.items():
@@ -67,10 +68,14 @@ def against_the_call(name, workload, dispatch):
 
 
 def main():
+    parser = parser_for(__doc__)
+    parser.add_argument("--width", type=int, default=12_288 if ON_GPU else 512, help="of the lines' matrix")
+    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 512, 2048] if ON_GPU else [1, 32])
+    options = parse(parser, width=128, tokens=[1])
     dispatch = Ceilings(Target(detect_hardware(), default_device_name())).dispatch
-    against_each_alone(dispatch)
+    against_each_alone(options.width, dispatch)
     model = build(LLAMA_1B, mx.bfloat16) if ON_GPU else build(LLAMA_4M)
-    for length in (1, 512, 2048) if ON_GPU else (1, 32):
+    for length in options.tokens:
         workload = started(
             lambda tokens: model(tokens, cache=make_prompt_cache(model)), mx.arange(length)[None]
         )

@@ -1,6 +1,6 @@
 """Lists each architecture that vLLM and mlx-lm share as served or refused.
 
-    python -m benchmarks.architectures [MODEL_TYPE ...]
+    python -m benchmarks.studies.architectures [MODEL_TYPE ...]
 
 Each gets a tiny checkpoint with random weights. "Served" means that vLLM gave the greedy float32 tokens and
 logprobs of the module that the worker loads, for a ragged batch with chunked prompts and a shared prefix.
@@ -29,6 +29,7 @@ from vllm.transformers_utils.config import _CONFIG_REGISTRY, get_config
 
 from benchmarks.harness.architectures import ARCHITECTURES, tiny_config
 from benchmarks.harness.models import random_tokens, save, sensitive
+from benchmarks.harness.scripts import parse, parser_for
 from vllm_mlx.serving.checkpoint import load_faithfully, load_text_model
 from vllm_mlx.serving.model_config import translate
 
@@ -90,16 +91,19 @@ def summary(error):
     return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
 
 
-def main(names):
+def main():
+    parser = parser_for(__doc__)
+    parser.add_argument("names", nargs="*", metavar="MODEL_TYPE", default=sorted(ARCHITECTURES))
+    names = parse(parser, names=["llama"]).names
     counts = Counter()
-    for model_type in names or sorted(ARCHITECTURES):
+    for model_type in names:
         with tempfile.TemporaryDirectory() as folder:
             verdict, reason = check(model_type, Path(folder))
         counts[verdict] += 1
         print(f"{model_type:20} {ARCHITECTURES[model_type]:40} {verdict:12} {reason}".rstrip(), flush=True)
     print(", ".join(f"{count} {verdict}" for verdict, count in counts.most_common()))
-    return bool(counts["WRONG"])
+    return bool(counts["WRONG"] or not counts["served"])
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())

@@ -26,5 +26,9 @@ def run_pytest(folder: Path, *arguments: str, **variables: str) -> subprocess.Co
 
 def bench(folder: Path, *arguments: str, **variables: str) -> list[dict]:
     """The results of one --mlx-bench run."""
-    run_pytest(folder, "--mlx-bench", "--mlx-json=result.json", *arguments, **variables)
-    return json.loads((folder / "result.json").read_text())["results"]
+    done = run_pytest(folder, "--mlx-bench", "--mlx-json=result.json", *arguments, **variables)
+    results = json.loads((folder / "result.json").read_text())["results"]
+    # A study expects regressions, which end pytest with the same status as a test that raises.
+    if not results or any(finding["metric"] == "error" for one in results for finding in one["findings"]):
+        raise SystemExit(done.stdout + done.stderr)
+    return results
