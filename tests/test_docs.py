@@ -1,12 +1,14 @@
 """The docs stay true to the code."""
 
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*MANUAL, ROOT / "CHANGELOG.md"]
 PLUGIN_PAGES = [
     ROOT / "docs/selecting-tests.md",
     ROOT / "docs/writing-benchmarks.md",
@@ -35,6 +37,18 @@ def test_links_lead_somewhere(page):
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
+def test_the_scripts_that_a_page_names_exist(page):
+    names = re.findall(r"(?<![\w-])benchmarks[./](?:(?:peers|studies)[./])?\w+", page.read_text())
+    paths = [ROOT / name.replace(".", "/") for name in names if name != "benchmarks/FILE"]
+    assert [path for path in paths if not (path.is_dir() or path.with_suffix(".py").exists())] == []
+
+
+def test_the_changelog_begins_with_this_version():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert re.findall(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[0] == version
 
 
 def test_the_reference_has_every_flag(pytestconfig):

@@ -8,11 +8,10 @@ from tests.workflows.github import ROOT
 from tests.workflows.walkthrough import follow
 
 
-def test_the_page_catches_its_slowdown_at_the_line_and_ends_with_the_example_workflow(tmp_path):
+def test_the_page_catches_its_slowdown_at_the_line(tmp_path):
     page = (ROOT / "docs/getting-started.md").read_text()
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     environ = os.environ | {"PATH": path, "PYTEST_ADDOPTS": "--benchmark-max-time=0.1 --mlx-against-time=1"}
-    output = follow(page, tmp_path, environ, skip=("-m venv", "pip install"))
+    (clone := tmp_path / "clone").mkdir()
+    output = follow(page, clone, environ, skip=("-m venv", "pip install"))
     assert "more work at lora.py:2" in output
-    workflow = (tmp_path / "demo/.github/workflows/mlx.yml").read_text()
-    assert (ROOT / "examples/mlx-workflow.yml").read_text().endswith(workflow)

@@ -10,7 +10,6 @@ import pytest
 from tests.workflows.github import ROOT, Job, load
 from tests.workflows.walkthrough import follow
 
-ADDRESS = "https://github.com/OWNER/pytest-mlx"
 GETTING_STARTED = (ROOT / "docs/getting-started.md").read_text()
 
 
@@ -22,28 +21,32 @@ def fresh_python(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def published(project, tmp_path):
-    """Settings with which git finds the working tree at the docs' address."""
+def clone(project, tmp_path):
+    """A clone of the working tree."""
     project.git("init", repository := tmp_path / "published")
     for words in (("add", "--all"), ("commit", "--message=The working tree")):
         project.git(f"--git-dir={repository / '.git'}", f"--work-tree={ROOT}", *words, cwd=ROOT)
-    redirection = {"COUNT": "1", "KEY_0": f"url.{repository.as_uri()}.insteadOf", "VALUE_0": ADDRESS}
-    return {f"GIT_CONFIG_{name}": value for name, value in redirection.items()}
+    project.git("clone", repository, tmp_path / "pytest-mlx")
+    return tmp_path / "pytest-mlx"
 
 
-def test_the_readmes_first_screen(fresh_python, published, tmp_path):
-    (folder := tmp_path / "empty").mkdir()
+def test_the_readmes_first_screen(fresh_python, clone):
     first_screen = (ROOT / "README.md").read_text().partition("\n## ")[0]
-    assert "tokens/s" in follow(first_screen, folder, os.environ | published)
+    output = follow(first_screen, clone, os.environ)
+    assert "tokens/s" in output
+    assert "GB/s" in output
 
 
-def test_getting_started(fresh_python, published, tmp_path):
-    assert "more work at lora.py:2" in follow(GETTING_STARTED, tmp_path, os.environ | published)
+def test_getting_started(fresh_python, clone):
+    assert "more work at lora.py:2" in follow(GETTING_STARTED, clone, os.environ)
 
 
 def test_its_workflow_comments_on_its_slowdown(needs, fresh_python, project, tmp_path):
     needs("gh")
-    follow(GETTING_STARTED, tmp_path, os.environ, skip=("venv", "pytest"))
+    (start := tmp_path / "pytest-mlx").mkdir()
+    follow(GETTING_STARTED, start, os.environ, skip=("venv", "pip install", "pytest"))
+    (workflows := tmp_path / "demo/.github/workflows").mkdir(parents=True)
+    shutil.copy(ROOT / "examples/mlx-workflow.yml", workflows / "mlx.yml")
     project.git("rm", "-r", ".")
     shutil.copytree(
         tmp_path / "demo", project.clone, ignore=shutil.ignore_patterns(".git"), dirs_exist_ok=True
