@@ -56,7 +56,7 @@ def test_its_workflow_comments_on_its_slowdown(needs, fresh_python, project, tmp
     slower = (project.clone / "lora.py").read_text().replace("(x @ down) @ up", "x @ (down @ up)")
     project.commit({"lora.py": slower})
     event, workflow = project.pull_request(), load(project.clone / ".github/workflows/mlx.yml")
-    assert Job(project, workflow, "bench", event, install=True).failed == ["Benchmark"]
+    assert Job(project, workflow, "time", event, install=True).failed == ["Benchmark"]
     assert Job(project, workflow, "publish", event, install=True).failed == []
     (comment,) = project.api.comments
     assert "1 regression" in comment["body"]
