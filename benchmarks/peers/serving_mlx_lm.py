@@ -86,6 +86,7 @@ def race(mlx_benchmark, note):
 def test_decode_alone(race, monkeypatch, size, context, kv_bits):
     """Both sides have the context cached, and run one pass more than the tokens that they count."""
     bench = bench_for(size, 16, quantize_cache=True) if kv_bits else bench_for(size, 16)
+    count = min(DECODE_TOKENS, context // 2)
     context = round_up(context, bench.scheduler.layout.block_size)
     module, prompt = bench.stock, bench.tokens(context + 1)
     cached = make_prompt_cache(module)
@@ -105,16 +106,16 @@ def test_decode_alone(race, monkeypatch, size, context, kv_bits):
         steps = generate_step(
             mx.array(prompt[-1:]), module, max_tokens=-1, prompt_cache=cache, kv_bits=kv_bits
         )
-        tokens = [token for token, _ in islice(steps, DECODE_TOKENS)]
+        tokens = [token for token, _ in islice(steps, count)]
         steps.close()
         mx.eval([layer.state for layer in cache])
         return tokens
 
     def ours():
-        return bench.generate([prompt], [DECODE_TOKENS + 1], cached=True)[0][:-1]
+        return bench.generate([prompt], [count + 1], cached=True)[0][:-1]
 
-    assert len(theirs()) == len(ours()) == DECODE_TOKENS
-    race(theirs, ours, DECODE_TOKENS)
+    assert len(theirs()) == len(ours()) == count
+    race(theirs, ours, count)
 
 
 @large
