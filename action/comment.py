@@ -10,9 +10,9 @@ from pytest_mlx.results.records import Finding
 from pytest_mlx.results.result_file import read_run
 
 HOW_TO_MEASURE = (
-    "Both sides ran with the second of these, so no verdict here covers the upgrade. "
-    "To measure it, in a job that times, install the base's packages and pytest-mlx in a second environment, "
-    "and add --mlx-against-python=ITS_FOLDER to the action's args."
+    "Both sides ran with the second version, so no verdict here covers the upgrade. To measure it, "
+    "install your project, pytest-mlx and the first version in another environment, "
+    "and add --mlx-against-python=FOLDER to the args of a job that times."
 )
 UNLISTED = (
     "**A runner may be missing, or from an earlier attempt:** GitHub did not list the jobs. "
