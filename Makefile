@@ -8,7 +8,7 @@ BACKEND ?= cpu
 PINS ?=
 INSTALL := $(BIN)/uv pip install --quiet --system-certs --compile-bytecode --python $(BIN)/python
 
-.PHONY: bench bench-serving test test-lowest test-readme test-serving lint
+.PHONY: bench bench-serving test test-quick test-lowest test-readme test-serving lint
 
 bench: $(VENV)/.base-$(BACKEND)
 	$(BIN)/pytest --mlx-bench --mlx-suite=only $(ARGS)
@@ -17,20 +17,27 @@ bench-serving: $(VENV)/.dev-$(BACKEND)
 	$(BIN)/pytest --mlx-bench --mlx-suite=off benchmarks $(ARGS)
 
 # Apart from the rest: once vLLM is imported, each garbage collection in a measurement takes half a second.
-SERVING := tests/runtime tests/serving tests/vision
+NEEDS_VLLM := tests/serving tests/vision
+SERVING := tests/runtime $(NEEDS_VLLM)
 # Each process would otherwise start numpy's and torch's thread pools, which spin on the other worker's core.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --benchmark-disable
+# Under PYTHONDONTWRITEBYTECODE, hundreds of child processes would each compile the source.
+COMPILE := $(BIN)/python -m compileall -q pytest_mlx vllm_mlx
 test: lint
 	.ci/install-tools $(VENV)
-	@# Under PYTHONDONTWRITEBYTECODE, hundreds of child processes would each compile the source.
-	$(BIN)/python -m compileall -q pytest_mlx vllm_mlx
+	$(COMPILE)
 ifdef ARGS
 	$(PYTEST) --dist loadfile $(ARGS)
 else
-	$(PYTEST) --dist worksteal $(addprefix --ignore=,$(SERVING))
+	$(PYTEST) --dist worksteal -p tests.without_torch $(addprefix --ignore=,$(SERVING))
 	@# A file's tests share their engines and servers.
 	$(PYTEST) --dist loadfile $(SERVING)
 endif
+
+# tests/conftest.py says which tests are quick.
+test-quick: $(VENV)/.quick-$(BACKEND)
+	$(COMPILE)
+	$(PYTEST) --dist worksteal -p tests.without_torch -m quick $(addprefix --ignore=,$(NEEDS_VLLM)) $(ARGS)
 
 # The oldest releases that pyproject.toml accepts. mlx-lm needs a newer MLX, so the serving tests stay out.
 LOWEST := "pytest==8.1.1" "pytest-benchmark==5.2.0" "mlx==0.31.0"
@@ -64,6 +71,10 @@ $(BIN)/uv:
 
 $(VENV)/.base-$(BACKEND): pyproject.toml | $(BIN)/uv
 	$(INSTALL) --editable ".[$(BACKEND)]" $(PINS)
+	@touch $@
+
+$(VENV)/.quick-$(BACKEND): pyproject.toml | $(BIN)/uv
+	$(INSTALL) --editable ".[$(BACKEND),dev,runtime-dev]" $(PINS)
 	@touch $@
 
 $(VENV)/.dev-$(BACKEND): pyproject.toml | $(BIN)/uv

@@ -1,8 +1,18 @@
 import os
+from pathlib import Path
 
 import pytest
 
 from tests.projects import Project
+
+BROWSERS = {"browser", "webkit"}
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if (BROWSERS | {"project"}).isdisjoint(item.fixturenames):
+            item.add_marker("quick")
 
 
 @pytest.fixture(autouse=True)
@@ -11,6 +21,17 @@ def _no_outer_settings(monkeypatch):
     for name in list(os.environ):
         if name.startswith(("GITHUB_", "PYTEST_MLX_", "PYTEST_XDIST_")):
             monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def pytester(pytester, monkeypatch):
+    """Its runs have this plugin, pytest-benchmark and xdist. To load all others would double their cost."""
+    folder = str(Path(__file__).with_name("child"))
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.setenv("PYTHONPATH", folder, prepend=os.pathsep)
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    monkeypatch.setenv("PYTEST_PLUGINS", "lean_run,xdist.plugin")
+    return pytester
 
 
 @pytest.fixture

@@ -10,9 +10,7 @@ QUICK = ("--mlx-bench", "--mlx-suite=off", "--benchmark-max-time=0.02")
 class Project:
     def __init__(self, pytester, monkeypatch):
         self.pytester, self.path = pytester, pytester.path
-        # The other plugins of the development environment take seconds to load.
-        monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
-        monkeypatch.setenv("PYTEST_PLUGINS", "pytest_benchmark.plugin,pytest_mlx.plugin")
+        monkeypatch.setenv("PYTEST_PLUGINS", "lean_run")  # a test that needs xdist adds `-p xdist.plugin`
         monkeypatch.setenv("COLUMNS", "80")
 
     def write(self, source, name="test_it.py"):

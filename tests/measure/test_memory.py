@@ -73,12 +73,12 @@ def test_a_slow_machine_sees_the_same_rare_peak(pause):
 def test_the_peak_of_code_that_leaks_does_not_depend_on_how_long_it_was_timed(monkeypatch):
     def append():
         module = sys.modules[__name__]  # out of sight, so it is a leak and not state
-        module.kept = mx.concatenate([module.kept, mx.ones(2**14)])
+        module.kept = mx.concatenate([module.kept, mx.ones(2**10)])
         return module.kept.sum()
 
     found = []
     for rounds in (3, 12):
-        monkeypatch.setattr(sys.modules[__name__], "kept", mx.ones(2**14), raising=False)
+        monkeypatch.setattr(sys.modules[__name__], "kept", mx.ones(2**10), raising=False)
         found.append(time_workload(started(append), StoppingRule(max_seconds=0, min_rounds=rounds)).memory)
     assert found[0].leak_bytes
     assert found[0].peak_bytes == pytest.approx(found[1].peak_bytes, abs=1024)

@@ -6,7 +6,8 @@ KERNELS = {"read": 1, "write": 1, "scale": 2, "add": 3, "triad": 3}
 READ = "mlx-suite::test_bandwidth[read]"
 
 
-def test_the_main_job_in_an_empty_folder(project):
+def test_the_main_job_in_an_empty_folder(project, monkeypatch):
+    monkeypatch.setenv("FULL_SIZE_KERNELS", "1")
     outcome = project.record("--mlx-bench", "--junitxml=junit.xml", "--mlx-min-efficiency=0")
     assert outcome.ret == 0
     for name, arrays in KERNELS.items():
