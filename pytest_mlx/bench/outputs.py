@@ -5,6 +5,7 @@ import dataclasses
 import os
 import re
 import sys
+import zlib
 from array import ArrayType
 from collections import Counter
 from collections.abc import Iterable
@@ -31,9 +32,9 @@ from pytest_mlx.results.records import DIFFERENT, Finding
 
 _SAMPLE, _EXACT_SAMPLE = 1021, 65536  # the second is longer, to show where tokens part
 _CHUNK = 2**18
+_SIGNS = np.random.RandomState(0).choice([-1.0, 1.0], 2 * _CHUNK)
 _MOST_PARTS, _MOST_MODULE_CALLS = 50_000, 2000
 _CLOCK = re.compile(r"[._-](tps|time|sec|seconds|elapsed|latency|throughput|memory)([_-][^.]*)?$")
-_BITS = {1: mx.uint8, 2: mx.uint16}
 _NUMBER = int | float | complex | np.number | np.bool_
 
 
@@ -45,18 +46,17 @@ def first_output(
     before = _checksums(_named(workload))
     # In MLX an array whose name begins with _ is no weight: the code under test has worked it out.
     inputs = {path: checksum for path, checksum in before.items() if not re.search(r"\._\w*$", path)}
-    for name, value in {**workload.arguments, "seed": mx.random.state[0].tolist()}.items():  # type: ignore[index]
+    for name, value in workload.arguments.items():
         if not isinstance(value, mx.array) and (part := _part(value)):
             inputs[f"argument {name}"] = hash(tuple(part.sample))
+    inputs["MLX's random state"] = hash(tuple(mx.random.state[0].tolist()))  # type: ignore[index]
     first, work = count_first_call(workload)
 
     named = _named(workload)
-    state = {
-        path: named[path] for path, checksum in _checksums(named).items() if before.get(path) != checksum
-    }
-    dtypes = work.dtypes | {
-        dtype_name(one.dtype) for one in find_arrays([first.output, workload.reach().arrays()])
-    }
+    after = _checksums(named)
+    state = {path: named[path] for path in after if after[path] != before.get(path)}
+    arrays = [*find_arrays(first.output), *map(named.__getitem__, after)]
+    dtypes = work.dtypes | {dtype_name(one.dtype) for one in arrays}
     if mx.default_device() == mx.gpu and os.environ.get("MLX_ENABLE_TF32") != "0":
         dtypes |= {"float16"}  # TF32 has as many digits
     try:
@@ -84,10 +84,13 @@ def agreement(
     finding = compare_outputs([found], [expected])
     if finding.status in DIFFERENT:
         # A second call shows a baseline that has changed the candidate's arguments, or is random.
-        seeds.restore()
-        baseline.prepare_first()
-        again = first_output(baseline, None, finding.status)[2]
-        finding = compare_outputs([_located(found, candidate, finding.status)], [expected, again])
+        now, base = [found], [expected]
+        for outputs, workload in ((base, baseline), (now, candidate)):
+            seeds.restore()
+            seeds = Snapshot([])
+            workload.prepare_first()
+            outputs.append(first_output(workload, None, finding.status)[2])
+        finding = compare_outputs(now, base)
     return dataclasses.replace(finding, metric="agreement", fails=finding.status in DIFFERENT)
 
 
@@ -160,15 +163,17 @@ def _children(value: Any) -> Iterable[tuple[object, object]]:
     return ()
 
 
-def _checksums(named: dict[str, Any]) -> dict[str, Any]:
-    """Sum each array's bits on its device, which is exact and takes one pass."""
-    sums = {
-        path: one.reshape(-1).view(_BITS.get(one.itemsize, mx.uint32)).sum()
-        for path, one in named.items()
-        if type(one) is mx.array and one.size
-    }
+def _checksums(named: dict[str, Any]) -> dict[str, int]:
+    """Sum each row's bits on the device, which is exact and takes one pass. Wider ones would wrap around."""
+    sums = {}
+    for path, one in named.items():
+        if type(one) is mx.array and one.size:
+            with mx.stream(mx.cpu if one.dtype == mx.float64 else mx.default_device()):
+                sums[path] = one[None].view(mx.uint16 if one.itemsize > 1 else mx.uint8).sum(-1)
     taken = set(map(id, evaluate(list(sums.values()))))
-    return {path: total.item() for path, total in sums.items() if id(total) in taken}
+    return {
+        path: zlib.crc32(np.asarray(total).tobytes()) for path, total in sums.items() if id(total) in taken
+    }
 
 
 def _parts(roots: dict[str, Any]) -> Parts:
@@ -178,14 +183,15 @@ def _parts(roots: dict[str, Any]) -> Parts:
         if len(parts) > _MOST_PARTS:
             raise ValueError(f"it has over {_MOST_PARTS:,} parts")
         if part := _part(value):
-            if not (part.may_be_clock and _CLOCK.search(path)):
+            if not (isinstance(value, int | float) and _CLOCK.search(path)):
                 parts[path] = part
         elif id(value) not in holders and not isinstance(value, type | ModuleType):
             for step, child in _children(value) or enumerate(find_arrays(value)):
                 add(f"{path}.{step}", child, (*holders, id(value)))
 
-    for path, value in roots.items():
-        add(path, value, ())
+    with mx.stream(mx.cpu):  # which takes every type
+        for path, value in roots.items():
+            add(path, value, ())
     return parts
 
 
@@ -203,18 +209,18 @@ def _part(value: Any) -> Part | None:
         return None
 
     is_exact = not re.search("float|complex", str(array.dtype))
-    flat, signs = array.reshape(-1), np.random.RandomState(0)
+    flat = array.reshape(-1)
     width = min(flat.size, _EXACT_SAMPLE if is_exact else _SAMPLE)
     sample, nans, infinities = np.zeros(width), 0, 0
-    for start in range(0, flat.size, _CHUNK):
+    for shift, start in enumerate(range(0, flat.size, _CHUNK)):
         chunk = flat[start : start + _CHUNK]
         if isinstance(chunk, mx.array):
             chunk = chunk.astype(mx.float32) if chunk.dtype == mx.bfloat16 else chunk  # NumPy lacks it
             mx.eval(chunk)  # here an error is raised; in NumPy's conversion it could end the process
-        values = np.asarray(chunk) * (signs.randint(2, size=chunk.size, dtype=bool) - 0.5)
-        nans += int(np.count_nonzero(np.isnan(values)))
-        infinities += int(np.count_nonzero(np.isinf(values)))
-        values[~np.isfinite(values)] = 0
+        values = np.asarray(chunk) * _SIGNS[shift : shift + chunk.size]
+        if not np.isfinite(values).all():
+            nans, infinities = nans + int(np.isnan(values).sum()), infinities + int(np.isinf(values).sum())
+            values = np.nan_to_num(values, posinf=0, neginf=0)
         sample = sample + np.pad(values, (0, -chunk.size % width)).reshape(-1, width).sum(0)
     return Part(
         array.shape, nans, infinities, ArrayType("d", sample.tobytes()), is_exact, isinstance(value, float)

@@ -9,7 +9,7 @@ from pytest_mlx.results.records import Cause, Finding
 
 # What one operation may add to the error. In float32 the order of a long sum matters more than one rounding.
 _ROUNDING = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 2**-14}
-_MOST_OPERATIONS = 1024  # a longer call repeats steps, whose errors do not pile up
+_MOST_OPERATIONS = 4096  # a longer call repeats steps, whose errors do not pile up
 _MOST_GAIN = 4  # how many times a module may enlarge its arguments' error
 
 
@@ -19,8 +19,7 @@ def compare_outputs(now: Sequence[Output], base: Sequence[Output], is_edited: bo
     if after.error or before.error:
         return _unknown("unreadable", after.error or before.error)
     for path, part in before.parts.items():
-        new = after.parts.get(path, part)
-        if not part.nans and (new.nans or (new.infinities and not part.infinities)):
+        if all(_is_broken(after.parts.get(path, part), one.parts.get(path, part)) for one in base):
             sites = [site for key, site in now[-1].non_finite.items() if key not in again.non_finite]
             causes = tuple(Cause("broken", *site[:3], source=site.source) for site in sites[:1])
             return Finding("output", "broken", fails=True, details=(path,), causes=causes)
@@ -28,6 +27,7 @@ def compare_outputs(now: Sequence[Output], base: Sequence[Output], is_edited: bo
     paths, lost = list[str](), list[str]()
     for path, part in {**after.parts, **before.parts}.items():
         if path.startswith(RETURNED):
+            # A Python float that does not repeat is taken for a clock.
             if not (part.may_be_clock and again.parts.get(path, part) != part):
                 paths.append(path)
         elif path in before.parts:  # state is the code's own affair, so it counts where both lay it out alike
@@ -41,6 +41,8 @@ def compare_outputs(now: Sequence[Output], base: Sequence[Output], is_edited: bo
     if finding.status == "same":
         if lost:
             return _unknown("other_state", lost[0])
+        if before.parts and not paths:
+            return _unknown("unrepeatable", RETURNED)
         return finding if paths else Finding("output", "absent")
     if is_edited:
         return _unknown("own_code")
@@ -50,13 +52,13 @@ def compare_outputs(now: Sequence[Output], base: Sequence[Output], is_edited: bo
     repeat = _compare(again, before, paths, tolerance)
     if repeat.status != "same":
         return _unknown("unrepeatable", *repeat.details)
-    return replace(finding, details=(*finding.details, _first_module(now[-1], again, tolerance / 2)))
+    return replace(finding, details=(*finding.details, _first_module(now[-1], again, tolerance / _MOST_GAIN)))
 
 
 def rounding_error(dtypes: frozenset[str], operations: int) -> float:
     """Return what rounding explains. Its errors are independent, so they grow as the root of their number."""
     rounding = max(_ROUNDING.get(dtype, 0) for dtype in {"float32", *dtypes})
-    return rounding * (1 + math.sqrt(min(operations, _MOST_OPERATIONS)) / 4)
+    return rounding * (1 + math.sqrt(min(operations, _MOST_OPERATIONS)) / 8)
 
 
 def relative_error(part: Part, other: Part) -> float:
@@ -103,6 +105,10 @@ def _first_module(after: Output, before: Output, tolerance: float) -> str:
 
 def _largest_error(found: Parts, expected: Parts) -> float:
     return max((relative_error(part, expected.get(path, part)) for path, part in found.items()), default=0)
+
+
+def _is_broken(part: Part, base: Part) -> bool:
+    return not base.nans and bool(part.nans or (part.infinities and not base.infinities))
 
 
 def _unknown(why: str, *details: str) -> Finding:
