@@ -44,7 +44,8 @@ def adapted(size):
 @pytest.fixture
 def race(mlx_benchmark, note):
     def run(name, baseline, candidate, rows=1):
-        mlx_benchmark.configure(tokens=rows * OUTPUT_TOKENS)
+        # An adapter changes the tokens, and so does its type.
+        mlx_benchmark.configure(tokens=rows * OUTPUT_TOKENS, output_tolerance=None)
         result = mlx_benchmark.compare(baseline, candidate)
         note(f"{result.speedup:.3f} times as fast as {name} ({result.low:.3f} to {result.high:.3f})")
 

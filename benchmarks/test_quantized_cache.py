@@ -19,6 +19,7 @@ def test_quantized_cache(mlx_benchmark, note, size, batch):
     counts = [OUTPUT_TOKENS] * batch
     sides = [partial(bench.generate, prompts, counts, cached=True) for bench in (plain, quantized)]
     assert [list(map(len, side())) for side in sides] == [counts, counts]
-    mlx_benchmark.configure(tokens=sum(counts))
+    # Eight bits can change the tokens.
+    mlx_benchmark.configure(tokens=sum(counts), output_tolerance=None)
     result = mlx_benchmark.compare(*sides)
     note(f"{result.speedup:.3f} times as fast as with 16 bits ({result.low:.3f} to {result.high:.3f})")

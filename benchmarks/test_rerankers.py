@@ -92,6 +92,6 @@ def test_rerank(mlx_benchmark, note, size):
 
     # On CUDA, float32 products round to TF32.
     assert mx.allclose(theirs(), ours(), atol=1e-2)
-    mlx_benchmark.configure(items=(count, "pairs"))
+    mlx_benchmark.configure(items=(count, "pairs"), output_tolerance=None)
     result = mlx_benchmark.compare(theirs, ours)
     note(f"{result.speedup:.3f} times as fast as mlx-vlm ({result.low:.3f} to {result.high:.3f})")

@@ -30,6 +30,7 @@ def test_thinking_budget(mlx_benchmark, note, size, batch):
         return bench.scheduler.generate([Request(prompt, OUTPUT_TOKENS, thinking=b) for prompt, b in pairs])
 
     assert [output.index(END) for output in limited()] == allowed
-    mlx_benchmark.configure(tokens=batch * OUTPUT_TOKENS)
+    # A budget changes the tokens.
+    mlx_benchmark.configure(tokens=batch * OUTPUT_TOKENS, output_tolerance=None)
     result = mlx_benchmark.compare(free, limited)
     note(f"{result.speedup:.3f} times as fast as without a budget ({result.low:.3f} to {result.high:.3f})")

@@ -46,7 +46,9 @@ def test_its_workflow_comments_on_its_slowdown(needs, fresh_python, project, tmp
     (start := tmp_path / "pytest-mlx").mkdir()
     follow(GETTING_STARTED, start, os.environ, skip=("venv", "pip install", "pytest"))
     (workflows := tmp_path / "demo/.github/workflows").mkdir(parents=True)
-    shutil.copy(ROOT / "examples/mlx-workflow.yml", workflows / "mlx.yml")
+    example = (ROOT / "examples/mlx-workflow.yml").read_text()
+    # The job that times is a Mac's. On Linux, MLX needs a build named.
+    (workflows / "mlx.yml").write_text(example.replace("mlx==", "mlx[cpu]=="))
     project.git("rm", "-r", ".")
     shutil.copytree(
         tmp_path / "demo", project.clone, ignore=shutil.ignore_patterns(".git"), dirs_exist_ok=True
