@@ -39,7 +39,7 @@ _INSTALLED = frozenset({"site-packages", "dist-packages"})
 class Origin(NamedTuple):
     sites: tuple[Site, ...]  # the line, and those that called it
     # Where a transformation that was called there made the operation: "backward" for a gradient, "compiled"
-    # for a compiled function that ran no Python, and else "traced".
+    # for a compiled function that ran no Python, and else "traced". A profile marks the "gradient" of a line.
     role: str = ""
     module: str = ""  # the nn.Module that was running, in a profile
 
@@ -152,8 +152,7 @@ class LineTracer:
             return result
         arrays = args[:1] if function is _SET_ITEM or function is _INIT else leaves(result)
         is_transformed = type(function) is TRANSFORMED
-        # A gradient or a checkpoint holds only its type and its function; the others hold arguments too.
-        if function is mx.vjp or (is_transformed and len(gc.get_referents(function)) == 2):
+        if is_gradient(function):
             self._mark(arrays, "backward")
         elif is_transformed and len(self.marks) != marks:  # its Python has run
             self._last_compiled = self._mark(arrays, "traced")
@@ -177,10 +176,15 @@ class LineTracer:
         return origin
 
 
+def is_gradient(function: object) -> bool:
+    """A gradient or a checkpoint holds only its type and its function; other transformations hold more."""
+    return function is mx.vjp or (type(function) is TRANSFORMED and len(gc.get_referents(function)) == 2)
+
+
 def _set_origins(listed: Graph, named: list[tuple[str, Mark]], unmarked: Origin) -> None:
     known: set[Node] = set()
     for name, mark in named:
-        is_checkpoint = listed.producers[name].name == "CustomTransforms"
+        is_checkpoint = listed.producers[name].name == "CustomTransforms" and mark.origin.role != "gradient"
         for node in listed.needed_by([name], known):
             node.origin = mark.origin._replace(role="") if is_checkpoint else mark.origin
     for node in listed.nodes:

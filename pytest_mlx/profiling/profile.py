@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from pytest_mlx.counting.work import Site
+from pytest_mlx.counting.work import OperationWork, Site
 
 
 class FunctionTime(NamedTuple):
@@ -24,6 +24,9 @@ class Stack:
     operations: int
     seconds: float | None  # None if it is too short to time
     role: str = ""  # "compiled" or "backward" for the work of a transformed function that the line calls
+    # The lines behind that work. They have no time but their `counted` work; "backward" is a line's gradient.
+    parts: tuple["Stack", ...] = ()
+    counted: OperationWork | None = None
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Profile:
     untimed_seconds: float = 0.0  # of all the stacks that are too short to time
     dispatch_bound: bool = False  # if so, no stack has a time
     unread_state: tuple[int, ...] = ()  # the frames that lengthen a graph which no output needs
+    undivided: str = ""  # why the stacks that have a role have no parts; it reads after "because"
     ceiling_bandwidth_gbs: float | None = None
     ceiling_gflops: dict[str, float] = field(default_factory=dict, hash=False)  # by dtype
 

@@ -27,6 +27,7 @@ from pytest_mlx.measure.state import evaluate
 from pytest_mlx.measure.stopping import rounded
 from pytest_mlx.measure.workload import Workload, now
 from pytest_mlx.profiling.functions import EvaluationClock, profile_functions, repeated
+from pytest_mlx.profiling.parts import count_parts
 from pytest_mlx.profiling.profile import Profile, Stack
 
 _BEYOND_DISPATCH = 10
@@ -59,7 +60,7 @@ def profile_workload(workload: Workload, operations: int, dispatch_seconds: floa
         seconds[step.origin] += added
     # An empty evaluation's noise is in each step, so a shorter one cannot be timed.
     long_steps = [step for step in steps if step.running_seconds > min(empties)]
-    timed = {step.origin: max(0.0, seconds[step.origin]) for step in long_steps}
+    timed = {step.origin: rounded(max(0.0, seconds[step.origin])) for step in long_steps}
     covered = min(1.0, counts.total() / operations) if operations else 1.0
     # On a busy machine the steps may explain little of a call, though they far exceed its dispatch.
     least_running = covered * min(evaluating / 2, _BEYOND_DISPATCH * dispatch_seconds)
@@ -70,29 +71,41 @@ def profile_workload(workload: Workload, operations: int, dispatch_seconds: floa
     untimed = max(0.0, sum(seconds.values()) - sum(timed.values()))
     if dispatch_bound:
         timed, untimed = {}, 0.0
+    parts, undivided = {}, ""
+    try:
+        if any(origin.role for origin in counts):
+            parts = count_parts(workload, _ModuleFinder())
+    except UnreadableError as error:
+        undivided = str(error)
+    except Exception as error:  # the function works as the user calls it, so this is not the user's failure
+        undivided = f"a call with nothing compiled raised {error!r:.80}"
     frames: dict[Site, int] = {}
-    stacks = tuple(
-        Stack(
-            tuple(frames.setdefault(site, len(frames)) for site in reversed(origin.sites)),
-            origin.module,
-            count,
-            rounded(timed[origin]) if origin in timed else None,
-            "" if origin.role == "traced" else origin.role,
-        )
-        for origin, count in counts.items()
-    )
+
+    def stack(origin: Origin, operations: int, **more: Any) -> Stack:
+        indices = tuple(frames.setdefault(site, len(frames)) for site in reversed(origin.sites))
+        role = "" if origin.role == "traced" else origin.role
+        return Stack(indices, origin.module, operations, role=role, **more)
+
+    stacks = []
+    for origin, count in counts.items():
+        own = parts.get(origin, {})
+        inner = [stack(one, work.calls, seconds=None, counted=work) for one, work in own.items()]
+        if own.keys() <= {origin, origin._replace(role="")}:  # as of nn.gelu, which has no lines of its own
+            inner = []
+        stacks.append(stack(origin, count, seconds=timed.get(origin), parts=tuple(inner)))
     unread_state = tuple(frames.setdefault(site, len(frames)) for site in unread)
     return Profile(
-        python_seconds=rounded(host - building),
+        python_seconds=rounded(python * scale if python + building else host),
         building_seconds=rounded(building),
         evaluating_seconds=rounded(evaluating),
         functions=tuple(one._replace(seconds=rounded(one.seconds * scale)) for one in functions or ()),
         frames=tuple(frames),
-        stacks=stacks,
+        stacks=tuple(stacks),
         covered=rounded(covered),
         untimed_seconds=rounded(untimed),
         dispatch_bound=dispatch_bound,
         unread_state=unread_state,
+        undivided=undivided,
     )
 
 
@@ -226,7 +239,7 @@ class _ModuleFinder:
     def __call__(self) -> str:
         modules: list[Module] = []
         frame: FrameType | None = sys._getframe()
-        while frame and (code := frame.f_code) is not _time_steps.__code__:
+        while frame and (code := frame.f_code) is not Workload.invoke.__code__:
             # Before Python 3.13, reading f_locals makes the frame hold its arrays longer. So read few.
             if self._is_module_method.get(code, code.co_varnames[:1] == ("self",)):
                 owner = frame.f_locals.get("self")

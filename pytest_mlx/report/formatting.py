@@ -17,7 +17,7 @@ def significant(value: float) -> str:
     for least, decimals in ((999.95, 0), (9.995, 1), (0.1, 2)):
         if value >= least:
             return f"{value:,.{decimals}f}"
-    return f"{value:,.4f}"
+    return f"{value:,.4f}" if round(value, 4) else "0"
 
 
 def time_unit(seconds: float) -> tuple[str, float]:
@@ -98,11 +98,11 @@ def binding_limit(result: Result) -> str | None:
 
 
 def percent(fraction: float) -> str:
-    return f"{fraction:.0%}" if abs(fraction) >= 0.0995 else f"{fraction:.1%}"
+    return f"{fraction:.0%}" if abs(fraction) >= 0.0995 else f"{fraction:z.1%}"
 
 
 def signed_percent(fraction: float) -> str:
-    return f"{fraction:+.0%}" if abs(fraction) >= 0.9995 else f"{fraction:+.1%}"
+    return f"{fraction:+.0%}" if abs(fraction) >= 0.9995 else f"{fraction:+z.1%}"
 
 
 def one_line(text: str) -> str:
@@ -130,6 +130,13 @@ def name_of(result: Result) -> str:
     """Return the id on one line; a built-in benchmark's without its file."""
     text = result.id.rpartition("::")[2] if result.kind else result.id
     return with_precision(one_line(text), result)
+
+
+def name_with_values(result: Result) -> str:
+    """Like "test_ops.py::test_add[256, float32]", where the id has "dtype0"."""
+    if result.test and result.parameters:
+        return one_line(f"{result.test}[{', '.join(result.parameters.values())}]")
+    return name_of(result)
 
 
 def some_of(ids: Sequence[str]) -> str:

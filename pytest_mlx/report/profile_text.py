@@ -1,19 +1,22 @@
 """A profile added up by line and by module, as the sentences and tables that the reports show."""
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
-from pytest_mlx.counting.work import Site, Work
+from pytest_mlx.counting.work import OperationWork, Site, Work
+from pytest_mlx.judge.lines import NO_WORK
+from pytest_mlx.judge.work import TYPICAL_WEIGHTS
 from pytest_mlx.profiling.profile import Profile, Stack
 from pytest_mlx.report.formatting import Rate, duration, one_line, percent, size
 from pytest_mlx.results.records import Result
 
 Key = TypeVar("Key")
 ROWS = 20  # of a table in full
-_ROLES = {"compiled": " (compiled call)", "backward": " (backward pass)"}
 _LEAST_SHARE = 0.01  # of the call or of the peak, for a row
-_TEXTS = ("line", "source", "module", "function")  # the other columns hold figures
+_TEXTS = ("type", "line", "source", "module", "function")  # the other columns hold figures
 
 
 class Table(NamedTuple):
@@ -22,15 +25,28 @@ class Table(NamedTuple):
     texts: dict[str, list[str]]
 
 
-class Total(NamedTuple):
-    seconds: float  # of the parts that are long enough to time
-    operations: int
+@dataclass(order=True)
+class Total:
+    seconds: float = 0.0  # of the stacks that are long enough to time
+    operations: int = 0
+    backward_seconds: float = 0.0
+    is_estimate: bool = False  # whether some of its time is a share by counted cost
+
+    def add(self, stack: Stack) -> None:
+        self.seconds += stack.seconds or 0
+        self.operations += stack.operations
+        if stack.role == "backward":
+            self.backward_seconds += stack.seconds or 0
+        self.is_estimate |= stack.counted is not None
+
+    def time(self) -> str:
+        return "~" * self.is_estimate + duration(self.seconds)
 
 
 class LineTime(NamedTuple):
     frame: Site
-    role: str
     total: Total
+    dtypes: tuple[str, ...]
     rate: Rate | None  # in GB/s or GFLOP/s, whichever is nearer to its ceiling
     ceiling_share: float
 
@@ -56,6 +72,16 @@ def describe_profile(profile: Profile) -> list[str]:
             sentences.append(
                 f"Of that, {duration(profile.untimed_seconds)} is in lines too short to time singly."
             )
+        if any(len(stack.parts) > 1 for stack in profile.stacks):
+            sentences.append(
+                "A compiled function or a backward pass is timed whole, and divided among its lines "
+                "by their counted cost: those times are marked ~."
+            )
+    if profile.undivided:
+        sentences.append(
+            "A compiled function or a backward pass stays whole, on the line that calls it, "
+            f"because {one_line(profile.undivided)}."
+        )
     return sentences
 
 
@@ -68,7 +94,7 @@ def profile_tables(result: Result, rows: int) -> Iterator[Table]:
             cells = [one_line(row.get(heading, "")) for row in shown]
             if heading in _TEXTS:
                 texts[heading] = cells
-            else:
+            elif any(cells):
                 figures[heading] = cells
         if shown:
             yield Table(title, figures, texts)
@@ -79,11 +105,12 @@ def _rows(result: Result) -> dict[str, list[dict[str, str]]]:
     profile, counted = result.profile, result.work.by_line if result.work else {}
     assert profile is not None
 
-    def times(seconds: float) -> dict[str, str]:
-        return {"time": duration(seconds), "of call": _share(seconds, profile)}
+    def times(total: Total) -> dict[str, str]:
+        backward = percent(total.backward_seconds / total.seconds) if total.backward_seconds else ""
+        return {"time": total.time(), "of call": _share(total.seconds, profile), "backward": backward}
 
     def amounts(total: Total) -> dict[str, str]:
-        return {"operations": f"{total.operations:,}"} if profile.dispatch_bound else times(total.seconds)
+        return {"operations": f"{total.operations:,}"} if profile.dispatch_bound else times(total)
 
     def largest(field: str) -> list[tuple[str, int]]:
         figures = Counter({key: getattr(line, field) for key, line in counted.items()})
@@ -91,8 +118,8 @@ def _rows(result: Result) -> dict[str, list[dict[str, str]]]:
         return [(key, figure) for key, figure in figures.most_common() if figure > least]
 
     lines = []
-    for frame, role, total, rate, share in by_line(profile, result.work):
-        row = amounts(total) | {"line": frame.key + _ROLES.get(role, ""), "source": frame.source}
+    for frame, total, dtypes, rate, share in by_line(profile, result.work):
+        row = amounts(total) | {"type": ", ".join(dtypes), "line": frame.key, "source": frame.source}
         if rate:
             row |= {"rate": str(rate), "of ceiling": percent(share)}
         if total.seconds or profile.dispatch_bound:
@@ -106,7 +133,7 @@ def _rows(result: Result) -> dict[str, list[dict[str, str]]]:
             if total.seconds or profile.dispatch_bound
         ],
         "Python, by function": [
-            times(one.seconds) | {"function": one.function, "line": f"{one.path}:{one.line}"}
+            times(Total(one.seconds)) | {"function": one.function, "line": f"{one.path}:{one.line}"}
             for one in profile.functions
             if one.seconds >= _LEAST_SHARE * profile.seconds
         ],
@@ -133,25 +160,53 @@ def timed_seconds(profile: Profile) -> float:
     return sum(stack.seconds or 0 for stack in profile.stacks) + profile.untimed_seconds
 
 
+def divided_stacks(profile: Profile) -> Iterator[Stack]:
+    """Yield the stacks, but for one that has parts, those. They share its time by their counted cost."""
+
+    def cost(work: OperationWork) -> float:
+        weights = TYPICAL_WEIGHTS
+        if gbs := profile.ceiling_bandwidth_gbs:
+            gflops = _ceiling_gflops(profile, work.dtypes) or math.inf
+            weights = weights._replace(bytes_per_second=gbs * 1e9, flops_per_second=gflops * 1e9)
+        return weights.of_operation(work)
+
+    for stack in profile.stacks:
+        costs = [cost(part.counted) for part in stack.parts if part.counted]
+        if not any(costs):
+            yield stack
+            continue
+        # The parts are counted over the whole call, of which the stack may cover only the start.
+        scale = stack.operations / (sum(part.operations for part in stack.parts) or 1)
+        for part, own in zip(stack.parts, costs, strict=False):
+            yield replace(
+                part,
+                seconds=(stack.seconds or 0) * own / sum(costs),
+                operations=round(scale * part.operations),
+                counted=part.counted if len(costs) > 1 else None,  # a sole part's time is no estimate
+            )
+
+
 def by_line(profile: Profile, work: Work | None) -> list[LineTime]:
     """Return the lines, the slowest first; those without a time follow, by their operations."""
     lines = []
-    totals = _totals(profile, lambda stack: (profile.frames[stack.frames[-1]], stack.role))
-    for (frame, role), total in totals.items():
+    for frame, total in _totals(profile, lambda stack: profile.frames[stack.frames[-1]]).items():
         rate, share = None, 0.0
-        counted = work.by_line.get(frame.key) if work else None
+        counted = work.by_line.get(frame.key, NO_WORK) if work else NO_WORK
         # There is a rate only if the operations that were timed are those that were counted.
-        if counted and total.seconds and counted.operations == total.operations and role != "compiled":
-            ceiling_gflops = profile.ceiling_gflops.get(counted.dtypes[0]) if counted.dtypes else None
+        if total.seconds and counted.operations == total.operations and not total.is_estimate:
             for amount, unit, ceiling in (
                 (counted.bytes, "GB/s", profile.ceiling_bandwidth_gbs),
-                (counted.flops, "GFLOP/s", ceiling_gflops),
+                (counted.flops, "GFLOP/s", _ceiling_gflops(profile, counted.dtypes)),
             ):
                 value = amount / total.seconds / 1e9
                 if ceiling and value / ceiling > share:
                     rate, share = Rate(value, unit, estimated=True), value / ceiling
-        lines.append(LineTime(frame, role, total, rate, share))
+        lines.append(LineTime(frame, total, counted.dtypes, rate, share))
     return lines
+
+
+def _ceiling_gflops(profile: Profile, dtypes: tuple[str, ...]) -> float | None:
+    return profile.ceiling_gflops.get(dtypes[0]) if dtypes else None
 
 
 def by_module(profile: Profile) -> dict[str, Total]:
@@ -160,8 +215,7 @@ def by_module(profile: Profile) -> dict[str, Total]:
 
 
 def _totals(profile: Profile, key: Callable[[Stack], Key]) -> dict[Key, Total]:
-    totals: dict[Key, Total] = {}
-    for stack in profile.stacks:
-        seconds, operations = totals.get(key(stack), (0, 0))
-        totals[key(stack)] = Total(seconds + (stack.seconds or 0), operations + stack.operations)
+    totals = defaultdict[Key, Total](Total)
+    for stack in divided_stacks(profile):
+        totals[key(stack)].add(stack)
     return dict(sorted(totals.items(), key=lambda item: item[1], reverse=True))

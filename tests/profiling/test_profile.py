@@ -1,5 +1,4 @@
 import cProfile
-import html
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,17 +9,13 @@ import pytest
 from mlx import nn
 
 from pytest_mlx.counting.count import count_workload
-from pytest_mlx.counting.work import Site
 from pytest_mlx.hardware import detect_hardware
 from pytest_mlx.measure.workload import Workload
 from pytest_mlx.profiling.functions import EvaluationClock, slowest_functions
-from pytest_mlx.profiling.profile import Profile, Stack
 from pytest_mlx.profiling.run import Step, added_seconds, find_unread_state, profile_workload
-from pytest_mlx.report.page import render_html
-from pytest_mlx.report.page.figures import flame_boxes
 from pytest_mlx.report.profile_text import by_line, by_module, describe_profile, profile_tables
 from pytest_mlx.report.terminal import summary_lines
-from pytest_mlx.results.records import Against, Result, Run
+from pytest_mlx.results.records import Result, Run
 
 
 def started(fn, *args):
@@ -134,23 +129,13 @@ def test_another_profiler_is_left_running():
         assert slowest_functions(workload) is None
 
 
-def side(first_line, **seconds):
-    texts = ["model(x)", *(f"{name} <b>" for name in seconds)]
-    frames = tuple(Site("m.py", number, "f", text) for number, text in enumerate(texts, first_line))
-    stacks = tuple(Stack((0, index), "", 1, time) for index, time in enumerate(seconds.values(), 1))
-    return Profile(0.0, 0.0, sum(seconds.values()), frames=frames, stacks=stacks)
+def test_a_line_is_one_row_with_its_compiled_call_and_has_its_type():
+    def step(x):
+        return nn.gelu(mx.sort(x))
 
-
-def test_the_difference_of_two_sides_follows_lines_that_have_moved():
-    base, change = side(1, kept=1.0, gone=1.0), side(50, kept=1.0, new=2.0)
-    leaves = [box for box in flame_boxes(change, base) if box.depth == 2]
-    assert {box.label.split()[1]: (box.width, box.change) for box in leaves} == {
-        "new": (0.5, 1),
-        "kept": (0.25, 0),
-        "gone": (0.25, -1),
-    }
-    result = Result("test", 3.0, profile=change, against=Against(profile=base))
-    page = render_html([Run(detect_hardware(), (result,))])
-    assert "Against the base" in page
-    assert html.escape("gone <b>") in page
-    assert "gone <b>" not in page
+    workload = started(step, mx.random.normal((256, 1024), mx.float16))
+    work = count_workload(workload)
+    result = Result("test", 0.1, work=work, profile=profile_workload(workload, work.operations, 0.0))
+    lines = next(profile_tables(result, 5))
+    assert (lines.texts["source"], lines.texts["type"]) == (["return nn.gelu(mx.sort(x))"], ["float16"])
+    assert "~" not in " ".join([*lines.figures["time"], *describe_profile(result.profile)])

@@ -4,7 +4,8 @@ const box = (element) => element.getBoundingClientRect();
 const within = (inner, outer) => inner.left >= outer.left - 1 && inner.right <= outer.right + 1;
 
 function luminance(color) {
-  const [red, green, blue] = color.match(/[\d.]+/g).map((byte) => byte / 255);
+  const full = color.startsWith("color(") ? 1 : 255; // a mixed colour is given in fractions
+  const [red, green, blue] = color.match(/[\d.]+/g).map((part) => part / full);
   const linear = (value) => (value <= 0.04045 ? value / 12.92 : ((value + 0.055) / 1.055) ** 2.4);
   return 0.2126 * linear(red) + 0.7152 * linear(green) + 0.0722 * linear(blue);
 }
@@ -27,6 +28,7 @@ return {
   "clipped labels": all('[data-chart="roofline"] .textpoint text')
     .filter((label) => !within(box(label), box(label.closest(".chart").querySelector(".nsewdrag"))))
     .map((label) => label.textContent),
-  "figures out of sight": all("#fleet td").filter((cell) => !within(box(cell), box(cell.closest(".scroll")))).map((cell) => cell.textContent),
+  "figures out of sight": all(innerWidth > 700 ? '#fleet td, td[data-heading="Verdict"], .profile td' : "td").filter((cell) => !within(box(cell), box(cell.closest(".scroll")))).map((cell) => cell.textContent),
+  "hidden entries": all(".key").filter((key) => key.scrollHeight > key.clientHeight).map((key) => key.textContent),
   "ids for values": all("main :is(code, button, li, text)").map((element) => element.textContent).filter((text) => /dtype\d/.test(text)),
 };

@@ -90,7 +90,7 @@ def test_a_trend_shows_its_band_its_step_and_the_commit(open_page, run):
     (step,) = page.locator(".steps li").all_inner_texts()
     assert "c000010" in step
     assert page.locator("figure:visible").count() == 1  # no empty cards
-    assert "c000009" in page.text_content('[data-chart="trend"] .xaxislayer-above')
+    assert "c000010" in page.text_content('[data-chart="trend"] .xaxislayer-above')
 
 
 def test_counted_work_is_on_the_roofline_and_has_a_trend(open_page, run, tmp_path):

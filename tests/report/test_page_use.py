@@ -1,6 +1,7 @@
 """The HTML report in a reader's hands: on a phone, after Back and by keyboard, in Chromium and WebKit."""
 
 import glob
+import itertools
 import os
 import shutil
 import subprocess
@@ -13,7 +14,7 @@ from selenium.webdriver import Keys
 from selenium.webdriver.support.ui import Select, WebDriverWait
 
 from pytest_mlx.report.page import render_html
-from tests.report.test_page import SHOWN, traces
+from tests.report.test_page import SHOWN, history, traces
 
 CHECKS = Path(__file__).with_name("page_checks.js").read_text()
 PHONE = {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobile": True}
@@ -89,6 +90,37 @@ def test_a_zoom_can_be_reset_and_the_keyboard_reads_each_point(open_page, crowde
         page.keyboard.press("ArrowRight")
         chart.locator(".hovertext", has_text=f"2026-03-0{day}").wait_for()  # Plotly throttles its labels
         assert f"2026-03-0{day}" in page.text_content(f"{TREND} + .readout")
+
+
+@pytest.mark.parametrize("settings", [{}, PHONE], ids=["desk", "phone"])
+def test_at_any_zoom_the_commit_of_a_step_has_a_label_and_none_repeats(open_page, run, settings):
+    runs = history(run, 46)
+    runs[20:22] = [replace(runs[20], time=one.time) for one in runs[20:22]]  # one commit, run twice
+    chart = open_page(runs, **settings).locator(TREND)
+    for zoom in ([0.5, 46.5], [12.2, 31.7], [20.8, 24.4], [22.6, 24.4]):
+        chart.evaluate("(chart, zoom) => Plotly.relayout(chart, {'xaxis.range': zoom})", zoom)
+        chart.locator(".xtick", has_text="c000023").wait_for()
+        labels = chart.locator(".xtick text").all_text_contents()
+        assert 1 < len(labels) == len(set(labels))
+        edges = sorted(
+            (box["x"], box["x"] + box["width"])
+            for box in (tick.bounding_box() for tick in chart.locator(".xtick").all())
+        )
+        assert all(left[1] < right[0] for left, right in itertools.pairwise(edges))
+
+
+@pytest.mark.parametrize(
+    ("kinds", "words"),
+    [
+        ({"bandwidth", "matmul"}, "ceilings of memory and arithmetic that"),
+        ({"bandwidth"}, "ceilings of memory that"),
+        (set(), "Run the built-in suite too"),
+    ],
+)
+def test_the_roofline_names_only_the_ceilings_that_it_draws(open_page, run, kinds, words):
+    page = open_page([replace(run, results=tuple(one for one in run.results if one.kind in {None, *kinds}))])
+    assert len(traces(page, "roofline")) == 1 + len(kinds)
+    assert words in page.inner_text('figure:has([data-chart="roofline"]) figcaption')
 
 
 @pytest.fixture

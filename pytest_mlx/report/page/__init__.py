@@ -20,7 +20,7 @@ from pytest_mlx.results.history import in_order
 from pytest_mlx.results.records import Past, Result, Run
 from pytest_mlx.results.sources import by_machine, device_of
 
-_SCRIPTS = ("charts.js", "trend.js", "roofline.js", "scaling.js", "drawing.js", "page.js")
+_SCRIPTS = ("charts.js", "trend.js", "roofline.js", "scaling.js", "drawing.js", "flame.js", "page.js")
 
 
 def render_html(runs: Sequence[Run], warnings: Sequence[str] = ()) -> str:
@@ -136,9 +136,7 @@ def _names(results: Iterable[Result]) -> dict[str, str]:
     """Name each by id, like "test_add[256, float32]". It keeps its file, or its id, only if it needs to."""
     forms = {}
     for result in results:
-        whole = formatting.name_of(result)
-        if result.test and result.parameters:
-            whole = formatting.one_line(f"{result.test}[{', '.join(result.parameters.values())}]")
+        whole = formatting.name_with_values(result)
         forms[result.id] = [whole.split("::", 1)[-1] if not result.kind else whole, whole]
     uses = Counter(form for own in forms.values() for form in set(own))
     return {

@@ -24,7 +24,7 @@ async function render(element, chart) {
   const layout = {
     width: element.clientWidth,
     height: element.clientHeight,
-    margin: { l: 8, r: 12, t: 8, b: 8 },
+    margin: { l: 8, r: chart.ticks ? 36 : 12, t: 8, b: 8 },
     paper_bgcolor: color("card"),
     plot_bgcolor: color("card"),
     font: { color: color("muted"), family: "system-ui, sans-serif", size: 12 },
@@ -37,9 +37,17 @@ async function render(element, chart) {
   };
   await Plotly.react(element, chart.data, layout, { displayModeBar: false, showTips: false });
   if (reset) {
-    reset.hidden = true;
+    let labelled;
+    const zoomed = () => {
+      const { range } = element.layout.xaxis;
+      if (`${range}` === labelled) return; // new ticks are a relayout too
+      labelled = `${range}`;
+      reset.hidden = labelled === `${chart.layout.xaxis.range}`;
+      return Plotly.relayout(element, chart.ticks(range, element.querySelector(".nsewdrag").getBoundingClientRect().width));
+    };
     element.removeAllListeners("plotly_relayout");
-    element.on("plotly_relayout", () => (reset.hidden = `${element.layout.xaxis.range}` === `${chart.layout.xaxis.range}`));
+    element.on("plotly_relayout", zoomed);
+    await zoomed();
   }
   await chart.finish?.(element);
 }

@@ -1,14 +1,17 @@
 """The figures that the page draws without scripts: changes against the base, costs and flame graphs."""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
-from pytest_mlx.counting.work import Site
+from pytest_mlx.counting.work import LineWork, Site, Work
+from pytest_mlx.judge.lines import NO_WORK, match_lines
 from pytest_mlx.judge.work import cost_shares, weights_for
 from pytest_mlx.profiling.profile import Profile
-from pytest_mlx.report.formatting import duration, one_line, percent, signed_percent
+from pytest_mlx.report.formatting import counted, one_line, percent, signed_percent
+from pytest_mlx.report.profile_text import Total, divided_stacks
 from pytest_mlx.results.records import Result, Run
 
 _MARGIN = 1.15
@@ -18,7 +21,6 @@ _LEAST_RATIO = 1e-9
 _NAMED_PARTS = 4
 _COLORS = 8  # in page.css
 _LEAST_WIDTH = 0.002
-_STRONGEST_CHANGE = 0.5  # a box that has grown or shrunk by this much has the full colour
 
 
 class Row(NamedTuple):
@@ -97,58 +99,80 @@ class Box(NamedTuple):
     left: float  # this and the next are shares of the graph's width
     width: float
     label: str
-    title: str
-    change: float  # from -1 to 1; 0 unless there is a base
+    details: str
+    change: str  # "more" or "less" for a line that the count names; else empty
 
 
-class _Flame:
-    """A line and all that it calls."""
-
-    def __init__(self, frame: Site | None) -> None:
-        self.frame = frame
-        self.own = [0.0, 0.0]  # in the profile and in its base: seconds, or operations where nothing is timed
-        self.children: dict[tuple[str, str], _Flame] = {}
-
-    def total(self, side: int) -> float:
-        return self.own[side] + sum(child.total(side) for child in self.children.values())
-
-    def width(self) -> float:
-        """Return the larger of the two sides' amounts, so that a line that is gone still shows."""
-        return max(self.own) + sum(child.width() for child in self.children.values())
+Path = tuple[Site, ...]  # a line, after those that called it
 
 
-def flame_boxes(*sides: Profile) -> list[Box]:
-    """Return a box for each line, under the line that called it. A second profile is the base."""
-    counts = any(side.dispatch_bound for side in sides)
-    show: Callable[[float], str] = "{:,.0f} operations".format if counts else duration
-    root = _Flame(None)
-    for number, side in enumerate(sides):
-        for stack in side.stacks:
-            node = root
-            for index in stack.frames:
-                # A line is known by its text, so one that has moved stays itself.
-                frame = side.frames[index]
-                node = node.children.setdefault((frame.function, frame.source), _Flame(frame))
-            node.own[number] += stack.operations if counts else stack.seconds or 0
-    whole = root.width()
+def flame_boxes(result: Result) -> list[Box]:
+    """Return a box for each line, after the line that called it.
 
-    def boxes(node: _Flame, depth: int, left: float) -> Iterator[Box]:
-        now, before, frame = node.total(0), node.total(1), node.frame
-        name, label = "all lines", f"all lines: {show(now)}"
-        if frame:
-            name = f"{frame.key}, in {frame.function}: {frame.source}"
-            label = f"{frame.function}:{frame.line}  {frame.source}"
-        note, change = percent(now / whole), 0.0
-        if len(sides) > 1:
-            note, change = f"was {show(before)}", (now - before) / max(now, before) / _STRONGEST_CHANGE
-        title = f"{show(now)} ({note}) at {name}"
-        yield Box(
-            depth, left, node.width() / whole, one_line(label), one_line(title), max(-1, min(1, change))
+    Two sides are profiled one after the other, so their times are no evidence of a change. Counts are.
+    """
+    profile, base = result.profile, result.against and result.against.profile
+    assert profile is not None
+    totals, before = _path_totals(profile, {}), {}
+    if base and base.stacks and base.dispatch_bound == profile.dispatch_bound:
+        # A side measures no ceilings of its own.
+        base = replace(profile, frames=base.frames, stacks=base.stacks)
+        before = _path_totals(base, _matching_frames(base, profile))
+    named = (cause for finding in result.findings if finding.metric == "work" for cause in finding.causes)
+    causes = {(cause.path, cause.line, cause.source): cause for cause in named}
+
+    def share(side: dict[Path, Total], path: Path) -> float:
+        part, whole = (
+            one.operations if profile.dispatch_bound else one.seconds for one in (side[path], side[()])
         )
-        for child in sorted(node.children.values(), key=_Flame.width, reverse=True):
-            width = child.width() / whole
-            if width >= _LEAST_WIDTH:
-                yield from boxes(child, depth + 1, left)
-                left += width
+        return part / whole if whole else 0.0
 
-    return list(boxes(root, 0, 0)) if whole else []
+    def boxes(path: Path, left: float) -> Iterator[Box]:
+        total, width, change = totals[path], share(totals, path), ""
+        amount = counted(total.operations, "operation") if profile.dispatch_bound else total.time()
+        label, details = f"all lines: {amount}", [f"{amount}, {percent(width)} of all lines"]
+        if path:
+            file, line, function, source = path[-1]
+            if before:
+                details[0] += f"; in the base, {percent(share(before, path)) if path in before else 'none'}"
+            if cause := causes.get((file, line, source)):
+                details.append(f"Counted: {cause.amount}")
+                change = "less" if cause.size < 0 else "more"
+            label, details = f"{line}: {source}", [f"{file}:{line}, in {function}", source, *details]
+        yield Box(len(path), left, width, one_line(label), "\n".join(map(one_line, details)), change)
+        for child in sorted(children[path], key=totals.__getitem__, reverse=True):
+            if share(totals, child) >= _LEAST_WIDTH:
+                yield from boxes(child, left)
+                left += share(totals, child)
+
+    children = defaultdict[Path, list[Path]](list)
+    for path in filter(None, totals):
+        children[path[:-1]].append(path)
+    return list(boxes((), 0)) if share(totals, ()) else []
+
+
+def _path_totals(profile: Profile, renamed: dict[Site, Site]) -> dict[Path, Total]:
+    """Return the total of each line with all that it calls. Its gradient counts as a line that it calls."""
+    totals = defaultdict[Path, Total](Total)
+    for stack in divided_stacks(profile):
+        path = [renamed.get(profile.frames[index], profile.frames[index]) for index in stack.frames]
+        if stack.role == "backward":
+            path.append(path[-1]._replace(source="backward pass"))
+        for depth in range(len(path) + 1):
+            totals[tuple(path[:depth])].add(stack)
+    return totals
+
+
+def _matching_frames(base: Profile, profile: Profile) -> dict[Site, Site]:
+    """Pair the lines as the gate does, so that one which has moved or been edited stays itself."""
+    works, sites = [], {}
+    for side in (base, profile):
+        lines, stacks = {}, list(divided_stacks(side))
+        for index, site in enumerate(side.frames):
+            # Lines of unlike text are one only if they are in one function, and have as many operations.
+            operations = sum(stack.operations for stack in stacks if index in stack.frames)
+            lines[site.key] = line = LineWork(site.function, site.source, kinds={site.function: operations})
+            sites[id(line)] = site
+        works.append(Work(by_line=lines))
+    pairs = (one for one in match_lines(*works) if NO_WORK not in (one.before, one.after))
+    return {sites[id(one.before)]: sites[id(one.after)] for one in pairs}

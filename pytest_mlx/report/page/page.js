@@ -13,7 +13,9 @@ function showTrend(section, machine) {
   draw(section, "trend", trendChart(machine, trend));
   draw(section, "work", workTrendChart(machine, trend));
   const steps = (trend?.steps ?? []).map(([, proven, text]) => listItem(text, proven ? "proven" : ""));
-  section.querySelector(".steps").replaceChildren(...steps);
+  const list = section.querySelector(".steps");
+  list.replaceChildren(...steps);
+  list.nextElementSibling.textContent = list.scrollHeight > list.clientHeight ? "Scroll the list for the rest." : "";
 }
 
 function showScaling(sweep, scaling) {
@@ -80,6 +82,7 @@ function restore() {
 }
 
 sections.forEach((section, index) => connect(section, machines[index]));
+document.querySelectorAll(".flame").forEach(connectFlame);
 chooser.addEventListener("change", show);
 document.addEventListener("change", remember);
 addEventListener("hashchange", remember);

@@ -1,15 +1,35 @@
 // One benchmark's time and work in every run. It follows the conventions of charts.js.
 "use strict";
 
-// Runs are evenly spaced and numbered from 1. A tick shows its run's commit and date instead of that number.
+const TICK_PIXELS = 84; // what a label needs
+
+// Runs are evenly spaced and numbered from 1.
 function runAxis(runs) {
-  const oneDay = runs[0].time?.slice(0, 10) === runs.at(-1).time?.slice(0, 10);
-  const name = ({ commit, time }, index) =>
-    [commit?.replace(/^(.{7})[^*]*/, "$1"), oneDay ? time?.slice(11, 16) : time?.slice(0, 10)].filter(Boolean).map(plain).join("<br>") || `run ${index + 1}`;
-  const labelalias = Object.fromEntries([[0, " "], ...runs.map((run, index) => [index + 1, name(run, index)]), [runs.length + 1, " "]]);
   const [minallowed, maxallowed] = [0.5, runs.length + 0.5];
-  const dtick = runs.length < 6 ? 1 : undefined;
-  return axis("", { labelalias, tickformat: "d", nticks: 6, dtick, minallowed, maxallowed, range: [minallowed, maxallowed], fixedrange: false });
+  const labels = { tickangle: 0, ticklabeloverflow: "allow" };
+  return axis("", { ...labels, minallowed, maxallowed, range: [minallowed, maxallowed], fixedrange: false });
+}
+
+// A function that chooses the ticks for a zoom, each with its run's commit and date. The runs at which a step
+// begins come first, and no label is shown twice.
+function runTicks(runs, trend) {
+  const oneDay = runs[0].time?.slice(0, 10) === runs.at(-1).time?.slice(0, 10);
+  const name = (place) => {
+    const { commit, time } = runs[place - 1];
+    const parts = [commit?.replace(/^(.{7})[^*]*/, "$1"), oneDay ? time?.slice(11, 16) : time?.slice(0, 10)];
+    return parts.filter(Boolean).map(plain).join("<br>") || `run ${place}`;
+  };
+  const steps = trend.steps.toReversed().sort((a, b) => b[1] - a[1]).map(([index]) => trend.runs[index] + 1);
+  return ([from, to], pixels) => {
+    const room = (TICK_PIXELS * (to - from)) / pixels;
+    const ticks = new Map();
+    for (const place of [...steps, ...runs.map((_, index) => runs.length - index)]) {
+      const isFree = [...ticks.values()].every((other) => Math.abs(other - place) >= room);
+      if (from <= place && place <= to && isFree && !ticks.has(name(place))) ticks.set(name(place), place);
+    }
+    const ticktext = [...ticks].map(([text, place]) => (steps.includes(place) ? `<b>${text}</b>` : text));
+    return { "xaxis.tickvals": [...ticks.values()], "xaxis.ticktext": ticktext };
+  };
 }
 
 // A solid line marks a step that counts or a paired verdict prove; a dotted one, any other.
@@ -74,6 +94,7 @@ function trendChart({ runs }, trend) {
       xaxis: runAxis(runs),
       yaxis: axis(plain(unit), { autorangeoptions: { include: [last * 0.95, last * 1.05] } }),
     },
+    ticks: runTicks(runs, trend),
   };
 }
 
@@ -94,5 +115,6 @@ function workTrendChart({ runs }, trend) {
   return {
     data: [{ name, x, y, hovertext, hoverinfo: "text", mode: "lines+markers", line }],
     layout: { showlegend: false, xaxis: runAxis(runs), yaxis: axis(unit, { range: [0, 1.08 * largest(y)] }) },
+    ticks: runTicks(runs, trend),
   };
 }
