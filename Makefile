@@ -34,10 +34,11 @@ else
 	$(PYTEST) --dist loadfile $(SERVING)
 endif
 
-# tests/conftest.py says which tests are quick.
+# tests/conftest.py says which tests are quick. The workflows need further programs, and an example downloads.
+NOT_QUICK := $(NEEDS_VLLM) tests/workflows examples
 test-quick: $(VENV)/.quick-$(BACKEND)
 	$(COMPILE)
-	$(PYTEST) --dist worksteal -p tests.without_torch -m quick $(addprefix --ignore=,$(NEEDS_VLLM)) $(ARGS)
+	$(PYTEST) --dist worksteal -p tests.without_torch -m quick $(addprefix --ignore=,$(NOT_QUICK)) $(ARGS)
 
 # The oldest releases that pyproject.toml accepts. mlx-lm needs a newer MLX, so the serving tests stay out.
 LOWEST := "pytest==8.1.1" "pytest-benchmark==5.2.0" "mlx==0.31.0"

@@ -5,13 +5,14 @@ import pytest
 
 from tests.projects import Project
 
-BROWSERS = {"browser", "webkit"}
+SLOW_FIXTURES = {"project", "browser", "webkit"}
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
+    """A test is quick unless it runs a project or a browser. A few end to end carry the marker themselves."""
     for item in items:
-        if (BROWSERS | {"project"}).isdisjoint(item.fixturenames):
+        if SLOW_FIXTURES.isdisjoint(item.fixturenames):
             item.add_marker("quick")
 
 

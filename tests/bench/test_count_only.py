@@ -11,7 +11,7 @@ BENCHMARKS = """
     import itertools, unittest
 
     WORSE = "WORSE" in os.environ
-    x = mx.ones((512, 512))
+    x = mx.ones((256, 256))
 
     def step(x):
         for _ in range(3 + WORSE):
@@ -25,7 +25,7 @@ BENCHMARKS = """
         mlx_benchmark(step, x)
 
     def test_weights(mlx_benchmark):
-        weights = {"used": x, "spare": mx.ones(2**20, mx.float32 if WORSE else mx.float16)}
+        weights = {"used": x, "spare": mx.ones(2**18, mx.float32 if WORSE else mx.float16)}
         mlx_benchmark(lambda: -weights["used"])
 
     def test_pinned(mlx_benchmark):
@@ -100,7 +100,7 @@ def test_work_and_memory_are_gated_without_a_clock_and_under_xdist(project, monk
     rows = {row["id"].partition("::")[2]: row for row in csv.DictReader(io.StringIO(capsys.readouterr().out))}
     assert (rows["test_no_flops"]["seconds"], rows["test_no_flops"]["work_flops"]) == ("", "")
     assert rows["test_no_flops"]["work_unknown"].startswith("FLOPs are unknown, because")
-    assert int(rows["test_work"]["work_flops"]) == 4 * 512 * 512
+    assert int(rows["test_work"]["work_flops"]) == 4 * 256 * 256
 
     assert main(["accept", "--from=result.json", "--reason=meant"]) == 0
     strict = project.record(*COUNT, "--mlx-fail-on=inconclusive,new")

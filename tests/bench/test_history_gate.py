@@ -29,6 +29,7 @@ def save_a_fast_past(project):
     path.write_text(json.dumps(document))
 
 
+@pytest.mark.quick
 def test_a_regression_is_an_ordinary_failure_until_it_is_accepted(project):
     project.write(SOURCE + "\n    def test_other():\n        pass")
     save_a_fast_past(project)

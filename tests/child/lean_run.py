@@ -31,16 +31,18 @@ def pytest_collection_finish(session):
         return
     if "pytest_mlx.bench.session" not in sys.modules:  # this run measures nothing, and may have no MLX
         return
+    from pytest_mlx.bench import ceilings
     from pytest_mlx.measure import device, kernel
 
     if device.default_device_name() != "cpu":
         return
 
     def brief_rule(usual=kernel.StoppingRule, **settings):
-        return dataclasses.replace(usual(**settings), max_seconds=0.02, min_rounds=5)
+        return dataclasses.replace(usual(**settings), max_seconds=0.01, min_rounds=5)
 
     patch = pytest.MonkeyPatch()
     session.config.add_cleanup(patch.undo)  # the run may be inside the tests' own process
     patch.setattr(device, "_SMALLEST_ARRAY_BYTES", 4 * 2**20)
     patch.setitem(device._LARGEST_ARRAY_BYTES, "cpu", 4 * 2**20)
     patch.setattr(kernel, "StoppingRule", brief_rule)
+    patch.setattr(ceilings, "StoppingRule", brief_rule)

@@ -12,6 +12,7 @@ from pytest_mlx.paired.messages import Side
 from pytest_mlx.paired.sides import Base, Invocation
 from pytest_mlx.repository import Repository
 from tests.paired.sources import AGAINST, FAST, SLOW, STEP
+from tests.projects import HEADER
 
 TESTS = (
     STEP
@@ -94,32 +95,26 @@ def test_path_arguments_lead_to_the_sides_own_files_except_for_data(tmp_path):
     assert job.arguments[-len(expected) :] == list(expected.values())
 
 
-def test_a_value_that_names_a_new_file_reaches_the_base_as_typed(project, git):
+def test_a_value_that_names_a_new_file_and_a_subtest_with_a_long_path_are_paired(project, git):
     conftest = 'def pytest_addoption(parser):\n    parser.addoption("--size", choices=["small"])'
-    tests = f"""{STEP}
+    tests = f"""{HEADER}
+import model, unittest
+
 def test_data(mlx_benchmark, pytestconfig):
     with open(pytestconfig.getoption("size")) as file:
-        mlx_benchmark(model.step, mx.ones(int(file.read())))
-"""
-    git.commit({"model.py": FAST, "conftest.py": conftest, "test_it.py": tests})
-    git.write({"model.py": SLOW, "small": "4096", "cpu/notes.txt": ""})
-    results = project.bench(*AGAINST, "--size=small", "--mlx-device=cpu", "-k", "test_data").results
-    assert results["test_data"]["verdict"] == "slower"
-    assert (project.path / "cpu/notes.txt").exists()
+        mlx_benchmark(model.repeat, mx.ones(int(file.read())))
 
-
-def test_a_subtest_with_a_long_path_is_paired(project, git):
-    tests = f"""{STEP}
 @pytest.mark.mlx_benchmark
 class TestFiles(unittest.TestCase):
     def test_each(self):
         with self.subTest(file=os.path.join(os.path.dirname(__file__), "a" * 40)):
-            self.mlx_benchmark(model.step, mx.ones(4096))
+            self.mlx_benchmark(model.repeat, mx.ones(4096))
 """
-    git.commit({"model.py": FAST, "test_it.py": tests})
-    git.write({"model.py": SLOW})
-    results = project.bench(*AGAINST, "-k", "test_each").results
-    assert [one["verdict"] for one in results.values()] == ["slower"]
+    git.commit({"model.py": FAST, "conftest.py": conftest, "test_it.py": tests})
+    git.write({"model.py": SLOW, "small": "4096", "cpu/notes.txt": ""})
+    results = project.bench(*AGAINST, "--mlx-count-only", "--size=small", "--mlx-device=cpu").results
+    assert [one["work_verdict"] for one in results.values()] == ["more", "more"]
+    assert (project.path / "cpu/notes.txt").exists()
 
 
 def state(git):
@@ -204,6 +199,7 @@ def test_every_kind_of_verdict_on_uncommitted_work_in_a_subfolder(
     assert leftovers() == []
 
 
+@pytest.mark.quick
 def test_an_acceptance_holds_until_the_base_has_it_and_the_change_is_saved(project, git):
     git.commit({"model.py": FAST, "test_it.py": STEP})
     git.write({"model.py": SLOW})

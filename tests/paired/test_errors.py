@@ -57,7 +57,7 @@ from pytest_mlx.paired.process import WorkerProcess
 
 def ask(self, command, ask=WorkerProcess.ask):
     if "base" in self.side.name:
-        self._patience_seconds = 2
+        self._patience_seconds = 1
     return ask(self, command)
 
 WorkerProcess.ask = ask
@@ -66,7 +66,7 @@ WorkerProcess.ask = ask
 
 def test_a_side_that_is_working_may_be_silent_for_long(project, git):
     tests = STEP.replace("    mlx_benchmark(", "    model.pause(model.LOADING)\n    mlx_benchmark(")
-    git.commit({"model.py": f"{FAST}LOADING = 5", "test_it.py": tests, "conftest.py": IMPATIENT})
+    git.commit({"model.py": f"{FAST}LOADING = 3", "test_it.py": tests, "conftest.py": IMPATIENT})
     git.write({"model.py": f"{FAST}LOADING = 0"})
     assert project.bench(*AGAINST, "--mlx-count-only").ret == pytest.ExitCode.OK
 

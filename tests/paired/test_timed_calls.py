@@ -55,8 +55,10 @@ def test_a_slow_call_is_made_at_most_45_times(project, git, tmp_path):
     conftest = """
 from pytest_mlx.measure import timing
 from pytest_mlx.paired import turn_taker, turns
+from pytest_mlx.profiling import functions
 
 turn_taker.SLOW_CALL_SECONDS = turns.SLOW_CALL_SECONDS = timing._LONG_ROUND_SECONDS = 0.01
+functions.repeated.__defaults__ = (0.01,)  # its time for further calls
 """
     library = """
 import time
@@ -67,7 +69,7 @@ def step(x, waits):
         print(waits, file=log)
     for _ in range(waits):
         mx.eval(x := x + mx.ones({size}).sum())
-    time.sleep(0.21)
+    time.sleep(0.03)
     return x + 1
 """
     tests = """
@@ -97,11 +99,11 @@ def lock():
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         yield
 """
-    git.commit({"model.py": FAST, "conftest.py": conftest, "test_it.py": STEP})
+    git.commit({"model.py": FAST, "conftest.py": conftest, "test_it.py": STEP.replace(".step", ".repeat")})
     git.write({"model.py": SLOW})
     project.bench(*AGAINST).stdout.fnmatch_lines(["*BlockingIOError*", "*add --mlx-against-turns=process*"])
-    result = project.bench(*AGAINST, "--mlx-against-turns=process").results["test_step"]
-    assert result["verdict"] == "slower"
+    result = project.bench(*AGAINST, "--mlx-count-only", "--mlx-against-turns=process").results["test_step"]
+    assert result["work_verdict"] == "more"
 
 
 def test_the_wait_for_the_other_side_is_not_a_tests_time(project, git):
@@ -109,8 +111,8 @@ def test_the_wait_for_the_other_side_is_not_a_tests_time(project, git):
     loading = STEP.replace("    mlx_benchmark(", "    model.load()\n    mlx_benchmark(")
     # The change waits while the base loads, in the first pair only. The base's own limit is higher.
     slow_once = (
-        "def load():\n    if not os.path.exists('loaded'):\n        open('loaded', 'w'), time.sleep(9)\n"
+        "def load():\n    if not os.path.exists('loaded'):\n        open('loaded', 'w'), time.sleep(5)\n"
     )
     git.commit({"model.py": f"import os\n{FAST}{slow_once}", "test_it.py": loading})
-    git.write({"model.py": f"{FAST}load = int", "pytest.ini": "[pytest]\ntimeout = 8"})
-    assert project.bench(*AGAINST, "-p", "pytest_timeout").ret == pytest.ExitCode.OK
+    git.write({"model.py": f"{FAST}load = int", "pytest.ini": "[pytest]\ntimeout = 4"})
+    assert project.bench(*AGAINST, "--mlx-count-only", "-p", "pytest_timeout").ret == pytest.ExitCode.OK

@@ -30,6 +30,7 @@ def test_the_main_job_in_an_empty_folder(project, monkeypatch):
     assert not (project.path / ".mlx-bench").exists()
 
 
+@pytest.mark.quick
 def test_a_floor_fails_as_a_test_and_reruns_alone(project):
     flags = ("--mlx-bench", "--mlx-min-efficiency=50", "--mlx-peak-bandwidth=1e6")
     outcome = project.record(*flags, "-k", "read", "--mlx-device=cpu")
