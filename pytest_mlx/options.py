@@ -11,6 +11,7 @@ from pytest_mlx import values
 
 SUITE_ID = "mlx-suite"  # the first part of every built-in benchmark's id
 WORKER_PLUGIN = "mlx-paired-worker"  # registered in each side of a paired run
+ESTIMATOR_PLUGIN = "mlx-estimator"
 DEFAULT_HISTORY = ".mlx-bench"
 DEFAULT_TOLERANCE = 0.05
 
@@ -75,8 +76,10 @@ _FLAGS = {
     "peak_bandwidth": _Flag(
         "GBS", "The peak bandwidth of a machine that has no profile, in GB/s.", values.parse_bandwidth
     ),
-    "simulate": _Flag(
-        "CHIP|cuda|cpu|FILE", "Select tests as that chip, Linux backend or machine file would."
+    "simulate": _Flag("MACHINE|cuda|cpu", "Select tests as that Mac, machine file or Linux backend would."),
+    "estimate": _Flag(
+        "MACHINE",
+        "Estimate the benchmarks on that machine, computing no large array. It implies --mlx-bench.",
     ),
     "expect": _Flag("SPEC", "Stop at once unless this machine matches the chip spec."),
     "fail_on": _Flag(
@@ -134,7 +137,9 @@ class Options(NamedTuple):
     min_efficiency: float | None  # a fraction, like tolerance
     peak_bandwidth: float | None
     simulate: str | None
+    estimate: str | None  # it is `simulate` too
     simulate_folder: Path  # where a relative machine file is looked for
+    cpu_named: bool  # as the user has set it: a paired run's workers are always given a device
     expect: str | None
     fail_on: frozenset[str]
     history: Path
@@ -149,6 +154,11 @@ class Options(NamedTuple):
     markdown: Path | None
     html: Path | None
     given: bool  # whether any of them was set
+
+    @property
+    def only_selects(self) -> bool:
+        """Whether the machine is simulated and the figures are not its own, so that they get no verdict."""
+        return self.simulate is not None and self.estimate is None
 
 
 _OPTIONS = pytest.StashKey[Options]()
@@ -190,6 +200,17 @@ class Setting(NamedTuple):
     folder: Path  # where its paths start
 
 
+def estimate_setting(config: pytest.Config) -> Setting | None:
+    """Return --mlx-estimate, also before the command line is fully parsed."""
+    typed = config.known_args_namespace
+    if typed.mlx_estimate is not None:
+        return Setting(typed.mlx_estimate, "--mlx-estimate", config.invocation_params.dir)
+    # In the ini file, it applies only to the runs that benchmark.
+    if typed.mlx_bench or typed.mlx_count_only or _ini(config, "bench"):
+        return _from_ini(config, "estimate")
+    return None
+
+
 def ini_setting(name: str, value: object, folder: Path) -> Setting | None:
     if value in (None, "", []):
         return None
@@ -212,7 +233,7 @@ def read_setting(name: str, setting: Setting | None) -> Any:
 
 
 def _parse(config: pytest.Config) -> Options:
-    settings = {name: _find(config, name) for name in _FLAGS}
+    settings = {name: _find(config, name) for name in _FLAGS} | {"estimate": estimate_setting(config)}
     switches = {name: bool(config.getoption(f"mlx_{name}") or _ini(config, name)) for name in _SWITCHES}
     try:
         flags = {name: read_setting(name, setting) for name, setting in settings.items()}
@@ -224,15 +245,19 @@ def _parse(config: pytest.Config) -> Options:
     # In the ini file, it applies only to the runs that benchmark.
     switches["bench"] |= config.getoption("mlx_count_only")
     switches["count_only"] &= switches["bench"]
+    if flags["estimate"]:
+        switches["bench"] = switches["count_only"] = True
+        settings["simulate"], flags["simulate"] = settings["estimate"], flags["estimate"]
     if switches["count_only"]:
         if flags["suite"] == "only" or config.getoption("mlx_operators"):
             raise pytest.UsageError(
-                "the built-in suite times the machine, so it cannot run with --mlx-count-only"
+                "the built-in suite times the machine, so it cannot be counted or estimated"
             )
         flags["suite"] = "off"
     simulate = settings["simulate"]
     flags |= switches
-    return Options(**flags, simulate_folder=simulate.folder if simulate else config.rootpath, given=given)
+    folder = simulate.folder if simulate else config.rootpath
+    return Options(**flags, simulate_folder=folder, cpu_named=flags["device"] == "cpu", given=given)
 
 
 def _find(config: pytest.Config, name: str) -> Setting | None:
@@ -241,6 +266,10 @@ def _find(config: pytest.Config, name: str) -> Setting | None:
         return Setting(text, _flag(name), here)
     if name in _ENVIRONMENT and (text := os.environ.get(_ENVIRONMENT[name], "").strip()):
         return Setting(text, _ENVIRONMENT[name], here)
+    return _from_ini(config, name)
+
+
+def _from_ini(config: pytest.Config, name: str) -> Setting | None:
     return ini_setting(name, _ini(config, name), config.inipath.parent if config.inipath else config.rootpath)
 
 

@@ -6,7 +6,14 @@ from typing import TYPE_CHECKING, cast
 import pytest
 
 from pytest_mlx.bench import fixture
-from pytest_mlx.options import INITIAL_ENVIRON, SUITE_ID, WORKER_PLUGIN, add_options, get_options
+from pytest_mlx.options import (
+    INITIAL_ENVIRON,
+    SUITE_ID,
+    WORKER_PLUGIN,
+    add_options,
+    estimate_setting,
+    get_options,
+)
 from pytest_mlx.selection import hooks as selection
 
 if TYPE_CHECKING:
@@ -24,6 +31,10 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     early_config.stash[INITIAL_ENVIRON] = dict(os.environ)
+    if setting := estimate_setting(early_config):
+        from pytest_mlx.bench.start import start_estimating
+
+        start_estimating(early_config, setting)
 
 
 def pytest_configure(config: pytest.Config) -> None:

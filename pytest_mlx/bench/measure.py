@@ -1,5 +1,6 @@
 """From a benchmark to its results, for the fixture and the built-in suite alike."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -7,9 +8,12 @@ from pytest_mlx.bench.benchmark import Benchmark
 from pytest_mlx.bench.edits import with_edits
 from pytest_mlx.bench.session import Benchmarking
 from pytest_mlx.compat import pytest_benchmark
+from pytest_mlx.counting.estimate import estimate, with_memory
+from pytest_mlx.hardware.machines import machine_of
 from pytest_mlx.judge import limits
 from pytest_mlx.judge.roofline import with_roofline
 from pytest_mlx.judge.verdicts import slow_conditions
+from pytest_mlx.machine.current import chip_table
 from pytest_mlx.measure.stopping import rounded
 from pytest_mlx.profiling.profile import Profile
 from pytest_mlx.profiling.run import profile_workload
@@ -26,6 +30,7 @@ def measure(session: Benchmarking, benchmark: Benchmark, findings: Sequence[Find
     if session.is_side:
         return call
     call = replace(call, findings=(*call.findings, *findings))
+    call = _beside_estimate(call, session)
     call = _with_limits(_with_ceilings(call, session, benchmark), benchmark, session)
     results = [worded(with_edits(result, session.recorder.repository)) for result in (call, *rates)]
     for result in results:
@@ -103,6 +108,17 @@ def _with_ceilings(result: Result, session: Benchmarking, benchmark: Benchmark) 
             profile = replace(profile, ceiling_bandwidth_gbs=ceilings.bandwidth_gbs(), ceiling_gflops=rates)
         result = replace(result, profile=profile)
     return replace(result, dispatch_seconds=ceilings.dispatch.call_seconds)
+
+
+def _beside_estimate(result: Result, session: Benchmarking) -> Result:
+    """Add to a time on a Mac what --mlx-estimate would make of its count."""
+    is_bare_mac = session.hardware.apple_silicon and not session.hardware.virtual
+    if is_bare_mac and result.seconds and result.work and result.device == "gpu" and not result.kind:
+        with contextlib.suppress(ValueError):  # the chip table lacks this machine
+            found = estimate(result.work, machine_of(session.hardware, chip_table(session.config)), {})
+            found = with_memory(found, result.work, result.total_memory_bytes)
+            return replace(result, estimate=replace(found, chips={}))
+    return result
 
 
 def _with_limits(result: Result, benchmark: Benchmark, session: Benchmarking) -> Result:

@@ -195,7 +195,10 @@ class MLXBenchmark:
         )
         progress.note("first call")
         try:
-            with measuring_on(target), _naming_bad_options(RateError):
+            estimating = (
+                estimator.benchmark() if (estimator := self._session.estimator) else contextlib.nullcontext()
+            )
+            with estimating, measuring_on(target), _naming_bad_options(RateError):
                 flush = cache_flusher(target) if options.cold and self._session.timing else None
                 workloads = [
                     Workload(fn, args, kwargs, setup=options.setup, flush=flush, pipelined=options.pipelined)
@@ -204,6 +207,8 @@ class MLXBenchmark:
                 workloads[-1].rates = options.rates
                 for workload in workloads:
                     workload.on_round = progress.note
+                    if not estimator:
+                        workload.check_room = target.check_room
                 yield target, workloads
         except CannotMeasureError as error:
             pytest.skip(f"cannot measure: {error}")
@@ -217,6 +222,7 @@ class MLXBenchmark:
     @contextlib.contextmanager
     def _undisturbed(self) -> Iterator[None]:
         """Coverage's tracer would be timed with the code. It has seen the first call."""
+        self._session.room_check.close()
         tracer, collecting = sys.gettrace(), gc.isenabled()
         sys.settrace(None)
         if pytest_benchmark.limits(self._benchmark).disable_gc:
@@ -229,9 +235,14 @@ class MLXBenchmark:
                 gc.enable()
 
     def _count(self, workload: Workload, counted: Measurement, target: Target) -> Measurement:
-        work = self._session.known_work(self._case.id, self._item) or count_workload(workload)
-        estimate = weights_for(target.name, target.hardware).of_work(work)
-        workload.long = work.waits >= LOOP_WAITS or estimate >= _LONG_CALL_SECONDS
+        work = self._session.known_work(self._case.id, self._item)
+        if self._session.estimator and not work:
+            return self._session.estimator.measure(counted, workload)
+        work = work or count_workload(workload)
+        seconds = weights_for(target.name, target.hardware).of_work(work)
+        workload.long = work.waits >= LOOP_WAITS or seconds >= _LONG_CALL_SECONDS
+        if work.weights and work.knows("bytes"):
+            workload.counted_peak = work.peak_bytes
         return replace(counted, work=work)
 
     def _rule(self) -> StoppingRule:
@@ -265,7 +276,7 @@ class MLXBenchmark:
         workload.prepare_first()
         identity = identify(self._case.parameters, options, workload.arguments, session.in_working_tree)
         output = None
-        if wanted is not None and session.reads_outputs and options.checks_output:
+        if wanted is not None and options.checks_output and not session.estimator:
             first, work, output = first_output(workload, options.output_tolerance, wanted)
         else:
             first, work = count_first_call(workload)

@@ -117,7 +117,7 @@ class Recorder:
 
     @functools.cached_property
     def _history_file(self) -> Path | None:
-        saving = self._options.save and self._measuring and not self.run.hardware.simulated
+        saving = self._options.save and self._measuring and not self._options.only_selects
         return self._options.history / file_name(self.run) if saving else None
 
     # Gates fail a test after its body, so that its own assertions on the output come first.
@@ -241,7 +241,7 @@ class Recorder:
         timed = self._results or self.judged_without_result
         if options.bench and not timed and exitstatus == pytest.ExitCode.OK:
             self._errors[""] = (
-                "--mlx-count-only counted nothing: no test that uses mlx_benchmark ran (-rs shows skips)"
+                "nothing was counted: no test that uses mlx_benchmark ran (-rs shows skips)"
                 if options.count_only
                 else "--mlx-bench timed nothing: every benchmark was skipped (-rs says why)"
             )

@@ -1,5 +1,6 @@
 """What the benchmarks of one run share: the device, its ceilings, and their judge."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Generator
 from typing import Final
@@ -9,15 +10,18 @@ import pytest
 
 from pytest_mlx.bench.benchmark import Benchmark, Judge
 from pytest_mlx.bench.ceilings import Ceilings, find_peak
+from pytest_mlx.bench.estimator import Estimator
 from pytest_mlx.bench.history_judge import HistoryJudge
 from pytest_mlx.bench.recorder import Recorder
 from pytest_mlx.bench.vanished import Collected, Outcomes
+from pytest_mlx.counting import count
+from pytest_mlx.counting.metal import MetalGraph
 from pytest_mlx.counting.work import Work
 from pytest_mlx.judge.limits import Peak
 from pytest_mlx.machine.current import real_machine
-from pytest_mlx.measure.device import Target, default_device_name
+from pytest_mlx.measure.device import Target, default_device_name, refusing_over
 from pytest_mlx.measure.workload import FirstCall
-from pytest_mlx.options import WORKER_PLUGIN, get_options
+from pytest_mlx.options import ESTIMATOR_PLUGIN, WORKER_PLUGIN, get_options, is_benchmark, is_built_in
 from pytest_mlx.results.measurement import Measurement, to_results
 from pytest_mlx.results.records import Result
 
@@ -41,7 +45,7 @@ class Benchmarking:
         self._ceilings: dict[str, Ceilings] = {}
         self._collected, self.outcomes = Collected(config), Outcomes()
         tracking = (
-            self.measuring and (self.options.bench or self.options.save) and self.options.simulate is None
+            self.measuring and (self.options.bench or self.options.save) and not self.options.only_selects
         )
         self._history_judge = HistoryJudge(self.options, recorder) if tracking else None
         self.default_judge: Judge = self._history_judge or _no_verdict
@@ -50,12 +54,19 @@ class Benchmarking:
         self.in_working_tree: Callable[[str], str] = str
         # In a paired run, another process may have counted the benchmark with this id already.
         self.known_work: Callable[[str, pytest.Item], Work | None] = lambda benchmark, item: None
-        self.reads_outputs = True  # False leaves every output unread, compare()'s too
         # What a paired run wants of a benchmark's output: None, "" to have it read, or a verdict to locate.
         self.wanted_output: Callable[[str, pytest.Item], str | None] = lambda benchmark, item: None
         if self.options.device != "auto":
             config.add_cleanup(functools.partial(mx.set_default_device, mx.default_device()))
             mx.set_default_device(self.target.device)
+        self.estimator: Estimator | None = config.pluginmanager.get_plugin(ESTIMATOR_PLUGIN)
+        self.room_check = contextlib.ExitStack()  # closed before anything is timed
+        whole_run = contextlib.ExitStack()
+        config.add_cleanup(whole_run.close)
+        whole_run.callback(setattr, count, "cpu_named", count.cpu_named)
+        count.cpu_named = self.options.cpu_named
+        if self.options.count_only and device == "cpu" and not (self.estimator or count.cpu_named):
+            whole_run.enter_context(MetalGraph().building())
         self.judge: Final = make_judge(self) if make_judge else self.default_judge
 
     def measurement(
@@ -82,6 +93,13 @@ class Benchmarking:
 
     def ceilings(self, target: Target) -> Ceilings:
         return self._ceilings.setdefault(target.name, Ceilings(target))
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        with self.room_check:
+            if is_benchmark(item) and not (is_built_in(item) or self.estimator):
+                self.room_check.enter_context(refusing_over(self.target))
+            return (yield)
 
     # Innermost, to see a collector's children before any plugin filters them.
     @pytest.hookimpl(wrapper=True, trylast=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 from typing import TYPE_CHECKING
@@ -10,15 +11,29 @@ import pytest
 
 from pytest_mlx.compat import find_setup, pytest_benchmark
 from pytest_mlx.files import check_writable_file, check_writable_folder
+from pytest_mlx.hardware.machines import read_machine
 from pytest_mlx.machine import mlx_problem
-from pytest_mlx.machine.current import benchmark_device, check_no_conflict, real_machine
-from pytest_mlx.options import WORKER_PLUGIN, Options, get_options
+from pytest_mlx.machine.current import (
+    benchmark_device,
+    check_no_conflict,
+    chip_table,
+    estimate_for,
+    real_machine,
+)
+from pytest_mlx.options import ESTIMATOR_PLUGIN, WORKER_PLUGIN, Options, Setting, get_options
 
 if TYPE_CHECKING:
     from pytest_mlx.bench.recorder import Recorder
     from pytest_mlx.bench.session import Benchmarking, MakeJudge
 
-_PATH_FLAGS = ("--mlx-history", "--mlx-json", "--mlx-markdown", "--mlx-html", "--mlx-simulate")
+_PATH_FLAGS = (
+    "--mlx-history",
+    "--mlx-json",
+    "--mlx-markdown",
+    "--mlx-html",
+    "--mlx-simulate",
+    "--mlx-estimate",
+)
 _RECORDER: pytest.StashKey[Recorder] = pytest.StashKey()
 _BENCHMARKING: pytest.StashKey[Benchmarking] = pytest.StashKey()
 
@@ -28,6 +43,8 @@ def start(config: pytest.Config, make_judge: MakeJudge) -> None:
     options = get_options(config)
     check_no_conflict()
     _check_rootdir(config)
+    if options.estimate and options.cpu_named:
+        raise pytest.UsageError("--mlx-estimate is of a GPU, so it cannot be used with --mlx-device=cpu")
     if options.against or options.against_python:
         _check_pairing(config, options)
     if options.count_only and config.getoption("forked", False):
@@ -36,8 +53,8 @@ def start(config: pytest.Config, make_judge: MakeJudge) -> None:
         raise pytest.UsageError(f"--mlx-bench would time nothing, because {cause}")
     if config.getoption("mlx_save") and not is_measuring(config):
         raise pytest.UsageError("--mlx-save needs --mlx-bench: without it there is nothing to save")
-    if config.getoption("mlx_profile") and not is_timing(config):
-        raise pytest.UsageError("--mlx-profile needs timed benchmarks: --mlx-bench, without --mlx-count-only")
+    if config.getoption("mlx_profile") and not (is_timing(config) or options.estimate):
+        raise pytest.UsageError("--mlx-profile needs --mlx-estimate, or --mlx-bench without --mlx-count-only")
     if config.getoption("mlx_operators") and not options.bench:
         raise pytest.UsageError("--mlx-operators needs --mlx-bench, which runs the built-in suite")
     if options.bench:
@@ -45,9 +62,27 @@ def start(config: pytest.Config, make_judge: MakeJudge) -> None:
     elif options.device != "auto" and not mlx_problem(real_machine(config)):
         benchmarking(config)  # it sets the default device
     if writes_files(config):
-        _check_paths(options, saving=options.save and is_measuring(config) and options.simulate is None)
+        _check_paths(options, saving=options.save and is_measuring(config) and not options.only_selects)
         if options.json or options.markdown or options.html:
             recorder(config)
+
+
+def start_estimating(config: pytest.Config, setting: Setting) -> None:
+    """Call it before any conftest.py is imported."""
+    if problem := mlx_problem(real_machine(config)):
+        raise pytest.UsageError(problem)
+    from pytest_mlx.bench.estimator import Estimator
+
+    try:
+        machine = read_machine(setting.text.strip(), setting.folder, chip_table(config))
+        estimator = Estimator(machine)
+    except ValueError as error:
+        raise pytest.UsageError(f"{setting.source}: {error}") from None
+    estimate_for(config, machine.hardware)
+    config.pluginmanager.register(estimator, ESTIMATOR_PLUGIN)
+    stack = contextlib.ExitStack()
+    config.add_cleanup(stack.close)
+    stack.enter_context(estimator.active())
 
 
 def is_timing(config: pytest.Config) -> bool:
@@ -100,7 +135,7 @@ def _check_pairing(config: pytest.Config, options: Options) -> None:
         for name in ("against", "against-python"):
             if config.getoption(f"--mlx-{name}"):
                 raise pytest.UsageError(f"--mlx-{name} needs --mlx-bench: without it nothing is timed")
-    elif options.simulate is not None:
+    elif options.only_selects:
         raise pytest.UsageError("--mlx-against cannot be used with --mlx-simulate, which gives no verdicts")
     elif options.count_only and config.getoption("dist", "no") != "no":
         raise pytest.UsageError("--mlx-against runs its own processes, and cannot use xdist's: add `-n 0`")

@@ -90,6 +90,14 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
     ).add_argument
     add("range", metavar="OLD..NEW", help="The first and last commit; NEW defaults to HEAD.")
     _add_benchmarks(add)
+    add(
+        "--estimate",
+        dest="pytest",
+        action="append",
+        type="--mlx-estimate={}".format,
+        metavar="MACHINE",
+        help="Estimate each commit on that machine.",
+    )
     add("--time", action="store_true", help="Also time each commit, in turns with the first.")
 
     add = command("commits", "bisect", "Find the first commit at which a benchmark is slower.").add_argument

@@ -42,6 +42,11 @@ class _Setup(Project):
         seconds = self.setting("against_time", arguments.seconds, "the time limit")
         self.limits = Limits(seconds, timed, by_call=timed and self.setting("against_turns") == "call")
         words = (*arguments.pytest, *arguments.tests)
+        options = {"tolerance": self.tolerance, "suite": "off", "profile": False}
+        if timed and any(word.startswith("--mlx-estimate") for word in words):
+            raise ValueError("an estimate cannot be timed")
+        if timed:  # its counts are of what is timed
+            options["cpu_named"] = True
         self._invocation = Invocation(
             working_tree=self.repository.root,
             rootdir=self.rootdir,
@@ -50,7 +55,7 @@ class _Setup(Project):
             arguments=(*words, f"-k {arguments.k}") if arguments.k else words,
             test_paths=[word for word in words if not word.startswith("-")],
             environ=os.environ,
-            options={"tolerance": self.tolerance, "suite": "off", "profile": False},
+            options=options,
             folder_first=getattr(sys.modules["__main__"].__spec__, "parent", None) == "pytest_mlx",
             source_folders=self.setting("against_source"),
             helpers=self.setting("against_helpers"),

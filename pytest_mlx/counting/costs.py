@@ -13,7 +13,7 @@ import mlx.core as mx
 from pytest_mlx.measure.graph import Graph, Node, dtype_name
 
 # Stored with each count. Raise it when a change here gives the same graph other figures.
-RULES_VERSION = 2
+RULES_VERSION = 3
 _RESHAPES = "Reshape Flatten Unflatten ExpandDims Squeeze"
 
 
@@ -75,12 +75,13 @@ def _updated(update: int) -> Callable[[Call], int]:
 
 
 def _chosen_matrices(call: Call) -> int:
-    """A gathered product reads no more matrices of an operand than it has indices."""
+    """A gathered product reads a matrix for each index, or each just once if the indices are sorted."""
     *matrices, left, right = call.inputs
     moved = left.nbytes + right.nbytes + call.written
     for one in matrices:
         available = max(1, math.prod(one.shape[:-2]))
-        moved += one.nbytes * min(right.size, available) // available
+        read = min(right.size, available) if any(call.arguments[-2:]) else right.size
+        moved += one.nbytes * read // available
     return moved
 
 
@@ -202,6 +203,8 @@ _TABLE = {
     "LayerNorm": Rule(_per_input(7)),
     "LayerNormVJP": Rule(_per_input(14)),
     "Quantize": Rule(lambda call: 2 * max(call.inputs[0].size, call.size)),
+    # Each step decays the state, reads it for the key, updates it and reads it for the query.
+    "GatedDeltaUpdate": Rule(lambda call: 7 * call.inputs[2].size * call.inputs[0].shape[-1]),
     "FFT": Rule(_fft),
     "Hadamard": Rule(_hadamard),
 }
@@ -217,6 +220,7 @@ class Cost(NamedTuple):
     new_bytes: int = 0  # of the buffers that it allocates: 0 for a view, or an update in place
     dtype: str | None = None  # the floating type that it computes in
     parts: Sequence["Cost"] = ()  # of a fused region, which has no FLOPs of its own
+    sources: Sequence[Operand] = ()  # the inputs that were evaluated before
 
 
 def costs_of(matches: dict[Node, Node], exported: Graph) -> dict[Node, Cost]:
@@ -234,7 +238,8 @@ def costs_of(matches: dict[Node, Node], exported: Graph) -> dict[Node, Cost]:
         typed = outputs + inputs if flops else outputs
         floating = (dtype_name(one.dtype) for one in typed if mx.issubdtype(one.dtype, mx.inexact))
         parts = list(map(cost, node.fused))
-        return Cost(node, flops, moved, 0 if in_place else call.written, next(floating, None), parts)
+        sources = [layout[one.base] for one in inputs if not exported.is_computed(one.base)]
+        return Cost(node, flops, moved, 0 if in_place else call.written, next(floating, None), parts, sources)
 
     return {node: cost(twin) for node, twin in matches.items()}
 

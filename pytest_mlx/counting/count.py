@@ -1,5 +1,8 @@
 """Counting a function once, as a test does, or on calls of fixed numbers, as a benchmark does."""
 
+import contextlib
+import functools
+import os
 import threading
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,6 +10,7 @@ from typing import ParamSpec
 
 import mlx.core as mx
 
+from pytest_mlx.counting.metal import MetalGraph
 from pytest_mlx.counting.snapshot import Snapshot
 from pytest_mlx.counting.stand_ins import exportable
 from pytest_mlx.counting.tally import tally
@@ -20,25 +24,36 @@ P = ParamSpec("P")
 LOOP_WAITS = 8  # a call that waits this often is a loop of steps, as a generation is
 # A count intercepts MLX's functions and may turn compiling off, for all threads.
 _one_at_a_time = threading.RLock()
+cpu_named = os.environ.get("PYTEST_MLX_DEVICE", "").strip().lower() == "cpu"  # or by --mlx-device
 
 
 def count_work(fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> Work:
     """Count the work of fn(*args, **kwargs), without evaluating its result.
 
-    State that the function changes ends as after one call. If it uses compiled functions, it is called a
-    second time, from the same state, with nothing compiled.
+    Without a GPU, the count is of Metal's graph. State that the function changes ends as after one call.
+    If it uses compiled functions, it is called a second time, from the same state, with nothing compiled.
     """
     if not callable(fn):
         raise TypeError(f"count_work needs a function, such as `lambda: a @ b`, not a {type(fn).__name__}")
     workload = Workload(fn, args, kwargs)
-    with _one_at_a_time:
+    with _one_at_a_time, contextlib.ExitStack() as stack:
+        if not (MetalGraph.active or mx.device_count(mx.gpu) or cpu_named):
+            stack.enter_context(mx.stream(_own_stream(threading.current_thread())))
+            stack.enter_context(MetalGraph().building())
         workload.loop = paused_loop_among(workload.reach().objects)
         return _count_call(workload)[0]
 
 
+@functools.cache
+def _own_stream(thread: threading.Thread) -> mx.Stream:
+    """mx.compile keeps a graph for each stream, so this one keeps Metal's apart from the CPU's."""
+    return mx.new_stream(mx.cpu)
+
+
 def count_kernel(run: Callable[[], object]) -> Work:
     """Count a built-in kernel. It has no state, so one call stands for all."""
-    return _without_lines(replace(count_work(run), repeatable=True))
+    with _one_at_a_time:
+        return _without_lines(replace(_count_call(Workload(run))[0], repeatable=True))
 
 
 def count_first_call(workload: Workload) -> tuple[FirstCall, Work]:
@@ -49,14 +64,19 @@ def count_first_call(workload: Workload) -> tuple[FirstCall, Work]:
     return workload.run_first(call), tally(trace)
 
 
-def count_workload(workload: Workload) -> Work:
-    """Count a benchmark's third call, and its fourth as `later` if that differs.
+def count_workload(workload: Workload, again: bool = True) -> Work:
+    """Count a benchmark's third call, and if `again`, its fourth as `later` if that differs.
 
     The second lists the operations as they are compiled, and those two give shapes with nothing compiled.
-    Whatever further calls that takes, the function's state ends as after four.
+    Whatever further calls that takes, the function's state ends as after four, or after five if
+    the second traces a compiled function.
     """
     with _one_at_a_time:
         listing = _next_call(workload, shapes=False)
+        if listing.has_traced:  # as for state that the first call has made. Does it do so every time?
+            listing = _next_call(workload, shapes=False)
+        if not again and (work := tally(listing, _next_call(workload, like=listing))).knows("bytes"):
+            return work
         if listing.needs_second_call or (listing.lines.called_compiled and not listing.may_communicate):
             work, later = _count_compiled(workload, listing)
         else:

@@ -5,9 +5,7 @@ mark that needs it.
 """
 
 import contextlib
-import ctypes
 import functools
-import gc
 import linecache
 import math
 import sys
@@ -24,12 +22,17 @@ import mlx.core as mx
 
 from pytest_mlx.counting.work import Site
 from pytest_mlx.measure.graph import Graph, Listing, Node
-from pytest_mlx.measure.intercept import TRANSFORMED, call_method, intercepted, leaves, observing
+from pytest_mlx.measure.intercept import (
+    TRANSFORMED,
+    hidden_copy,
+    intercepted,
+    is_gradient,
+    made_by,
+    observing,
+)
 from pytest_mlx.measure.workload import Workload, now
 
 __tracebackhide__ = True
-_COPY, _INIT, _SET_ITEM = mx.array.__copy__, mx.array.__init__, mx.array.__setitem__
-_hide_from_collector = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_GC_UnTrack", ctypes.pythonapi))
 _SOURCE_CHARACTERS = 100
 _MLX, _PLUGIN = Path(mx.__file__).resolve().parent, Path(__file__).resolve().parents[1]
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
@@ -66,7 +69,7 @@ class Lifetime:
 class LineTracer:
     def __init__(self, find_module: Callable[[], str] = str) -> None:
         self._find_module = find_module
-        self.is_active = False
+        self.is_active = self.is_paused = False
         self.marks: list[Mark] = []  # of arrays that may still be pending
         self.evaluation = 0  # the index of the latest, for the caller to set
         self.stacks: dict[tuple[Site, ...], None] = {}  # in the order in which they first ran
@@ -118,15 +121,15 @@ class LineTracer:
         self.marks[: len(marks)] = [mark for name, mark in named if whole.producers[name] in in_use]
         return listed, evaluated
 
-    def skip(self, arrays: list[mx.array], operations: int) -> None:
+    def skip(self, arrays: list[mx.array], listing: Listing) -> None:
         """Drop the marks that these arrays need. That is quick if no other marked array is pending."""
         # Dropping takes time for each mark, also for those that must stay. So wait until that pays.
-        self._skipped_operations += operations
+        self._skipped_operations += listing.size
         if not 0 < len(self.marks) <= 8 * self._skipped_operations:
             return
         self._skipped_operations = 0
         held = [mark.array for mark in self.marks if mark.original() is not None]
-        if Listing(arrays + held).kinds().total() == operations:
+        if Listing(arrays + held).size <= listing.size:
             self.marks.clear()
         else:
             self.read(arrays)
@@ -148,9 +151,9 @@ class LineTracer:
     def _hook(self, call: Any, function: Any, args: Any, kwargs: Any) -> Any:
         marks = len(self.marks)
         result = call(function, *args, **kwargs)
-        if not self.is_active or threading.get_ident() in observing:
+        if self.is_paused or not self.is_active or threading.get_ident() in observing:
             return result
-        arrays = args[:1] if function is _SET_ITEM or function is _INIT else leaves(result)
+        arrays = made_by(function, args, result)
         is_transformed = type(function) is TRANSFORMED
         if is_gradient(function):
             self._mark(arrays, "backward")
@@ -169,16 +172,9 @@ class LineTracer:
             if lifetime := self._lifetimes.get(id(argument)):
                 self.feeds[lifetime.line, origin.line] = None
         for array in arrays:
-            copy = call_method(_COPY, array)
-            _hide_from_collector(copy)  # which would report it as the call's state
-            self.marks.append(Mark(copy, weakref.ref(array), origin))
+            self.marks.append(Mark(hidden_copy(array), weakref.ref(array), origin))
         self.seconds += now() - start
         return origin
-
-
-def is_gradient(function: object) -> bool:
-    """A gradient or a checkpoint holds only its type and its function; other transformations hold more."""
-    return function is mx.vjp or (type(function) is TRANSFORMED and len(gc.get_referents(function)) == 2)
 
 
 def _set_origins(listed: Graph, named: list[tuple[str, Mark]], unmarked: Origin) -> None:

@@ -22,6 +22,7 @@ from pytest_mlx.measure.graph import (
     gathered,
     kind_of,
     on_deep_stack,
+    settled,
 )
 
 _REFUSAL = re.compile(r"Unable to get state for primitive (\w+(?: AllReduce| ReduceScatter)?)")
@@ -47,6 +48,7 @@ def as_written(kind: str) -> str:
 class RefusedError(UnreadableError):
     def __init__(self, kind: str) -> None:
         super().__init__(f"the function uses {as_written(kind)}, whose shapes MLX does not give")
+        self.kind = kind
 
 
 def export(
@@ -55,6 +57,7 @@ def export(
     """Return the operations that `arrays` need, with shapes. `listed` is their listing."""
     if refused := NEEDED_FOR.intersection(node.kind for node in listed.nodes):
         raise RefusedError(min(refused))
+    given = [*given, *settled]
     root = gathered([*arrays, *given, *kept])
     records: list[dict[str, Any]] = []
     try:
@@ -64,7 +67,7 @@ def export(
         nodes, specs = _parsed(records)
         names = iter(nodes.pop().inputs[1:])
         roots, inputs = [next(names) for _ in arrays], [next(names) for _ in given]
-        exported = Graph(nodes, roots, specs, frozenset(inputs), frozenset(names))
+        exported = Graph(nodes, roots, specs, frozenset(inputs), frozenset(names)).with_kernels()
         _copy_names(listed, exported)
     except Exception as error:  # the API is experimental: a change to it must cost only the count
         if refusal := _REFUSAL.search(str(error)):

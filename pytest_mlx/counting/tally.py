@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from pytest_mlx.counting.costs import FUSABLE, RULES, RULES_VERSION, Cost, costs_of
 from pytest_mlx.counting.lines import Lifetime
+from pytest_mlx.counting.metal import MetalGraph
 from pytest_mlx.counting.shapes import MismatchError, as_written, match
 from pytest_mlx.counting.trace import Step, Trace
 from pytest_mlx.counting.work import FIGURES, FLOAT_BITS, VIEWS, LineWork, OperationWork, Site, Work
@@ -23,6 +24,7 @@ class _Sum:
     figures: Counter[str] = field(default_factory=Counter)  # by their names in LineWork
     kinds: Counter[str] = field(default_factory=Counter)
     dtypes: Counter[str] = field(default_factory=Counter)  # the bytes in each
+    terms: Counter[str] = field(default_factory=Counter)
     backward: bool = False
     result_dtype: str = ""
 
@@ -35,6 +37,7 @@ class _Sum:
             site.source,
             dtypes=self.ranked_dtypes(),
             kinds=dict(self.kinds.most_common()),
+            terms=dict(+self.terms),
             backward=self.backward,
             result_dtype=self.result_dtype,
             **self.figures,
@@ -64,6 +67,7 @@ def tally(real: Trace, second: Trace | None = None) -> Work:
             totals.missing[str(error)] = _OF_SHAPES
             costs = {}
         totals.add(index, real.steps[index], costs, weight)
+    real.workload.evaluations = totals.evaluations(real)
     return totals.work(real, second)
 
 
@@ -72,7 +76,7 @@ def _costs(index: int, real: Trace, second: Trace | None) -> dict[Node, Cost]:
     if second and isinstance(exported, str):
         if cause := second.stopped or second.shapeless:
             raise UnreadableError(cause)
-        if second.evaluations != real.evaluations or index not in second.steps:
+        if len(second.evaluations) != len(real.evaluations) or index not in second.steps:
             raise MismatchError
         exported = second.steps[index].exported
     if isinstance(exported, str):
@@ -90,6 +94,8 @@ class _Totals:
         self._operations, self._lines = defaultdict[str, _Sum](_Sum), defaultdict[str, _Sum](_Sum)
         self._buffers: list[_Buffer] = []
         self._held: dict[Lifetime, _Buffer] = {}
+        self._steps = defaultdict[int, Counter[str]](Counter)  # each one's bytes, and FLOPs by type
+        self._peak_bytes = 0
 
     def _line(self, node: Node, twin: Node) -> _Sum:
         """The lines inside a compiled function ran only in the call that gave the shapes."""
@@ -101,9 +107,11 @@ class _Totals:
     def add(self, index: int, step: Step, costs: dict[Node, Cost], weight: int) -> None:
         """Follow the graph in order. A buffer lasts until its last reader, or while the function holds it."""
         owners: dict[str, _Buffer] = {}
+        first_buffer, last_reads = len(self._buffers), {}
         for position, node in enumerate(step.listed.nodes):
             cost = costs.get(node) or Cost(node)
-            line = self._add_operation(node, cost, weight)
+            line = self._add_operation(node, cost, weight, self._steps[index])
+            last_reads.update(dict.fromkeys(cost.sources, (index, position + 0.5)))
             for read in filter(None, map(owners.get, node.inputs)):
                 # An elementwise operation writes over an input that nothing else needs.
                 reused = read.size == cost.new_bytes and (node.name in FUSABLE or node.kind == "Compiled")
@@ -123,12 +131,21 @@ class _Totals:
                     replaced.freed, replaced.weight = (index, -1), 1
                 self._held[lifetime] = buffer
 
-    def _add_operation(self, node: Node, cost: Cost, weight: int) -> _Sum:
+        changes = _changes(self._buffers[first_buffer:])
+        for source, moment in last_reads.items():
+            if step.dropped[source.shape, source.dtype]:
+                step.dropped[source.shape, source.dtype] -= 1
+                changes[moment] -= source.nbytes
+        self._peak_bytes = max(self._peak_bytes, step.risen_bytes + _peak(changes)[0])
+
+    def _add_operation(self, node: Node, cost: Cost, weight: int, step: Counter[str]) -> _Sum:
         """Return its line. A fused region's FLOPs go to the line of each part."""
         parts, moved = cost.parts or [cost], weight * cost.moved_bytes
         operation, line = self._operations[node.kind], self._line(node, parts[-1].node)
         line.figures.update(operations=weight, bytes=moved)
         operation.figures["bytes"] += moved
+        step["bytes"] += cost.moved_bytes
+        line.terms["views"] += weight * (node.name in VIEWS)
         if moved or node.name not in VIEWS:
             line.kinds[node.kind] += weight
         if not moved:
@@ -137,10 +154,23 @@ class _Totals:
             if part.node.kind not in RULES:
                 self.missing[f"{as_written(part.node.kind)} has no cost rule"] = ["flops"]
             if part.dtype:
+                step[part.dtype] += part.flops
                 for total in (operation, self._line(node, part.node)):
                     total.figures["flops"] += weight * part.flops
+                    total.terms[part.dtype] += weight * part.flops
                     total.dtypes[part.dtype] += moved
         return line
+
+    def evaluations(self, real: Trace) -> list[LineWork]:
+        """Return the work of each, in order."""
+        nearest, found = real.nearest(), []
+        for index, one in enumerate(real.evaluations):
+            flops = self._steps[nearest.get(index, -1)].copy()
+            moved = flops.pop("bytes", 0)
+            found.append(
+                LineWork("", "", one.operations, flops.total(), moved, one.waits, terms=one.terms + flops)
+            )
+        return found
 
     def work(self, real: Trace, second: Trace | None) -> Work:
         by_operation = {}
@@ -148,9 +178,13 @@ class _Totals:
             total = self._operations[name]
             flops, moved = total.figures["flops"], total.figures["bytes"]
             by_operation[name] = OperationWork(calls, flops, moved, total.ranked_dtypes())
+        largest_bytes = max((buffer.size for buffer in self._buffers), default=0)
         for key, waits in real.waits.items():
             self._lines[key].figures["waits"] += waits
-        self._add_memory(real.evaluations)
+        for key, terms in real.terms.items():
+            if terms.total():
+                self._lines[key].terms += terms
+        self._add_memory(len(real.evaluations))
         # Only the second call has run the lines inside compiled functions.
         fullest = second if second and second.steps else real
         feeders = self._follow_results(fullest)
@@ -164,6 +198,7 @@ class _Totals:
                 site, *others = filter(None, itertools.chain(*itertools.zip_longest(*reached_by)))
                 by_line[key] = line.work_of(site)
                 callers[key] = tuple(dict.fromkeys(one.key for one in others if one.key != key))
+        metal, paths = MetalGraph.active, {site.path for stack in real.lines.stacks for site in stack}
         sampled = sum(len(step.listed.nodes) for step in real.steps.values())
         return Work(
             operations=real.kinds.total(),
@@ -180,6 +215,11 @@ class _Totals:
             by_line=by_line,
             callers=callers,
             feeders=feeders,
+            terms=dict(sum((Counter(one.terms) for one in real.workload.evaluations), Counter[str]())),
+            weights=metal.weights if metal else None,
+            no_metal=tuple(key for key in metal.refused if key.rpartition(":")[0] in paths) if metal else (),
+            peak_bytes=self._peak_bytes,
+            largest_bytes=largest_bytes,
         )
 
     def _follow_results(self, trace: Trace) -> dict[str, tuple[str, ...]]:
@@ -203,16 +243,26 @@ class _Totals:
         return feeders
 
     def _add_memory(self, evaluations: int) -> None:
-        changes = Counter[Moment]()
         for buffer in self._buffers:
             # What a sampled step keeps for long, those that it stands for keep too.
             if buffer.freed[0] - buffer.allocated[0] > 2 * buffer.weight:
                 buffer.size *= buffer.weight
-            changes[buffer.allocated] += buffer.size
-            changes[buffer.freed] -= buffer.size
-        moments = sorted(changes)
-        in_use = list(itertools.accumulate(changes[moment] for moment in moments))
-        peak = moments[in_use.index(max(in_use))] if moments else (0, 0)
+        _, peak = _peak(_changes(self._buffers))
         for buffer in self._buffers:
             buffer.line.figures["peak_bytes"] += buffer.size * (buffer.allocated <= peak < buffer.freed)
             buffer.line.figures["retained_bytes"] += buffer.size * (buffer.freed[0] >= evaluations)
+
+
+def _changes(buffers: list[_Buffer]) -> Counter[Moment]:
+    changes = Counter[Moment]()
+    for buffer in buffers:
+        changes[buffer.allocated] += buffer.size
+        changes[buffer.freed] -= buffer.size
+    return changes
+
+
+def _peak(changes: Counter[Moment]) -> tuple[int, Moment]:
+    """Return the most that is in use at once, and when."""
+    moments = sorted(changes)
+    in_use = itertools.accumulate(changes[moment] for moment in moments)
+    return max(zip(in_use, moments, strict=True), key=lambda pair: pair[0], default=(0, (0, 0)))

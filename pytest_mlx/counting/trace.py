@@ -7,29 +7,40 @@ and each kind is sampled from its first step to its last.
 
 import contextlib
 import copy
+import gc
 import itertools
 import threading
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
 
 from pytest_mlx.counting.costs import UPDATES
 from pytest_mlx.counting.lines import Lifetime, LineTracer
-from pytest_mlx.counting.shapes import export
+from pytest_mlx.counting.shapes import RefusedError, export
 from pytest_mlx.counting.stand_ins import NEEDED_FOR
 from pytest_mlx.counting.work import VIEWS
 from pytest_mlx.measure.graph import (
     COLLECTIVES,
     Graph,
     Listing,
+    Spec,
     UnreadableError,
     computed_arrays,
     dtype_name,
     pending_arrays,
 )
-from pytest_mlx.measure.intercept import OlderThreads, can_intercept, observed
+from pytest_mlx.measure.intercept import (
+    OlderThreads,
+    can_intercept,
+    intercepted,
+    is_gradient,
+    is_transform,
+    observed,
+)
 from pytest_mlx.measure.state import WeakArrays, by_id, evaluate
 from pytest_mlx.measure.workload import Call, Workload, now
 
@@ -39,6 +50,7 @@ MAX_OPERATIONS = 200_000  # of one evaluation, for shapes
 _UNSAMPLED_OPERATIONS = 50_000  # with no call to go by, the sample starts after these
 _OPERATIONS_OF_AN_EVALUATION = 32  # reading one takes as long as so many, however few it has
 _LEAST_SAMPLES, _MOST_SAMPLES, _SAMPLED_OPERATIONS = 4, 64, 4096  # of each kind of step
+_CALLS_OF_A_TRACE = 5  # compiling takes as long as so many, however few the function makes
 # A larger input that is still pending stays so, and a model can be counted without making its weights.
 _MAX_EVALUATED_INPUT_BYTES = 64 * 2**20
 
@@ -51,7 +63,18 @@ class Step:
     # By name: the arrays that the function holds, and the types of those that it made.
     held: dict[str, Lifetime]
     dtypes: dict[str, str]
+    risen_bytes: int  # how far the memory in use has risen since the call began
+    dropped: Counter[Spec]  # arrays that Python has let go, so that only a graph may hold them
     exported: Graph | str = "shapes were not asked for"  # or why there is none
+
+
+@dataclass
+class Evaluation:
+    """What is known of every evaluation, in the sample or not."""
+
+    operations: int
+    waits: int
+    terms: Counter[str]  # as in Work
 
 
 class Trace:
@@ -64,26 +87,39 @@ class Trace:
         self.lines = LineTracer()
         self.steps: dict[int, Step] = {}  # by the evaluation's index
         self.alike = defaultdict[Hashable, list[int]](list)  # the indices of each kind of step
-        self.evaluations = 0
+        self.evaluations: list[Evaluation] = []
         self.kinds = Counter[str]()
         self.waits = Counter[str]()  # by line
+        self.terms = defaultdict[str, Counter[str]](Counter)  # likewise
         self.stopped: str | None = None  # why some operations were not seen
         self.shapeless: str | None = None  # why some that were seen have no shapes
-        self._workload, self._shapes, self.like, self._limit = workload, shapes, like, limit
+        self.workload, self._shapes, self.like, self._limit = workload, shapes, like, limit
         self._next_sample = Counter[Hashable]()
         self._size = self._varied_operations = 0
-        self._queued = False
+        self._calls = self._transforms = self._traced = 0
+        self._refused: set[str] = set()  # by the export, which also sees the chains behind kernels
+        self._queued = False  # whether there is work that no wait has followed
+        self._ahead: set[int] = set()  # the arrays that were queued last, while the device is busy
         self._lock, self._older = threading.Lock(), OlderThreads()
         inputs = workload.reach().arrays()
         self._inputs, self._given = WeakArrays(by_id(inputs)), _pending_inputs(inputs)
+        self._specs = {id(one): (one.shape, one.dtype) for one in inputs}
+        self._known: dict[int, tuple[weakref.ref[mx.array], Spec]] = {}  # at the last evaluation, by id
+        workload.synchronize()
+        self._first_bytes = mx.get_active_memory()
 
     @property
     def may_communicate(self) -> bool:
         return self.stopped is not None or not COLLECTIVES.isdisjoint(self.kinds)
 
     @property
+    def has_traced(self) -> bool:
+        return any(evaluation.terms["traced"] for evaluation in self.evaluations)
+
+    @property
     def needs_second_call(self) -> bool:
-        return not (self.may_communicate or self.shapeless or NEEDED_FOR.isdisjoint(self.kinds))
+        refused = self._refused.union(self.kinds)
+        return not (self.may_communicate or self.shapeless or NEEDED_FOR.isdisjoint(refused))
 
     def run(self, lines: bool = True) -> Call:
         if not can_intercept():
@@ -91,14 +127,14 @@ class Trace:
         with contextlib.ExitStack() as stack:
             if lines:
                 stack.enter_context(self.lines.tracing())
-            stack.enter_context(observed(self._evaluating))
             stack.enter_context(self._older.held())
-            call = self._workload.lazy_call()
+            with intercepted(self._note_traces), observed(self._evaluating):
+                call = self.workload.lazy_call()
             call = call._replace(seconds=max(0.0, call.seconds - self.lines.seconds))
             with self._reading():
-                self._read(call.arrays, waits=False)
+                self._read(call.arrays, waits=False, is_last=True)
         if not self.like:
-            workload = self._workload
+            workload = self.workload
             workload.size = self._size
             workload.steps = Counter({kind: len(indices) for kind, indices in self.alike.items()})
             unsampled = set(itertools.chain(*self.alike.values())) - self.steps.keys()
@@ -111,14 +147,36 @@ class Trace:
         return self.kinds, self.waits, [list(one.specs.values()) for one in graphs if isinstance(one, Graph)]
 
     def weights(self) -> Counter[int]:
-        """Return how many evaluations each in the sample stands for: those of its kind that are nearest."""
-        weights = Counter[int]()
+        """Return how many evaluations each in the sample stands for."""
+        return Counter(self.nearest().values())
+
+    def nearest(self) -> dict[int, int]:
+        """Return the evaluation in the sample that stands for each: the nearest of its kind."""
+        nearest = {}
         for indices in self.alike.values():
             sampled = [position for position, index in enumerate(indices) if index in self.steps]
             borders = [0, *((a + b + 1) // 2 for a, b in itertools.pairwise(sampled)), len(indices)]
             for position, (start, end) in zip(sampled, itertools.pairwise(borders), strict=False):
-                weights[indices[position]] = end - start
-        return weights
+                nearest.update(dict.fromkeys(indices[start:end], indices[position]))
+        return nearest
+
+    def _note_traces(self, call: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        """A compiled function that calls into MLX is being traced. Under a gradient, it is not compiled."""
+        if not is_transform(function):
+            result = call(function, *args, **kwargs)
+            self._calls += type(result) is mx.array
+            return result
+        calls, is_outermost = self._calls, not self._transforms
+        self._transforms += 1
+        try:
+            return call(function, *args, **kwargs)
+        finally:
+            self._transforms -= 1
+            is_mapped = int in map(type, gc.get_referents(function))  # mx.vmap holds its axes
+            if is_outermost and self._calls > calls and not (is_gradient(function) or is_mapped):
+                traced = self._calls - calls + _CALLS_OF_A_TRACE
+                self._traced += traced
+                self.terms[self.lines.here().line]["traced"] += traced
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
@@ -133,7 +191,7 @@ class Trace:
 
     @contextlib.contextmanager
     def _evaluating(self, arrays: list[mx.array], waits: bool) -> Iterator[None]:
-        index = self.evaluations
+        index = len(self.evaluations)
         with self._reading():
             if threading.current_thread() not in self._older.threads:
                 self._read(arrays, waits)
@@ -147,30 +205,64 @@ class Trace:
                         "the function evaluates inside a gradient, where MLX keeps the graph"
                     )
 
-    def _read(self, arrays: list[mx.array], waits: bool) -> None:
+    def _read(self, arrays: list[mx.array], waits: bool, is_last: bool = False) -> None:
         if self.stopped:
             return
-        index = self.lines.evaluation = self.evaluations
-        self.evaluations += 1
-        line, kinds = self.lines.here().line, Listing(arrays, self._given).kinds()
+        index = self.lines.evaluation = len(self.evaluations)
+        if self.like and not self._follow(self.like, index):
+            return
+        line, listing = self.lines.here().line, Listing(arrays, self._given)
+        kinds = listing.kinds()
         operations = kinds.total()
         self.kinds.update(kinds)
         self._size += max(operations, _OPERATIONS_OF_AN_EVALUATION)
-        busy = operations > 0 or self._queued
-        if busy and waits:
-            self.waits[line] += 1
-        self._queued = busy and not waits
+        self._note_queue(line, arrays, kinds, waits, is_last)
         if operations > MAX_OPERATIONS:
             self.shapeless = f"one evaluation has over {MAX_OPERATIONS:,} operations"
         elif self._limit and self._size > self._limit:
             self.shapeless = "the call is too long to be read without a sample"
+        held = (*arrays, *(mark.original() for mark in self.lines.marks))
+        made = {id(one): (weakref.ref(one), (one.shape, one.dtype)) for one in held if one is not None}
         is_sampled = operations and self._is_sampled(index, line, kinds)
         if self.shapeless:
             self.lines.stop()
         elif is_sampled:
             self.steps[index] = self._step(arrays)
         else:
-            self.lines.skip(arrays, operations)
+            self.lines.skip(arrays, listing)
+        if operations:
+            self._known = {key: known for key, known in self._known.items() if known[0]() is not None}
+            self._known |= made
+
+    def _follow(self, like: "Trace", index: int) -> bool:
+        """Return whether this evaluation is in the other's sample. Lines are traced only for those."""
+        coming = (one for one in range(index + 1, len(like.evaluations)) if like.evaluations[one].operations)
+        self.lines.is_paused = like.steps.keys().isdisjoint(itertools.islice(coming, 1))
+        if index not in like.steps:
+            self.evaluations.append(Evaluation(0, 0, Counter()))
+        return index in like.steps
+
+    def _note_queue(
+        self, line: str, arrays: list[mx.array], kinds: Counter[str], waits: bool, is_last: bool
+    ) -> None:
+        """A wait for the newest work empties the queue. The device then idles while Python builds more."""
+        operations, terms = kinds.total(), Counter[str]()
+        if not self._ahead:
+            terms["idle"] = operations
+        has_waited = waits and (operations > 0 or self._queued)
+        if waits and (operations or not arrays or not self._ahead.isdisjoint(map(id, arrays))):
+            self._ahead = set()
+        elif operations:
+            self._ahead = set(map(id, arrays))
+        if has_waited:
+            self.waits[line] += 1
+            terms["overlapped"] = int(bool(self._ahead))
+        self._queued = not waits and (operations > 0 or self._queued)
+        if not is_last:  # which has no line in the function
+            self.terms[line] += terms
+        terms.update(views=sum(kinds[name] for name in VIEWS), traced=self._traced)
+        self._traced = 0
+        self.evaluations.append(Evaluation(operations, int(has_waited), terms))
 
     def _is_sampled(self, index: int, line: str, kinds: Counter[str]) -> bool:
         """Decide by counts alone, so that every run takes the same sample."""
@@ -179,11 +271,11 @@ class Trace:
             self._varied_operations += kinds.total()
             if self._varied_operations > _UNSAMPLED_OPERATIONS:  # no two steps are the same
                 kind = line, kinds.total().bit_length()
-        position, expected = len(self.alike[kind]), self._workload.steps[kind]
+        position, expected = len(self.alike[kind]), self.workload.steps[kind]
         self.alike[kind].append(index)
         if self.like:
-            return index in self.like.steps
-        if self._workload.size <= LONG_CALL_OPERATIONS and self._size <= _UNSAMPLED_OPERATIONS:
+            return True
+        if self.workload.size <= LONG_CALL_OPERATIONS and self._size <= _UNSAMPLED_OPERATIONS:
             return True
         # The first two and the last two are taken, so that a first or last step stands only for itself.
         if position < self._next_sample[kind] and position not in (1, expected - 2, expected - 1):
@@ -196,14 +288,21 @@ class Trace:
     def _step(self, arrays: list[mx.array]) -> Step:
         listed, marks = self.lines.read(arrays, self._given)
         listed.specs = {name: (one.shape, one.dtype) for name, one in zip(listed.roots, arrays, strict=True)}
-        step = Step(
-            listed, self.lines.follow(marks), {name: dtype_name(mark.array.dtype) for name, mark in marks}
-        )
+        if self._limit:  # the first call
+            made = (mark.array for name, mark in marks if listed.producers[name].name not in VIEWS)
+            self.workload.check_room(max((array.nbytes for array in made), default=0))
+        dtypes = {name: dtype_name(mark.array.dtype) for name, mark in marks}
+        dropped = Counter(spec for key, spec in self._specs.items() if key not in self._inputs)
+        dropped.update(spec for reference, spec in self._known.values() if reference() is None)
+        self.workload.synchronize()
+        risen_bytes = mx.get_active_memory() - self._first_bytes
+        step = Step(listed, self.lines.follow(marks), dtypes, risen_bytes, dropped)
         if self._shapes:
             try:
                 step.exported = self._export(listed, arrays)
             except UnreadableError as error:
                 step.exported = str(error)
+                self._refused.add(error.kind if isinstance(error, RefusedError) else "")
         return step
 
     def _export(self, listed: Graph, arrays: list[mx.array]) -> Graph:
@@ -214,7 +313,7 @@ class Trace:
         if updated.isdisjoint(exported.kept):
             return exported
         # Only a snapshot may be holding the old array. The search is slow, so it comes last.
-        return export(listed, arrays, self._given, computed_arrays(self._workload.reach().arrays()))
+        return export(listed, arrays, self._given, computed_arrays(self.workload.reach().arrays()))
 
 
 def _pending_inputs(inputs: list[mx.array]) -> list[mx.array]:

@@ -189,7 +189,8 @@ def find_baseline(
 
 def _same_method(past: Past, run: Run, now: Measurement) -> bool:
     """pytest-benchmark's files have neither device nor method, and are compared only when a user asks."""
-    return past.run.method == run.method or None in (past.result.device, now.device)
+    machines = {work.machine for work in (past.result.work, now.work) if work}
+    return (past.run.method == run.method and len(machines) < 2) or None in (past.result.device, now.device)
 
 
 def _timed_runs(newest_first: Iterator[Past]) -> tuple[tuple[Past, ...], int]:

@@ -46,15 +46,15 @@ class LineChange(NamedTuple):
 
 def work_causes(finding: Finding, weights: Weights) -> tuple[Cause, ...]:
     """Return the lines that have added most work; or, if there is less, that have saved most."""
-    if finding.counts is None or finding.counts[0] == finding.counts[1]:
+    if finding.counts is None or finding.counts[0].does_as(finding.counts[1]):
         return ()
     changes = match_lines(*finding.counts)
     if finding.status == "unknown":  # as after a wait inside a gradient, which ends the count
         waiting = [line for line in changes if line.after.waits and not line.before.waits]
         return tuple(line.cause("wait") for line in waiting[:MOST_NAMED])
 
-    cost_of = weights.for_counts(*finding.counts).of_line
-    total = cost_of(finding.counts[0]) + weights.wait_seconds
+    weights = weights.for_counts(*finding.counts)
+    cost_of, total = weights.of_line, weights.of_work(finding.counts[0])
     sign = -1 if finding.status == "less" else 1
     growths = largest_growth(changes, lambda line: sign * cost_of(line))
     causes = [line.cause("work", sign * amount / total) for line, amount in growths]

@@ -112,7 +112,8 @@ def _work(now: Side, base: Side, policy: Policy, tolerance: float, time: Finding
     finding = compare_work(now, base, policy.weights, policy.work_tolerance or tolerance)
     if time and time.interval and finding.status == "more" and time.interval.high <= tolerance:
         finding = replace(finding, fails=False)  # the clock has ruled out a slowdown
-    is_slower = time is not None and time.status == "slower"
+    rates = list(_estimated_rates(finding))
+    is_slower = any(one and one.status == "slower" for one in (time, *rates))
     if finding.status in ("more", "less") or finding.fails or (is_slower and finding.status == "same"):
         finding = replace(finding, causes=lines.work_causes(finding, policy.weights))
 
@@ -123,8 +124,19 @@ def _work(now: Side, base: Side, policy: Policy, tolerance: float, time: Finding
         first = compare_work(after[:1], before[:1], policy.weights, tolerance)
         if first.status == "more":
             causes = lines.work_causes(first, policy.weights)
-            return [finding, replace(first, metric="first_work", fails=False, causes=causes)]
-    return [finding]
+            return [finding, *rates, replace(first, metric="first_work", fails=False, causes=causes)]
+    return [finding, *rates]
+
+
+def _estimated_rates(work: Finding) -> Iterator[Finding]:
+    """Judge each by itself, or a long prompt would hide slower decoding."""
+    if work.counts and work.status != "unknown":
+        before, after = (one.estimate.rates if one.estimate else {} for one in work.counts)
+        for name in filter(before.__contains__, after):
+            now, base, status = 1 / after[name], 1 / before[name], "same"
+            if abs(now / base - 1) > (work.tolerance or 0):
+                status = "slower" if now > base else "faster"
+            yield Finding("estimated_rate", status, now, base, fails=status == "slower", name=name)
 
 
 def _memory(now: Side, base: Side, tolerance: float) -> Iterator[Finding]:

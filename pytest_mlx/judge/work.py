@@ -1,52 +1,19 @@
 """The estimated cost of counted work, and its finding against another count."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
-from pytest_mlx.counting.work import VIEWS, LineWork, OperationWork, Work
+from pytest_mlx.counting.work import METAL, Work
+from pytest_mlx.counting.work import Weights as Weights
 from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.results.measurement import Measurement
 from pytest_mlx.results.records import Finding, Result
 
-
-class Weights(NamedTuple):
-    """Round figures for a kind of device. Being constants, they give one count the same cost in every run."""
-
-    bytes_per_second: float
-    flops_per_second: float
-    operation_seconds: float
-    wait_seconds: float
-
-    def of_operation(self, one: OperationWork) -> float:
-        moving, computing = one.bytes / self.bytes_per_second, one.flops / self.flops_per_second
-        return moving + computing + one.calls * self.operation_seconds
-
-    def of_line(self, one: LineWork | Work) -> float:
-        total = OperationWork(one.operations, one.flops, one.bytes)
-        return self.of_operation(total) + one.waits * self.wait_seconds
-
-    def of_work(self, work: Work) -> float:
-        return self.of_line(work) + self.wait_seconds  # one more, for its result
-
-    def of_calls(self, work: Work) -> float:
-        """Return the mean cost of the calls that were counted, for work that varies."""
-        return (self.of_work(work) + self.of_work(work.later or work)) / 2
-
-    def for_counts(self, *counts: Work) -> "Weights":
-        """Return the weights for comparing these. Where one lacks its shapes, only operations cost."""
-        if all(work.knows("bytes") for work in counts):
-            return self
-        return self._replace(bytes_per_second=math.inf, flops_per_second=math.inf)
-
-
 _WEIGHTS = {
-    "cpu": Weights(10e9, 50e9, 2e-6, 20e-6),
-    "metal": Weights(200e9, 5e12, 3e-6, 150e-6),
-    "cuda": Weights(2e12, 100e12, 4e-6, 30e-6),
+    "cpu": Weights(10e9, 50e9, 2e-6, 20e-6, 0.2e-6, 20e-6),
+    "metal": METAL,
+    "cuda": Weights(2e12, 100e12, 4e-6, 30e-6, 1e-6, 30e-6),
 }
-TYPICAL_WEIGHTS = _WEIGHTS["metal"]  # for ranking operations where the device is not at hand
 
 
 def weights_for(device: str | None, hardware: HardwareInfo) -> Weights:
@@ -76,9 +43,7 @@ def compare_work(
     costs = list(map(cost_of, after))
     cost, base_cost = nearest(costs, list(map(cost_of, before)))
     compared = replace(unknown, now=cost, base=base_cost)
-    # A few views alone are no change: whether a cached table needs one depends on earlier tests.
-    views = min((_views(work) - _views(baseline)) * weights.operation_seconds, weights.wait_seconds)
-    if cost > max(base_cost * (1 + tolerance), base_cost + views * (1 + tolerance)):
+    if cost > base_cost * (1 + tolerance):
         return replace(compared, status="more", fails=True)
     if cost < base_cost * (1 - tolerance):
         return replace(compared, status="less")
@@ -89,15 +54,14 @@ def compare_work(
     return replace(compared, status="same")
 
 
-def _views(work: Work) -> int:
-    return sum(one.calls for name, one in work.by_operation.items() if name in VIEWS and not one.bytes)
-
-
 def counted_alike(one: Measurement, other: Measurement) -> bool:
-    """Another MLX may build another graph from the same code, and other rules give it another cost."""
+    """Another MLX or device may build another graph of the same code, and other rules give another cost."""
     assert one.work is not None
     assert other.work is not None
-    return (one.versions.get("MLX"), one.work.rules) == (other.versions.get("MLX"), other.work.rules)
+    is_one_graph = (
+        one.versions.get("MLX") == other.versions.get("MLX") and one.work.machine == other.work.machine
+    )
+    return is_one_graph and one.work.rules == other.work.rules
 
 
 def nearest(now: Sequence[float], base: Sequence[float]) -> tuple[float, float]:
@@ -114,11 +78,12 @@ def known_figure(work: Work | None, figure: str) -> int | None:
 
 
 def cost_shares(work: Work, weights: Weights) -> dict[str | None, float]:
-    """Return each operation's share of the estimated cost, the largest first. None stands for waiting."""
+    """Return each operation's share of the estimated cost, the largest first. None stands for the rest."""
+    weights = work.weights or weights
     costs: dict[str | None, float] = {
-        name: weights.of_operation(one) for name, one in work.by_operation.items()
+        name: weights.of_operation(one, name) for name, one in work.by_operation.items()
     }
-    costs[None] = (work.waits + 1) * weights.wait_seconds
+    costs[None] = weights.of_work(work) - sum(costs.values())
     total = sum(costs.values())
     return {name: costs[name] / total for name in sorted(costs, key=lambda name: -costs[name])}
 

@@ -6,6 +6,8 @@ import re
 
 from pytest_mlx.hardware import HardwareInfo
 
+ESTIMATED = "estimated"  # in place of the model of a machine that a run has only estimated
+
 
 def machine_facts(hardware: HardwareInfo) -> dict[str, object]:
     """Return what the machine is. Versions stay out, so that a slower release is compared with the last."""
@@ -87,6 +89,8 @@ def describe(hardware: HardwareInfo) -> str:
         parts.append("under Rosetta")
     if hardware.backend or hardware.mlx_error:
         parts.append(hardware.backend or "no MLX")
+    if hardware.model == ESTIMATED:
+        return f"{', '.join(parts)} ({ESTIMATED})"
     return ("simulated " if hardware.simulated else "") + ", ".join(parts)
 
 
@@ -113,7 +117,7 @@ def machine_label(hardware: HardwareInfo) -> str:
         hardware.gpu_cores and f"{hardware.gpu_cores} GPU cores",
         hardware.cpu_cores and f"{hardware.cpu_cores} CPU{'s' * (hardware.cpu_cores != 1)}",
         hardware.total_memory_gb and f"{round(hardware.total_memory_gb)} GiB",
-        not hardware.virtual and hardware.model,
+        (hardware.model == ESTIMATED or not hardware.virtual) and hardware.model,
         macos and f"macOS {macos}",
     )
     return ", ".join(part for part in parts if part)

@@ -2,23 +2,22 @@
 
 import contextlib
 import importlib.metadata
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 
 import pytest
 
-from pytest_mlx.files import T
 from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.hardware.chips import ChipTable, extended_table
 from pytest_mlx.hardware.detect import detect
-from pytest_mlx.hardware.machines import Machine, read_hardware, read_machine
+from pytest_mlx.hardware.machines import read_hardware
 from pytest_mlx.hardware.probes import probe
-from pytest_mlx.machine import gpu_problem, mlx_problem
+from pytest_mlx.machine import ESTIMATED, gpu_problem, mlx_problem
 from pytest_mlx.options import get_options
 
 _CHIPS = pytest.StashKey[ChipTable]()
 _REAL = pytest.StashKey[HardwareInfo]()
 _SIMULATED = pytest.StashKey[HardwareInfo]()
-_MACHINE = pytest.StashKey[Machine]()
 
 
 def check_no_conflict() -> None:
@@ -54,28 +53,22 @@ def reuse_machine(config: pytest.Config, hardware: HardwareInfo) -> None:
 
 
 def machine(config: pytest.Config) -> HardwareInfo:
-    """Return the machine that tests are selected for: the simulated one under --mlx-simulate."""
+    """Return the machine that tests are selected for: that of --mlx-simulate or --mlx-estimate, if any."""
     options = get_options(config)
     if options.simulate is None:
         return real_machine(config)
     if _SIMULATED not in config.stash:
-        config.stash[_SIMULATED] = _simulate(config, read_hardware)
+        try:
+            hardware = read_hardware(options.simulate, options.simulate_folder, chip_table(config))
+        except ValueError as error:
+            raise pytest.UsageError(f"--mlx-simulate: {error}") from None
+        config.stash[_SIMULATED] = hardware
     return config.stash[_SIMULATED]
 
 
-def simulated_machine(config: pytest.Config) -> Machine:
-    """Return the simulated machine with its rates and limits. One that lacks them is a usage error."""
-    if _MACHINE not in config.stash:
-        config.stash[_MACHINE] = _simulate(config, read_machine)
-    return config.stash[_MACHINE]
-
-
-def _simulate(config: pytest.Config, read: Callable[..., T]) -> T:
-    options = get_options(config)
-    try:
-        return read(options.simulate, options.simulate_folder, chip_table(config))
-    except ValueError as error:
-        raise pytest.UsageError(f"--mlx-simulate: {error}") from None
+def estimate_for(config: pytest.Config, hardware: HardwareInfo) -> None:
+    """Select tests for it. Its model tells it from the real machine, whose history must stay apart."""
+    config.stash[_SIMULATED] = replace(hardware, model=ESTIMATED)
 
 
 def machine_if_used(config: pytest.Config) -> HardwareInfo | None:

@@ -4,12 +4,15 @@ import contextlib
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
 
 from pytest_mlx.files import MIB
 from pytest_mlx.hardware import HardwareInfo, available_memory_bytes
 from pytest_mlx.hardware.info import GIB
+from pytest_mlx.measure.graph import pending_arrays
+from pytest_mlx.measure.intercept import EVALUATING, intercepted, leaves
 
 # Two inputs and three outputs in flight then stay under a quarter of the memory.
 _MEMORY_PER_ARRAY = 26
@@ -73,12 +76,37 @@ class Target:
             return int(self.hardware.max_working_set_gb * GIB) - mx.get_active_memory()
         return available_memory_bytes() + mx.get_cache_memory()
 
+    def check_room(self, needed_bytes: int) -> None:
+        """Raise MemoryError for arrays that cannot fit, on which MLX would crash the process."""
+        if self.hardware.total_memory_gb and needed_bytes > (
+            room := self.memory_bytes - mx.get_active_memory()
+        ):
+            raise MemoryError(
+                f"these arrays need {needed_bytes / GIB:.1f} GiB, and {room / GIB:.1f} GiB are left. "
+                'With --mlx-estimate="M3 Max 64GB", or another Mac, they are judged without being computed'
+            )
+
     def require_free(self, needed_bytes: int) -> None:
         if (free := self.free_bytes()) < needed_bytes:
             raise CannotMeasureError(
                 f"needs {needed_bytes / GIB:.2f} GiB of free memory, and {max(free, 0) / GIB:.2f} GiB "
                 "is free right now; smaller arrays would not be comparable with other runs"
             )
+
+
+@contextlib.contextmanager
+def refusing_over(target: Target) -> Iterator[None]:
+    """Check the room for each large evaluation."""
+
+    def hook(call: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        if id(function) in EVALUATING:
+            arrays = leaves([args, kwargs])
+            if sum(one.nbytes for one in arrays) > _LARGEST_ARRAY_BYTES["cpu"]:
+                target.check_room(sum({id(one): one.nbytes for one in pending_arrays(arrays)}.values()))
+        return call(function, *args, **kwargs)
+
+    with intercepted(hook):
+        yield
 
 
 def default_device_name() -> str:

@@ -8,6 +8,7 @@ and costs nothing in Python that does not use MLX.
 import contextlib
 import ctypes
 import functools
+import gc
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -25,7 +26,11 @@ TRANSFORMED: type = type(mx.grad(abs))  # what mx.compile, mx.grad, mx.vmap and 
 _METHOD: type = type(mx.array.__add__)
 _BOUND_METHOD: type = type(mx.array.__add__.__get__(mx))
 _TYPES = (type(mx.add), _METHOD, _BOUND_METHOD, TRANSFORMED)
-call_method: Callable[..., Any] = _METHOD.__call__  # calls a method of MLX's unseen
+# They call a method or a function of MLX's unseen.
+call_method: Callable[..., Any] = _METHOD.__call__
+call_function: Callable[..., Any] = type(mx.add).__call__
+_COPY, _INIT, _SET_ITEM = mx.array.__copy__, mx.array.__init__, mx.array.__setitem__
+_hide_from_collector = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_GC_UnTrack", ctypes.pythonapi))
 _POINTER_BYTES = ctypes.sizeof(ctypes.c_void_p)
 _AS_BUFFER_OFFSET = object.__basicsize__ + 18 * _POINTER_BYTES  # of tp_as_buffer, which tp_flags follows
 _IN_THE_WAY = 1 << 8 | 1 << 11  # Py_TPFLAGS_IMMUTABLETYPE and Py_TPFLAGS_HAVE_VECTORCALL
@@ -36,7 +41,10 @@ _EVALUATING_NAMES = """
     item tolist __bool__ __int__ __float__ __complex__ __index__ __bytes__ __repr__ __format__ __array__
     __dlpack__ __getstate__
 """
-_EVALUATING = {id((vars(mx) | vars(mx.array)).get(name)): name for name in _EVALUATING_NAMES.split()}
+EVALUATING = {id((vars(mx) | vars(mx.array)).get(name)): name for name in _EVALUATING_NAMES.split()}
+FOR_BUFFER = "for its buffer"  # beside an array that mx.eval gets because NumPy is about to read it
+# Half of all calls ask for these, which no hook needs to see.
+_DESCRIBING = {id(vars(mx.array)[name].fget) for name in ("shape", "dtype", "ndim", "size", "nbytes")}
 _LOOK_SECONDS, _MOST_LOOKS = 0.2, 150  # of a thread that is held back
 observing: set[int] = set()  # the threads that are inside an observer, whose calls are ours
 
@@ -44,6 +52,27 @@ observing: set[int] = set()  # the threads that are inside an observer, whose ca
 def can_intercept() -> bool:
     """Return whether this Python lays out a type as CPython 3.11 and later do, and MLX's are as expected."""
     return all(_flags(kind).value == kind.__flags__ and "__call__" in vars(kind) for kind in _TYPES)
+
+
+def made_by(function: object, args: tuple[Any, ...], result: object) -> list[mx.array]:
+    """Return the arrays that a call into MLX has made or changed."""
+    return list(args[:1]) if function is _SET_ITEM or function is _INIT else leaves(result)
+
+
+def hidden_copy(array: mx.array) -> mx.array:
+    """Return a copy that no hook sees, nor the garbage collector, which would report it as a call's state."""
+    copy: mx.array = call_method(_COPY, array)
+    _hide_from_collector(copy)
+    return copy
+
+
+def is_transform(function: object) -> bool:
+    return type(function) is TRANSFORMED or function is mx.vjp or function is mx.jvp
+
+
+def is_gradient(function: object) -> bool:
+    """A gradient or a checkpoint holds only its type and its function; the others hold arguments too."""
+    return function is mx.vjp or (type(function) is TRANSFORMED and len(gc.get_referents(function)) == 2)
 
 
 @contextlib.contextmanager
@@ -65,7 +94,13 @@ def intercepted(hook: Hook) -> Iterator[None]:
 def _hooked(hook: Hook, original: Any) -> Callable[..., Any]:
     if type(original) is _METHOD:
         original = functools.partial(call_method, original)
-    return lambda function, /, *args, **kwargs: hook(original, function, args, kwargs)
+
+    def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if id(function) in _DESCRIBING:
+            return call_method(function, *args)
+        return hook(original, function, args, kwargs)
+
+    return call
 
 
 def _unbound(method: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -86,21 +121,21 @@ def observed(observer: Observer) -> Iterator[None]:
     """Tell `observer` of every evaluation, on any thread. Evaluated work leaves the graph."""
 
     def hook(call: Any, function: Any, args: Any, kwargs: Any) -> Any:
-        if id(function) not in _EVALUATING or threading.get_ident() in observing:
+        if id(function) not in EVALUATING or threading.get_ident() in observing:
             return call(function, *args, **kwargs)
         observing.add(threading.get_ident())
         try:
-            with observer(leaves([args, kwargs]), _EVALUATING[id(function)] != "async_eval"):
+            with observer(leaves([args, kwargs]), EVALUATING[id(function)] != "async_eval"):
                 return call(function, *args, **kwargs)
         finally:
             observing.remove(threading.get_ident())
 
-    with intercepted(hook), _evaluating_buffers() if can_intercept() else contextlib.nullcontext():
+    with intercepted(hook), evaluating_buffers() if can_intercept() else contextlib.nullcontext():
         yield
 
 
 @contextlib.contextmanager
-def _evaluating_buffers() -> Iterator[None]:
+def evaluating_buffers() -> Iterator[None]:
     """NumPy evaluates an array by asking a C slot for its buffer. Have that call mx.eval first."""
     procedures = ctypes.c_void_p.from_address(id(mx.array) + _AS_BUFFER_OFFSET)
     slot = ctypes.c_void_p.from_address(procedures.value or 0)
@@ -109,7 +144,7 @@ def _evaluating_buffers() -> Iterator[None]:
 
     def get_buffer(array: mx.array, view: int, flags: int) -> int:
         try:
-            mx.eval(array)
+            mx.eval(array, FOR_BUFFER)
             return int(_GetBuffer(original)(array, view, flags))
         except BaseException as error:  # none can pass through C
             errors.append(error)
@@ -160,8 +195,11 @@ def leaves(tree: object) -> list[mx.array]:
     """Return the arrays in nested lists, tuples and dicts, as MLX's functions take and return them."""
     if isinstance(tree, mx.array):
         return [tree]
-    if isinstance(tree, dict):
-        tree = list(tree.values())
-    if isinstance(tree, list | tuple):
-        return [array for part in tree for array in leaves(part)]
-    return []
+    found = []
+    if isinstance(tree, (dict, list, tuple)):
+        for part in tree.values() if isinstance(tree, dict) else tree:
+            if type(part) is mx.array:
+                found.append(part)
+            elif type(part) is not int:
+                found += leaves(part)
+    return found

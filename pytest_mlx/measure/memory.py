@@ -6,13 +6,12 @@ import itertools
 import math
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import mlx.core as mx
 from mlx.nn.layers.base import Module
 
-from pytest_mlx.measure.graph import Listing, UnreadableError, computed_arrays, pending_arrays
+from pytest_mlx.measure.graph import Listing, UnreadableError, computed_arrays
 from pytest_mlx.measure.intercept import OlderThreads, can_intercept, intercepted, leaves, observed
 from pytest_mlx.measure.lockstep import lockstep
 from pytest_mlx.measure.memory_use import MemoryUse as MemoryUse
@@ -77,14 +76,10 @@ def measure_memory(workload: Workload) -> MemoryUse:
     """Call clear_caches() first, at any time since the last workload. The last call is an ordinary one."""
     older = OlderThreads()
     with older.held():
-        memory = _measure(workload)
-    # What such a thread holds depends on how far it has come.
-    return (
-        replace(memory, total_bytes=None, lacks_total=True) if older.use_mlx or memory.lacks_total else memory
-    )
+        return _measure(workload, older)
 
 
-def _measure(workload: Workload) -> MemoryUse:
+def _measure(workload: Workload, older: OlderThreads) -> MemoryUse:
     if workload.long or workload.unsampled:  # a library may have a stream of its own, as mlx-lm does
         workload.streams = streams_among(gc.get_objects())
     workload.prepare("memory")
@@ -101,21 +96,27 @@ def _measure(workload: Workload) -> MemoryUse:
     # The peak is a rise, so it lacks what takes the place of the state that a call drops first.
     beside_the_peak = held_before + garbage + max(0, before - reads.least_in_use)
 
+    first_peak = peak
     for _ in range(0 if workload.long else _CALLS - 1):
         if mx.get_active_memory() > in_use + MOST_GROWTH_BYTES:
             break
         workload.prepare("memory")
         rise, kept = peak_of(workload, lambda: _retained_by_call(workload)[0])
         peak, retained = max(peak, rise), max(retained, kept)
-    workload.prepare("memory")
-    mx.clear_cache()
-    workload.run(1)
-    workload.synchronize()
-    cache_bytes = mx.get_cache_memory()
-    growth, leak = _measure_growth(workload, mx.get_active_memory() - in_use)
-    total = beside_the_peak + peak
+    grown, cache_bytes = in_use - before, None
+    if workload.counted_peak is None or not workload.long:
+        workload.prepare("memory")
+        mx.clear_cache()
+        workload.run(1)
+        workload.synchronize()
+        grown, cache_bytes = mx.get_active_memory() - in_use, mx.get_cache_memory()
+    growth, leak = _measure_growth(workload, grown)
+    if workload.counted_peak is not None:  # the allocator's is of another device's kernels
+        peak += workload.counted_peak - first_peak
+    # What an older thread holds depends on how far it has come.
+    total = beside_the_peak + peak if reads.are_known and not older.use_mlx else None
     return MemoryUse(
-        peak, growth, leak, workload.input_bytes, retained, cache_bytes, total, leftover, not reads.are_known
+        peak, growth, leak, workload.input_bytes, retained, cache_bytes, total, leftover, total is None
     )
 
 
@@ -139,7 +140,7 @@ class _Reads:
 
     def note(self, arrays: list[mx.array]) -> None:
         self.least_in_use = min(self.least_in_use, mx.get_active_memory())
-        if not (self._unread and arrays and pending_arrays(arrays)):
+        if not (self._unread and arrays):
             return
         unread = dict(self._unread)
         try:

@@ -71,11 +71,14 @@ class Workload:
         self.in_flight = 2  # the least that keeps a device busy
         self.long = False  # by its count, never by the clock: it gets fewer calls for its memory
         self.input_bytes = 0
+        self.counted_peak: int | None = None  # by the graph, if that is another device's
         # Of the last call that was counted: its size in operations, how often it took each kind of step,
-        # and the indices of the evaluations that its sample left out.
+        # the indices of the evaluations that its sample left out, and the work of each evaluation.
         self.size = 0
         self.steps = Counter[Hashable]()
         self.unsampled: set[int] = set()
+        self.evaluations: list[Any] = []
+        self.check_room: Callable[[int], None] = lambda nbytes: None
         self.on_round: Callable[[str], None] = lambda stage: None
         self.call_seconds = 0.0  # in the last round
         self.rate_seconds: dict[str, float] = {}  # likewise: one over each rate
@@ -105,7 +108,7 @@ class Workload:
         self._lazy = operations > 0
         set_aside.update(by_id(outputs))  # the test holds them only because it is measured
         seconds += self._evaluate(arrays, output) + self._wait_for_the_rest()
-        self.rate_seconds = self._read_rates(output)
+        self.rate_seconds = {name: 1 / float(rate) for name, rate in self.read_rates(output).items()}
         largest = max(outputs, key=lambda one: one.nbytes, default=None)
         dtype = None if largest is None else dtype_name(largest.dtype)
         return FirstCall(output, seconds, operations, len(outputs), dtype)
@@ -212,15 +215,15 @@ class Workload:
         evaluate(arrays, output)
         return self._clock() - start
 
-    def _read_rates(self, output: object) -> dict[str, float]:
-        seconds = {}
+    def read_rates(self, output: object) -> dict[str, Any]:
+        rates = {}
         for name, read in self.rates.items():
             rate: Any = read(output)
             rate = rate.item() if isinstance(rate, mx.array) and rate.size == 1 else rate
             if isinstance(rate, bool) or not isinstance(rate, Real) or not 0 < float(rate) < math.inf:
                 raise RateError(f"rates: {name!r} must give a number above 0, and gave {rate!r:.40}")
-            seconds[name] = 1 / float(rate)
-        return seconds
+            rates[name] = rate
+        return rates
 
     def _wait_for_the_rest(self) -> float:
         """Return the seconds until work has ended that the function queued itself and did not return.
@@ -242,8 +245,8 @@ class Workload:
         for _ in range(calls):
             output, arrays, building, _ = self.call()
             seconds += building + self._evaluate(arrays, output)
-            for name, per_unit in self._read_rates(output).items():
-                self.rate_seconds[name] += per_unit / calls
+            for name, rate in self.read_rates(output).items():
+                self.rate_seconds[name] += 1 / float(rate) / calls
             del output, arrays  # or the next call would need room beside them
         return seconds
 

@@ -182,6 +182,7 @@ def invocation_of(
     settings = {
         "tf32": {True: "on", False: "off", None: ""}[options.tf32],
         "isolate": options.isolate,
+        "estimate": options.estimate or "",
         "operators": any(item.nodeid.startswith(f"{SUITE_ID}::test_operator") for item in items),
     }
     shared = [f"--override-ini=mlx_{name}={value}" for name, value in settings.items()]

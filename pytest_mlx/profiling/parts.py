@@ -15,13 +15,13 @@ import mlx.core as mx
 from mlx.utils import tree_map
 
 from pytest_mlx.counting.costs import costs_of
-from pytest_mlx.counting.lines import LineTracer, Mark, Origin, is_gradient
+from pytest_mlx.counting.lines import LineTracer, Mark, Origin
 from pytest_mlx.counting.shapes import MismatchError, match
 from pytest_mlx.counting.stand_ins import exportable
 from pytest_mlx.counting.trace import Trace
 from pytest_mlx.counting.work import OperationWork
 from pytest_mlx.measure.graph import Graph, UnreadableError
-from pytest_mlx.measure.intercept import call_method, leaves, observing
+from pytest_mlx.measure.intercept import call_method, is_gradient, leaves, observing
 from pytest_mlx.measure.state import evaluate
 from pytest_mlx.measure.workload import Workload
 

@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
-from pytest_mlx.counting.work import OperationWork, Site, Work
+from pytest_mlx.counting.work import METAL, OperationWork, Site, Work
 from pytest_mlx.judge.lines import NO_WORK
-from pytest_mlx.judge.work import TYPICAL_WEIGHTS
 from pytest_mlx.profiling.profile import Profile, Stack
 from pytest_mlx.report.formatting import Rate, duration, one_line, percent, size
 from pytest_mlx.results.records import Result
@@ -164,7 +163,7 @@ def divided_stacks(profile: Profile) -> Iterator[Stack]:
     """Yield the stacks, but for one that has parts, those. They share its time by their counted cost."""
 
     def cost(work: OperationWork) -> float:
-        weights = TYPICAL_WEIGHTS
+        weights = METAL
         if gbs := profile.ceiling_bandwidth_gbs:
             gflops = _ceiling_gflops(profile, work.dtypes) or math.inf
             weights = weights._replace(bytes_per_second=gbs * 1e9, flops_per_second=gflops * 1e9)

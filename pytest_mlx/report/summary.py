@@ -5,7 +5,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from pytest_mlx.counting.work import METAL
+from pytest_mlx.machine import ESTIMATED
 from pytest_mlx.report import formatting, wording
+from pytest_mlx.report.estimate_text import describe_estimate
 from pytest_mlx.report.formatting import counted, percent, signed_percent, some_of
 from pytest_mlx.report.work_text import work_columns
 from pytest_mlx.results.records import DIFFERENT, IMPOSSIBLE_SHARE, MEMORY, Finding, Result, Run
@@ -96,6 +99,7 @@ def cells(result: Result) -> dict[str, str]:
         "Rate": formatting.rate(result),
         "Of peak": "" if result.efficiency is None else percent(result.efficiency),
         "Time change": wording.describe_interval(result.change) if result.change else "",
+        "Estimate": describe_estimate(result),
         "Speedup": f"{formatting.significant(result.speedup)}x" if result.speedup else "",
         **work_columns(result.work if result.seconds is None else None),
         "Work change": signed_percent(result.work_change)
@@ -183,13 +187,18 @@ def _notes(run: Run) -> Iterator[str | None]:
     ):
         yield f"Changed since the baseline: {'; '.join(changed)}."
     conditions = {
-        "The machine is simulated: times are those of the real one.": hardware.simulated,
+        "The machine is simulated: times are those of the real one.": hardware.simulated and is_timed,
+        "Times, rates and memory are estimated from the graph, and no output was checked.": hardware.model
+        == ESTIMATED,
         "The chip's bin is uncertain: shares of peak are of the highest.": hardware.bandwidth_uncertain,
         "The machine ran on battery.": hardware.power_source == "battery",
         "Low-power mode was on.": hardware.low_power_mode,
         "The run was cut off, so results are missing.": not run.complete,
         "Nothing was timed: no time, rate or min_efficiency was checked.": (
             not is_timed and any(result.work for result in results)
+        ),
+        "Work and peak memory are those of Metal's graph, not of this CPU's.": any(
+            result.work and result.work.weights == METAL for result in results
         ),
         "The change beside a rate is in the time per item, so a plus is slower.": any(
             result.rate_of and result.change for result in results
@@ -227,14 +236,14 @@ def _too_noisy(results: Sequence[Result]) -> str | None:
 
 
 def _still_open(results: Sequence[Result]) -> str | None:
-    highs = [
-        one.change.high for one in results if one.change and one.against and _category(one) == "inconclusive"
-    ]
+    unsure = [one for one in results if _category(one) == "inconclusive"]  # as the headline counts them
+    highs = [one.change.high for one in unsure if one.change and one.against]
     if not highs:
         return None
+    most = f"up to {percent(max(0, *highs))}" if len(highs) == len(unsure) else "any size"
     return (
-        f"{counted(len(highs), 'benchmark')} stayed inconclusive: a slowdown of up to "
-        f"{percent(max(0, *highs))} is not ruled out. A higher --mlx-against-time narrows that."
+        f"{counted(len(unsure), 'benchmark')} stayed inconclusive: a slowdown of {most} is not ruled out. "
+        "A higher --mlx-against-time narrows that."
     )
 
 

@@ -2,19 +2,22 @@
 
 from __future__ import annotations  # pytest 8.1 does not export TerminalReporter
 
+import itertools
 import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import pytest
 
-from pytest_mlx.machine import describe
+from pytest_mlx.machine import ESTIMATED, describe
 from pytest_mlx.profiling.profile import Profile
 from pytest_mlx.report import profile_text, summary, wording, work_text
+from pytest_mlx.report.estimate_text import chip_columns, describe_estimate
 from pytest_mlx.report.formatting import (
     binding_limit,
     duration,
     memory_figures,
+    name_with_values,
     one_line,
     percent,
     rates,
@@ -42,7 +45,13 @@ _TITLES = {
 _COLOURS = {"faster": "green", "inconclusive": "yellow", "unknown": "yellow"}
 # The headings of the summary's columns that fit a terminal.
 _TIMED = {"Time": "median", "Rate": "rate"}
-_COUNTED = {"Operations": "operations", "FLOPs": "FLOPs", "Bytes": "bytes", "Peak memory": "peak memory"}
+_COUNTED = {
+    "Operations": "operations",
+    "FLOPs": "FLOPs",
+    "Bytes": "bytes",
+    "Waits": "waits",
+    "Peak memory": "peak memory",
+}
 
 
 def write_summary(
@@ -63,7 +72,8 @@ def write_summary(
 def summary_lines(run: Run, width: int, verbose: bool) -> Lines:
     found = summary.summarize(run)
     if devices := sorted({result.device for result in run.results if result.device}):
-        yield from _prose(f"{describe(run.hardware)}; run on the {' and '.join(devices).upper()}")
+        where = f"; run on the {' and '.join(devices).upper()}" * (run.hardware.model != ESTIMATED)
+        yield from _prose(describe(run.hardware) + where)
     # pytest has shown the failures.
     passing = [entry for entry in found.alerts if not (entry.result and entry.result.outcome == "failed")]
     yield from _entries(passing, "yellow")
@@ -88,8 +98,16 @@ def summary_lines(run: Run, width: int, verbose: bool) -> Lines:
         if result.speedup and result.speedup_low and result.speedup_high:
             interval = f"{result.speedup_low:.2f} to {result.speedup_high:.2f}"
             yield from _prose(f"{some_of([result.id])}: speedup {result.speedup:.2f}x ({interval})")
+        if result.estimate:
+            yield f"estimate of {one_line(result.id)} on {one_line(result.estimate.machine)}", "bold"
+            yield from (
+                (line, None) for line in _wrapped(describe_estimate(result, ranges=True), indent="  ")
+            )
+            if result.estimate.chips:
+                (heading, chips), *speeds = chip_columns(result.estimate).items()
+                yield from ((row, None) for row in _lay_out({heading: chips}, dict(speeds), {}, None))
         if result.profile:
-            yield f"profile of {one_line(result.id)}", "bold"
+            yield f"profile of {name_with_values(result)}", "bold"
             yield from ((line, None) for line in _profile_lines(result, result.profile, width, verbose))
     for note in found.notes:
         yield from _prose(note)
@@ -115,8 +133,13 @@ def _profile_lines(result: Result, profile: Profile, width: int, verbose: bool) 
     yield from _wrapped(" ".join(profile_text.describe_profile(profile)), indent="  ")
     for table in profile_text.profile_tables(result, profile_text.ROWS if verbose else _PROFILE_ROWS):
         yield f"  {table.title}"
-        for row in _lay_out({}, table.figures, table.texts, None):
-            yield f"  {row}" if verbose or len(row) + 2 <= width else f"  {row[: width - 5]}..."
+        figures, sources = table.figures, ["", *table.texts.pop("source", ())]
+        for spare in () if verbose else ("rate", "of ceiling"):
+            if max(map(len, _lay_out({}, figures, table.texts, None))) + 2 > width:
+                figures.pop(spare, None)
+        for row, source in itertools.zip_longest(_lay_out({}, figures, table.texts, None), sources):
+            yield f"  {row}"
+            yield from _wrapped(source or "", indent=" " * 8)
 
 
 def _names(results: Sequence[Result]) -> list[str]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from pytest_mlx.counting.work import FIGURES
 from pytest_mlx.report import work_text
+from pytest_mlx.report.estimate_text import describe_fit
 from pytest_mlx.report.formatting import (
     Rate,
     counted,
@@ -22,7 +23,6 @@ from pytest_mlx.results.records import (
     COMPARED,
     DIFFERENT,
     MEMORY,
-    TIMES,
     WORSE,
     Cause,
     Change,
@@ -45,12 +45,12 @@ _SENTENCES = {
     "no_total": "total memory is unknown: an older thread uses MLX, or the graph cannot be read",
     "lost": "work was not compared: the base's count has figures that this one lacks",
     "uncounted": "work was not compared",
-    "other_mlx": "work was not compared: it was counted with another MLX or other cost rules",
+    "other_mlx": "work was not compared: it was counted with another MLX, device or cost rules",
     "unknown": "work was not compared",
     # Why it is new.
     "new": "new (--mlx-fail-on): it has no baseline; --mlx-save adds one, in a run without this flag",
     "accepted": "accepted: {0}",
-    "other_method": "its saved runs were measured by another version of pytest-mlx, so a new baseline starts",
+    "other_method": "its saved runs are of another pytest-mlx or device, so a new baseline starts",
     "absent": "the base has no such benchmark",
     "base_skipped": "the base skipped it ({0})",
     "cannot_run": "it cannot run on {0}: {1}",
@@ -60,7 +60,12 @@ _SENTENCES = {
     "dropped": "no longer in the project",
     "workload": "its workload was changed, so it is not compared with the baseline's: {all}",
     "shrunk": "its own code was edited, and asks for less work than it did",
+    "not_estimated": "it cannot be estimated, because {all}",
+    "no_clock": "no estimate for the rate {all}: it does not come from a clock of Python's time module",
     # Notes.
+    "partly_known": "its estimate is only partly known, and counts bytes alone where {all}",
+    "made_up": "it read values that were not computed, and may take another path with real ones, at {all}",
+    "no_metal": "{all} asked for Metal and got no: --mlx-estimate takes the Metal branches",
     "edited": "its own code was edited, which may be the cause",
     "arguments": "its own code is the same, but its inputs are not: {all}",
     "apart": "whole processes took turns, which cancels less noise, because two copies do not fit in memory "
@@ -110,6 +115,11 @@ def describe(finding: Finding) -> str:
             return f"its rate is {percent(now)} of {limit}; min_efficiency is {percent(base)}"
         case "output" | "agreement", _ if finding.why != "same_code":
             return describe_output(finding)
+        case "estimated_rate", _ if status != "new":
+            rates = f"{significant(1 / base)} to {significant(1 / now)}"
+            return f"{finding.name} is {status}: {rates} a second (estimated)"
+        case "fit", _:
+            return describe_fit(finding)
         case "bandwidth", _:
             return _describe_bandwidth(finding, now, base)
     sentence = _SENTENCES.get(finding.why or status, "{all}")
@@ -204,7 +214,7 @@ def verdicts(result: Result) -> list[str]:
 def label(finding: Finding) -> str:
     if finding.status in DIFFERENT:
         return f"{finding.status} output"
-    if finding.status not in (*WORSE, *BETTER) or finding.metric in TIMES:
+    if finding.status not in (*WORSE, *BETTER) or finding.status in ("slower", "faster"):
         return finding.status
     return f"{finding.status} {'work' if finding.metric == 'work' else 'memory'}"
 
@@ -356,7 +366,11 @@ def _describe_trade(findings: Sequence[Finding]) -> str | None:
     def changes(statuses: tuple[str, ...], amount: str) -> Iterator[str]:
         for finding in findings:
             if finding.status in statuses and finding.metric in COMPARED and finding.change is not None:
-                what = finding.status if finding.metric in TIMES else f"{amount} {_noun(finding.metric)}"
+                what = (
+                    finding.status
+                    if label(finding) == finding.status
+                    else f"{amount} {_noun(finding.metric)}"
+                )
                 yield f"{percent(abs(finding.change))} {what}"
 
     gains, losses = ", ".join(changes(BETTER, "less")), ", ".join(changes(WORSE, "more"))

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from pytest_mlx.counting.work import FIGURES, VIEWS, LineWork, OperationWork, Work
-from pytest_mlx.judge.work import TYPICAL_WEIGHTS
+from pytest_mlx.counting.work import FIGURES, METAL, VIEWS, LineWork, OperationWork, Work
 from pytest_mlx.report.formatting import counted, flops, percent, significant, size
 
 _NOUNS = {"operations": "operations", "flops": "FLOPs", "bytes": "bytes"}
@@ -29,9 +28,10 @@ def describe_work(work: Work) -> str:
 def work_columns(work: Work | None) -> dict[str, str]:
     """Return a count's cells in a table, by heading."""
     if work is None:
-        return dict.fromkeys(("Operations", "FLOPs", "Bytes"), "")
+        return dict.fromkeys(("Operations", "FLOPs", "Bytes", "Waits"), "")
     cells = {"Operations": f"{work.operations:,}", "FLOPs": flops(work.flops), "Bytes": size(work.bytes)}
-    return {heading: text if work.knows(heading.lower()) else "unknown" for heading, text in cells.items()}
+    cells = {heading: text if work.knows(heading.lower()) else "unknown" for heading, text in cells.items()}
+    return cells | {"Waits": f"{work.waits:,}" if work.knows("operations") else "unknown"}
 
 
 def describe_unknown(work: Work) -> str | None:
@@ -46,7 +46,7 @@ def describe_counts(before: Work, after: Work, explain: bool) -> tuple[str, ...]
     parts = []
     if explain and before.knows("operations") and after.knows("operations"):
         parts = [*_differences(before, after), *filter(None, [_describe_sample(after)])]
-        if before == after and after.complete:
+        if before.does_as(after) and after.complete:
             parts = ["the work is the same, which points at the machine, MLX or Python"]
     if unknown := describe_unknown(after):
         parts.append(unknown)
@@ -105,8 +105,10 @@ def _differences(before: Work, after: Work) -> Iterator[str]:
     if not changed and (added := sum(now.calls - was.calls for was, now in views)):
         yield f"{counted(abs(added), 'more view' if added > 0 else 'fewer view')} (such as reshapes)"
 
-    cost = TYPICAL_WEIGHTS.of_operation
-    names = sorted(changed, key=lambda name: -abs(cost(changed[name][1]) - cost(changed[name][0])))
+    cost = (after.weights or METAL).of_operation
+    names = sorted(
+        changed, key=lambda name: -abs(cost(changed[name][1], name) - cost(changed[name][0], name))
+    )
     # A change of type explains the conversions that come with it, however small it is by itself.
     retyped = [name for name in names if all(one.flops for one in changed[name]) and _retyped(*changed[name])]
     for name in dict.fromkeys([*retyped[:1], *names[:_NAMED]]):

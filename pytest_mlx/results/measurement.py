@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from pytest_mlx.counting.estimate import with_memory
 from pytest_mlx.counting.work import Work
 from pytest_mlx.measure.memory_use import MemoryUse
 from pytest_mlx.measure.stopping import relative_spread
@@ -101,8 +102,11 @@ def to_results(measured: Measurement, findings: Sequence[Finding] = ()) -> list[
     if measured.memory and measured.memory.lacks_total:
         findings = [*findings, Finding("total_memory", "unknown", why="no_total")]
 
+    if measured.work and measured.work.no_metal:
+        findings = [*findings, Finding("note", "no_metal", details=measured.work.no_metal)]
+
     def row(name: str, samples: tuple[float, ...]) -> Result:
-        own = tuple(finding for finding in findings if finding.name == name)
+        own = tuple(one for one in findings if (one.name if one.metric != "estimated_rate" else "") == name)
         result = Result(
             measured.id, None, measured.device, workload=measured.workload, code=measured.code, findings=own
         )
@@ -125,6 +129,8 @@ def to_results(measured: Measurement, findings: Sequence[Finding] = ()) -> list[
     )
     if (first := measured.first_work) and replace(first, repeatable=True) != measured.work:
         call = replace(call, first_work=first)
+    if measured.work and measured.work.estimate and measured.memory:
+        call = _with_estimate(call, measured.work, measured.memory)
     if measured.samples:
         call = replace(
             call, first_call_seconds=measured.first_call_seconds, warmup_seconds=measured.warmup_seconds
@@ -153,6 +159,26 @@ def to_results(measured: Measurement, findings: Sequence[Finding] = ()) -> list[
         for name, samples in measured.rates.items()
     ]
     return [call, *rates]
+
+
+def _with_estimate(result: Result, work: Work, memory: MemoryUse) -> Result:
+    assert work.estimate is not None
+    found, findings = with_memory(work.estimate, work, memory.total_bytes), list(result.findings)
+    if found.seconds is None:
+        findings.append(Finding("estimate", "unknown", why="not_estimated", details=work.missing))
+    elif work.missing:
+        findings.append(Finding("note", "partly_known", details=work.missing))
+    if found.lacks and found.seconds:
+        findings.append(Finding("estimate", "unknown", why="no_clock", details=found.lacks))
+    if found.made_up:
+        findings.append(Finding("note", "made_up", details=found.made_up))
+    if found.fits is False:
+        fit = Finding("fit", "over", found.memory_bytes, found.limit_bytes, fails=True)
+        if (found.memory_bytes or 0) <= found.limit_bytes:
+            fit = replace(fit, now=work.largest_bytes, base=found.buffer_bytes, why="buffer")
+        findings.append(replace(fit, details=(found.machine, found.smallest_mac or "")))
+    work = replace(work, estimate=replace(work.estimate, chips={}))
+    return replace(result, estimate=found, work=work, findings=tuple(findings))
 
 
 def same_benchmark(one: Result | Measurement, other: Result | Measurement) -> bool:

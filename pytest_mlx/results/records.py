@@ -4,20 +4,27 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from pytest_mlx.counting.work import LineWork, Work
+from pytest_mlx.counting.work import Estimate, LineWork, Work
 from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.profiling.profile import FunctionTime, Profile
 
 FORMAT = 1
 # How benchmarks are measured. Raise it when times, memory or counts of unchanged code may move.
-METHOD = 4
+METHOD = 5
 EVERYTHING = "*"  # among an acceptance's ids
 IMPOSSIBLE_SHARE = 1.05  # an efficiency above this is a measuring error
 
 # The metrics that are compared with a baseline, and the statuses of those that differ from it.
 TIMES = ("time", "rate")
 MEMORY = ("peak_memory", "total_memory", "retained_memory", "leak")
-COMPARED = (*TIMES, "work", *MEMORY, "output", "comparison")  # the last stands for all of them
+COMPARED = (
+    *TIMES,
+    "work",
+    "estimated_rate",
+    *MEMORY,
+    "output",
+    "comparison",
+)  # the last stands for all of them
 WORSE, BETTER = ("slower", "more", "larger"), ("faster", "less", "smaller")
 DIFFERENT = ("changed", "broken")  # of an output
 
@@ -193,6 +200,7 @@ class Result:
     first_work: Work | None = None  # the first call's, if it differs
     functions: tuple[FunctionTime, ...] | None = None  # in a saved run, to explain a later slowdown
     profile: Profile | None = None  # with --mlx-profile
+    estimate: Estimate | None = None  # with --mlx-estimate; and beside a time on a Mac of the chip table
 
     tolerance: float | None = None  # the test's own, if it has one
     against: Against | None = None  # set if the verdicts come from a paired run, not from the history

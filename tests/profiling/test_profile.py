@@ -67,9 +67,11 @@ def test_time_goes_to_the_line_that_asked_for_the_work_and_to_the_function_that_
 
 
 def test_the_terminal_shows_the_top_lines(profiled):
-    text = "\n".join(line for line, _ in summary_lines(Run(detect_hardware(), (profiled,)), 200, False))
+    text = "\n".join(line for line, _ in summary_lines(Run(detect_hardware(), (profiled,)), 80, False))
     assert "The lines add up to" in text.replace("\n  ", " ")
-    assert "return mx.sort(" in text
+    assert "\n        return mx.sort(view.reshape(-1)).reshape(x.shape)\n" in text
+    assert "float32  tests/profiling/test_profile.py:" in text
+    assert max(map(len, text[text.index("profile of") :].splitlines())) <= 80
 
 
 def test_a_call_bound_by_dispatch_has_no_times():

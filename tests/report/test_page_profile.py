@@ -9,6 +9,7 @@ from pytest_mlx.counting.work import LineWork, Site, Work
 from pytest_mlx.profiling.profile import Profile, Stack
 from pytest_mlx.report.formatting import duration, percent, signed_percent
 from pytest_mlx.report.page.figures import flame_boxes
+from pytest_mlx.report.summary import summarize
 from pytest_mlx.results.records import Against, Cause, Change, Finding, Result
 from tests.report.test_page_use import CHECKS, PHONE, faults
 
@@ -128,6 +129,14 @@ def test_the_first_screen_has_one_number_of_inconclusive_benchmarks(open_page, r
     assert page.inner_text(".figures .wide dd") == "1 regression, 1 inconclusive"
     assert page.inner_text(".changes").count("inconclusive") == 1
     assert "more work (+56.0%); time +10.0%" in page.inner_text(".changes")
+
+
+def test_the_note_counts_an_inconclusive_benchmark_that_has_no_interval(run, regressed):
+    unsure = replace(regressed, outcome="passed", findings=regressed.findings[:1])
+    unbounded = replace(unsure, id="test_other", change=None, findings=(Finding("time", "inconclusive"),))
+    found = summarize(replace(run, results=(unsure, unbounded)))
+    assert found.headline == "2 inconclusive"
+    assert "2 benchmarks stayed inconclusive: a slowdown of any size" in " ".join(found.notes)
 
 
 def test_a_changed_output_is_a_warning_even_if_it_is_faster(open_page, run, regressed):

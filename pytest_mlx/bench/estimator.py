@@ -1,0 +1,88 @@
+"""--mlx-estimate: running the benchmarks as another machine would, without computing their large arrays."""
+
+import contextlib
+from collections.abc import Generator, Iterator
+from dataclasses import replace
+
+import pytest
+
+from pytest_mlx.bench.recorder import READS_TIMINGS
+from pytest_mlx.compat import skip_at_test
+from pytest_mlx.counting.answers import answering_for
+from pytest_mlx.counting.clock import Clock, Readings
+from pytest_mlx.counting.count import count_workload
+from pytest_mlx.counting.estimate import chip_table, estimate, weights_of
+from pytest_mlx.counting.hollow import Hollow
+from pytest_mlx.counting.metal import MetalGraph
+from pytest_mlx.counting.trace import LONG_CALL_OPERATIONS
+from pytest_mlx.hardware.machines import Machine
+from pytest_mlx.measure.memory import clear_caches, measure_memory
+from pytest_mlx.measure.workload import Workload
+from pytest_mlx.options import is_benchmark
+from pytest_mlx.results.measurement import Measurement
+
+
+class Estimator:
+    def __init__(self, machine: Machine) -> None:
+        """Raises ValueError."""
+        self._machine, self._weights = machine, weights_of(machine)
+        self._hollow, self._clock = Hollow(), Clock()
+        self._is_after_benchmark = False
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Enter it before the project is imported, since modules ask for Metal as they load."""
+        graph = MetalGraph(self._weights, bool(self._machine.hardware.nax), self._hollow.have_values)
+        with answering_for(self._machine), graph.building(), self._hollow.active(), self._clock.installed():
+            yield
+
+    @contextlib.contextmanager
+    def benchmark(self) -> Iterator[None]:
+        self._hollow.reads.clear()
+        self._is_after_benchmark = False
+        yield
+        self._is_after_benchmark = True
+
+    def measure(self, counted: Measurement, workload: Workload) -> Measurement:
+        """Count a benchmark, and measure its memory. A loop shows within one call how its work varies."""
+        work = count_workload(workload, again=workload.size <= LONG_CALL_OPERATIONS)
+        rates: dict[str, list[float]] = {}
+
+        def invoke() -> tuple[object, float]:
+            with self._clock.replay(workload.evaluations, [self._weights, *chip_table()]):
+                output, seconds = Workload.invoke(workload)
+            for name, rate in workload.read_rates(output).items() if self._clock.was_read else ():
+                rates.setdefault(name, rate.each.tolist() if isinstance(rate, Readings) else [float(rate)])
+            return output, seconds
+
+        workload.long = True
+        with pytest.MonkeyPatch.context() as patch:
+            if work.knows("bytes"):
+                workload.counted_peak = work.peak_bytes
+                patch.setattr(workload, "invoke", invoke)
+            clear_caches()
+            memory = measure_memory(workload)
+        inputs = workload.reach().arrays()
+        work = replace(work, largest_bytes=max([work.largest_bytes, *(one.nbytes for one in inputs)]))
+        found = replace(
+            estimate(work, self._machine, rates),
+            unit=counted.rate_unit or "",
+            made_up=tuple(self._hollow.reads),
+            lacks=tuple(name for name in workload.rates if name not in rates),
+        )
+        return replace(counted, work=replace(work, estimate=found), memory=memory)
+
+    @pytest.hookimpl(trylast=True)  # once unittest's methods have the fixture
+    def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
+        config.hook.pytest_deselected(items=[item for item in items if not is_benchmark(item)])
+        items[:] = filter(is_benchmark, items)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_pyfunc_call(self) -> Generator[None, object, object]:
+        self._is_after_benchmark = False
+        try:
+            return (yield)
+        except (Exception, pytest.fail.Exception) as error:
+            if not self._is_after_benchmark:
+                raise
+            skip_at_test(f"{READS_TIMINGS} or values, which an estimate lacks: {error!r:.80}")

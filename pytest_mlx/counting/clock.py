@@ -1,0 +1,98 @@
+"""A clock that advances by the estimated time, so that code which times itself reports estimated rates."""
+
+import contextlib
+import functools
+import operator
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from pytest_mlx.counting.lines import is_passed_over
+from pytest_mlx.counting.work import LineWork, Weights
+from pytest_mlx.measure.intercept import EVALUATING, intercepted, observing
+
+_CLOCKS = ("perf_counter", "monotonic", "time")
+
+
+class Readings(float):
+    """A number from the clock. Through arithmetic, it keeps the value that it has on each machine."""
+
+    each: np.ndarray
+
+    def __new__(cls, each: np.ndarray) -> "Readings":
+        readings = super().__new__(cls, each[0])
+        readings.each = each
+        return readings
+
+
+def _carry(operation: Callable[[Any, Any], Any]) -> None:
+    def apply(left: Any, right: Any) -> Any:
+        if not (isinstance(left, int | float) and isinstance(right, int | float)):
+            return NotImplemented
+        operation(float(left), float(right))  # which raises as floats do
+        return Readings(operation(getattr(left, "each", left), getattr(right, "each", right)))
+
+    setattr(Readings, f"__{operation.__name__}__", apply)
+    setattr(Readings, f"__r{operation.__name__}__", lambda right, left: apply(left, right))
+
+
+for _operation in (operator.add, operator.sub, operator.mul, operator.truediv):
+    _carry(_operation)
+
+
+class Clock:
+    """Python's clocks, except during replay(), and then only for the project's code."""
+
+    def __init__(self) -> None:
+        self.was_read = False
+        self._seconds: Any = None  # on each machine
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        """Enter it before the project is imported, which may take the clocks by name."""
+        with contextlib.ExitStack() as stack:
+            for name in _CLOCKS:
+                for suffix, scale in (("", 1), ("_ns", 1e9)):
+                    real = getattr(time, name + suffix)
+                    stack.callback(setattr, time, name + suffix, real)
+                    setattr(time, name + suffix, self._reader(real, scale))
+            yield
+
+    def _reader(self, real: Callable[[], float], scale: float) -> Callable[[], float]:
+        @functools.wraps(real)
+        def read(*_: object) -> float:  # as a class's attribute, it gets an instance
+            if self._seconds is None or is_passed_over(sys._getframe(1).f_code.co_filename):
+                return real()
+            self.was_read = True
+            return Readings(self._seconds * scale)
+
+        return read
+
+    @contextlib.contextmanager
+    def replay(self, evaluations: Sequence[LineWork], machines: Sequence[Weights]) -> Iterator[None]:
+        """Advance by each evaluation of a counted call, as this call comes to it."""
+        remaining, queued = iter(evaluations), np.zeros(len(machines))
+
+        def advance(call: Any, function: Any, args: Any, kwargs: Any) -> Any:
+            nonlocal queued
+            if id(function) not in EVALUATING or threading.get_ident() in observing:
+                return call(function, *args, **kwargs)
+            work = next(remaining, evaluations[-1])
+            seconds = np.array([weights.of_line(work) for weights in machines])
+            # The newest work runs on until more follows it, or a wait empties the queue.
+            if work.waits and not work.terms["overlapped"]:
+                self._seconds, queued = self._seconds + queued + seconds, 0 * queued
+            elif work.operations:
+                self._seconds, queued = self._seconds + queued, seconds
+            return call(function, *args, **kwargs)
+
+        self._seconds, self.was_read = np.zeros(len(machines)), False
+        try:
+            with intercepted(advance):
+                yield
+        finally:
+            self._seconds = None

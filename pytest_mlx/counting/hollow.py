@@ -1,0 +1,250 @@
+"""Running MLX code without computing its large arrays.
+
+To evaluate a large array, or one that depends on a large one, is to make it hollow: it keeps its shape and
+type, loses its graph, and holds one made-up number. Small arrays get their real values, which steer Python.
+"""
+
+import contextlib
+import gc
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from pytest_mlx.counting.lines import LineTracer
+from pytest_mlx.counting.work import VIEWS
+from pytest_mlx.measure.graph import Graph, Listing, pending_arrays, settled
+from pytest_mlx.measure.intercept import (
+    EVALUATING,
+    FOR_BUFFER,
+    TRANSFORMED,
+    call_function,
+    call_method,
+    evaluating_buffers,
+    hidden_copy,
+    intercepted,
+    is_transform,
+    leaves,
+    made_by,
+    observing,
+)
+
+__tracebackhide__ = True
+_REAL = -1
+_SMALL_BYTES, _MOST_READ_BYTES = 2**20, 2**30
+_CHOICES = {id(mx.argmax), id(mx.array.argmax), id(mx.random.categorical)}
+_VIEWS = VIEWS - {"Depends"}  # which stands for a kernel
+_INDEX_TYPES = (mx.uint32, mx.int32, mx.int64)
+
+
+class NotComputedError(RuntimeError):
+    """The code needs the values of large arrays."""
+
+
+class _Buffer:
+    """The memory that a hollow array would hold."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+
+
+class _Record(weakref.ref[mx.array]):
+    """What is known of an array. It lives for as long as MLX would hold that: in Python, or in a graph."""
+
+    __slots__ = ("buffer", "guess", "inputs", "key")
+    __hash__, __eq__ = object.__hash__, object.__eq__
+    key: int
+    guess: int  # the number that stands for its values, or _REAL
+    inputs: list["_Record"]
+    buffer: _Buffer | None
+
+
+@dataclass
+class _Transformation:
+    guess: int  # the highest so far, among its arguments and what it makes
+    inputs: list[_Record]
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.tracing: list[_Transformation] = []
+
+
+class Hollow:
+    def __init__(self) -> None:
+        self.reads: dict[str, None] = {}  # the lines that have read a made-up value
+        self._records: dict[int, _Record] = {}  # by the array's id
+        self._pending: dict[int, _Record] = {}
+        self._buffers = weakref.WeakSet[_Buffer]()
+        self._compiled: dict[int, int] = {}  # the guess of a function that runs no Python once it is traced
+        self._thread = _Thread()
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        with intercepted(self._hook), evaluating_buffers():
+            yield
+        settled.clear()
+
+    def have_values(self, arrays: list[mx.array]) -> bool:
+        return all(self._record(one).guess == _REAL for one in arrays)
+
+    def _hook(self, call: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        arrays = leaves([args, kwargs] if kwargs else args)
+        if name := EVALUATING.get(id(function)):
+            self._evaluate(arrays)
+            if name not in ("eval", "async_eval") or any(one is FOR_BUFFER for one in args):
+                self._check_read(arrays, args[0] if name.startswith("save") else None)
+            return call(function, *args, **kwargs)
+        if is_transform(function):
+            return self._transformed(call, function, args, kwargs)
+        result = call(function, *args, **kwargs)
+        if made := made_by(function, args, result):
+            self._note(function, arrays, made)
+        elif function is mx.get_active_memory or function is mx.get_peak_memory:
+            return result + sum(buffer.nbytes for buffer in self._buffers)
+        elif function is getattr(mx, "get_array_buffer_size", None):
+            return result + self._size_of(arrays)
+        elif type(result) is TRANSFORMED:
+            self._compiled.pop(id(result), None)
+        return result
+
+    def _note(self, function: Any, arrays: list[mx.array], made: list[mx.array]) -> None:
+        is_new = function is mx.array.__init__  # its data is there already, whatever its size
+        inputs = list(map(self._record, arrays[is_new:]))
+        guess = _highest(inputs)
+        if guess == _REAL:
+            guess = 0 if not is_new and any(one.nbytes > _SMALL_BYTES for one in made) else _REAL
+        elif id(function) in _CHOICES:
+            # Vocabularies keep their special tokens at the ends, so the middle one ends no generation.
+            guess = arrays[0].size // max(1, made[0].size) // 2
+        elif guess and made[0].dtype not in _INDEX_TYPES:
+            guess = 0
+        for array in made:
+            self._add(array, guess, inputs)
+        if function is mx.load:
+            self._evaluate(made)  # MLX gives no shapes for a graph that loads
+
+    def _transformed(self, call: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        state = gc.get_referents(function)[1:-1]  # which a compiled function reads and replaces
+        inputs = list(map(self._record, leaves([args, kwargs, state])))
+        self._thread.tracing.append(inside := _Transformation(_highest(inputs), inputs))
+        try:
+            result = call(function, *args, **kwargs)
+        finally:
+            self._thread.tracing.pop()
+        guess = self._compiled[id(function)] = max(inside.guess, self._compiled.get(id(function), _REAL))
+        for array in leaves(result) + [one for one in leaves(state) if id(one) not in self._records]:
+            self._add(array, 0 if array.nbytes > _SMALL_BYTES else guess, inputs)
+        return result
+
+    def _record(self, array: mx.array) -> _Record:
+        """An array that no call returned is a transformation's argument, or was made before we began."""
+        if id(array) not in self._records:
+            if self._thread.tracing:
+                guess, inputs = self._thread.tracing[-1].guess, self._thread.tracing[-1].inputs
+            else:
+                guess, inputs = 0 if pending_arrays([array]) else _REAL, []
+            self._add(array, 0 if array.nbytes > _SMALL_BYTES else guess, inputs)
+        return self._records[id(array)]
+
+    def _add(self, array: mx.array, guess: int, inputs: list[_Record]) -> None:
+        record = _Record(array, self._forget)
+        record.key, record.guess, record.inputs, record.buffer = id(array), guess, inputs, None
+        self._records[record.key] = self._pending[record.key] = record
+        for inside in self._thread.tracing:
+            inside.guess = max(inside.guess, guess)
+
+    def _forget(self, record: Any) -> None:
+        self._records.pop(record.key, None)
+        self._pending.pop(record.key, None)
+
+    def _size_of(self, arrays: list[mx.array]) -> int:
+        held, todo = set[_Record](), list(map(self._record, arrays))
+        while todo:
+            if (record := todo.pop()) not in held:
+                held.add(record)
+                todo += record.inputs
+        return sum(record.buffer.nbytes for record in held if record.buffer)
+
+    def _check_read(self, arrays: list[mx.array], file: Any) -> None:
+        if self.have_values(arrays):
+            return
+        if sum(one.nbytes for one in arrays) > _MOST_READ_BYTES:
+            raise NotComputedError("it reads over 1 GiB of arrays that an estimate does not compute")
+        temporary = Path(tempfile.gettempdir()).resolve()
+        if file and not Path(str(getattr(file, "name", file))).resolve().is_relative_to(temporary):
+            raise NotComputedError(f"it would save arrays that an estimate does not compute to {file}")
+        self.reads[LineTracer().here().line] = None
+
+    def _evaluate(self, roots: list[mx.array]) -> None:
+        """Evaluate these, and every array in use that MLX would compute on the way to them."""
+        if self._thread.tracing:
+            if not self.have_values(pending_arrays(roots)):
+                raise NotComputedError("it evaluates large arrays inside a transformation, such as mx.grad")
+            return
+        call_function(mx.eval, list(mx.random.state))  # type: ignore[call-overload]
+        arrays = [*roots, *(array for one in list(self._pending.values()) if (array := one()) is not None)]
+        records, graph = list(map(self._record, arrays)), Listing(arrays).graph(kernels=False)
+        named = dict(zip(records, zip(arrays, graph.roots, strict=True), strict=True))
+        done = graph.given | graph.outputs_for(graph.roots[: len(roots)])
+        real = [name for record, (_, name) in named.items() if record.guess == _REAL and name in done]
+        overdue = set[str]()
+        if any(name in graph.producers and name not in done for name in graph.roots):
+            overdue = _dependent(graph, done - graph.outputs_for(real))
+
+        # A count must not see again what is done, though other arrays' graphs still have it.
+        is_counted = threading.get_ident() in observing
+        if is_counted and overdue:
+            settled.extend(map(hidden_copy, roots))
+        else:
+            settled.clear()
+        owners, values = {name: record for record, (_, name) in named.items()}, []
+        for record, (array, name) in named.items():
+            if name in done or name not in graph.producers:
+                self._pending.pop(record.key, None)
+            if name in graph.producers and name in done:
+                values.append(self._finished(array, record, graph.origin(name, _VIEWS), graph, owners))
+            elif name in overdue and not is_counted and record.guess != _REAL:
+                _assign(array, call_function(mx.full, array.shape, 0, array.dtype))
+                record.inputs = []
+        call_function(mx.eval, values)
+
+    def _finished(
+        self, array: mx.array, record: _Record, base: str, graph: Graph, owners: dict[str, _Record]
+    ) -> mx.array:
+        """Return the array, ready for MLX to evaluate. `base` is what it is a view of, or its own name."""
+        if record.guess == _REAL:
+            record.inputs = []
+            return array
+        value = call_function(mx.full, (), record.guess if array.dtype in _INDEX_TYPES else 0, array.dtype)
+        _assign(array, call_function(mx.broadcast_to, value, array.shape))
+        if base not in graph.producers:  # an older array, which its inputs keep
+            return array
+        if owners.setdefault(base, record) is record:
+            record.buffer, record.inputs = _Buffer(array.nbytes), []
+            self._buffers.add(record.buffer)
+        else:
+            record.inputs = [owners[base]]
+        return array
+
+
+def _assign(array: mx.array, value: mx.array) -> None:
+    call_method(mx.array.__setitem__, array, (), value)
+
+
+def _highest(records: list[_Record]) -> int:
+    return max([record.guess for record in records], default=_REAL)
+
+
+def _dependent(graph: Graph, names: frozenset[str]) -> set[str]:
+    """Return the other arrays that need any of these."""
+    found = set(names)
+    for node in graph.nodes:
+        if not found.isdisjoint(node.inputs):
+            found.update(node.outputs)
+    return found - names

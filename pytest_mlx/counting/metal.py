@@ -1,0 +1,141 @@
+"""Building Metal's graph on a CPU.
+
+Where Metal has one kernel, a CPU has a chain of plain operations. The chain stays, since it gives the values,
+and is marked so that it is read as the kernel.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import mlx.core as mx
+from packaging.version import Version
+
+from pytest_mlx.counting.lines import LineTracer
+from pytest_mlx.counting.work import METAL, Weights
+from pytest_mlx.measure.intercept import intercepted, is_gradient, is_transform, leaves
+from pytest_mlx.measure.kernel_marks import RESULT, bracketed, tagged
+
+__tracebackhide__ = True
+_KERNELS = {
+    id(vars(mx.fast).get(function) or vars(mx).get(function)): kind
+    for function, kind in {
+        "rms_norm": "RMSNorm",
+        "layer_norm": "LayerNorm",
+        "rope": "RoPE",
+        "scaled_dot_product_attention": "ScaledDotProductAttention",
+        "cross_entropy": "CrossEntropy",
+        "gated_delta_update": "GatedDeltaUpdate",
+        "quantize": "Quantize",
+        "dequantize": "Quantize",
+    }.items()
+}
+_PROMOTING = ("RMSNorm", "LayerNorm", "ScaledDotProductAttention")  # they convert their operands first
+# The head sizes of queries and values that Metal's attention fuses, from MLX's
+# backend/metal/scaled_dot_product_attention.cpp. tests/counting/test_metal.py checks them on a Mac.
+_FEW_QUERIES, _MOST_GROUPED_QUERIES, _QUERIES_FOR_NAX = 8, 32, 1024
+_FUSED_FOR_FEW = {(64, 64), (96, 64), (96, 96), (128, 128), (192, 128), (256, 256)}
+_FUSED_FOR_MANY = {(64, 64), (72, 72), (80, 80), (96, 64), (96, 96), (128, 128)}
+_FUSED_IF_FORCED = {(192, 192), (256, 256)}
+_FUSES_GRADIENT = Version(mx.__version__) >= Version("0.32.5")  # type: ignore[attr-defined]
+
+
+def why_unfused(
+    q: mx.array, k: mx.array, v: mx.array, options: dict[str, Any], in_gradient: bool, nax: bool
+) -> str | None:
+    """Return why Metal runs this attention as plain operations; None if it has a kernel for it."""
+    (_, heads, queries, size), (_, groups, keys, _) = q.shape, k.shape
+    sizes, mask = (size, v.shape[-1]), options.get("mask")
+    is_few, is_causal = queries <= _FEW_QUERIES, isinstance(mask, str)
+    fused = _FUSED_FOR_FEW if is_few else _FUSED_FOR_MANY
+    if options.get("force_fused") or in_gradient:
+        fused = fused | _FUSED_IF_FORCED
+    elif nax and mask is not None and queries >= _QUERIES_FOR_NAX:
+        fused = fused | {(256, 256)}
+    if in_gradient and (is_few or isinstance(mask, mx.array) or not _FUSES_GRADIENT):
+        return "its gradient is fused only for over 8 queries, no array mask and MLX 0.32.5 or later"
+    if sizes not in fused:
+        return f"for {queries} queries it has no kernel for a head size of {size} with values of {sizes[1]}"
+    if queries > keys and (is_few or is_causal):
+        return "there are more queries than keys"
+    if is_few and queries * heads > _MOST_GROUPED_QUERIES * groups:
+        return f"over {_MOST_GROUPED_QUERIES} queries share a head of keys"
+    return None
+
+
+class MetalGraph:
+    """While one is active, counts are of Metal's graph and have its weights."""
+
+    active: "MetalGraph | None" = None
+
+    def __init__(
+        self,
+        weights: Weights = METAL,
+        nax: bool = False,
+        have_values: Callable[[list[mx.array]], bool] = lambda arrays: True,
+    ) -> None:
+        self.weights, self._nax, self._have_values = weights, nax, have_values
+        self.refused: dict[str, None] = {}  # the lines that asked for Metal, and were told no
+        self.unfused: dict[str, str] = {}  # why, by the line of an attention
+        self._thread = threading.local()
+
+    @contextlib.contextmanager
+    def building(self) -> Iterator[None]:
+        outer, MetalGraph.active = MetalGraph.active, self
+        try:
+            with intercepted(self._hook):
+                yield
+        finally:
+            MetalGraph.active = outer
+
+    def _hook(self, call: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        if kind := _KERNELS.get(id(function)):
+            return self._kernel(kind, call, function, args, kwargs)
+        if is_transform(function):
+            self._transforms.append(function)
+            try:
+                return call(function, *args, **kwargs)
+            finally:
+                self._transforms.pop()
+        result = call(function, *args, **kwargs)
+        if (
+            result is False
+            and self.weights is METAL
+            and (function is mx.metal.is_available or (function is mx.Device.__eq__ and args[-1] is mx.gpu))
+        ):
+            self.refused[LineTracer().here().line] = None
+        return result
+
+    @property
+    def _transforms(self) -> list[object]:
+        """Those that are tracing on this thread."""
+        return vars(self._thread).setdefault("transforms", [])  # type: ignore[no-any-return]
+
+    def _kernel(self, kind: str, call: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        result = call(function, *args, **kwargs)  # first, for MLX's own errors
+        given = [*args, *kwargs.values()]
+        operands, dtype = leaves(given), leaves(result)[0].dtype
+        if kwargs.get("stream") is mx.cpu:
+            return result
+        if kind == "ScaledDotProductAttention":
+            q, k, v = named = [*args, *(kwargs[name] for name in "qkv"[len(args) :])]
+            operands = leaves([named, kwargs.get("mask"), kwargs.get("sinks")])
+            if why := why_unfused(q, k, v, kwargs, any(map(is_gradient, self._transforms)), self._nax):
+                self.unfused[LineTracer().here().line] = why
+                return result
+        converted = operands
+        if kind in _PROMOTING:
+            converted = [one if one.dtype == mx.bool_ else one.astype(dtype) for one in operands]
+        if not self._transforms:
+            return tagged(kind, result, converted, self._have_values(operands))
+
+        marked = [bracketed(one, position) for position, one in enumerate(converted)]
+        for position, one in enumerate(given):
+            if isinstance(one, mx.array):
+                given[position] = marked.pop(index := list(map(id, operands)).index(id(one)))
+                del operands[index]
+        result = call(function, *given[: len(args)], **dict(zip(kwargs, given[len(args) :], strict=True)))
+        if isinstance(result, mx.array):
+            return bracketed(result, RESULT, kind)
+        return [bracketed(one, RESULT, kind) for one in result]
