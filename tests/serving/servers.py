@@ -2,17 +2,18 @@
 
 import contextlib
 import os
-import subprocess
-import sys
 import time
 import urllib.request
 from dataclasses import dataclass
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 import openai
 import psutil
 import pytest
 from vllm.utils.network_utils import get_open_port
+
+from tests.serving import command
 
 START_SECONDS = 300
 SMALL = ["--dtype=float32", "--max-model-len=1024", "--served-model-name=tiny"]
@@ -23,7 +24,7 @@ _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 @dataclass
 class Server:
-    process: subprocess.Popen
+    process: BaseProcess
     url: str
     log: Path
 
@@ -55,7 +56,7 @@ class Server:
 
     def wait_until_ready(self):
         def ready():
-            assert self.process.poll() is None, self.log.read_text()
+            assert self.process.is_alive(), self.log.read_text()
             with contextlib.suppress(OSError):
                 return self.get("/health") is not None
             return False
@@ -82,23 +83,19 @@ def eventually(condition, seconds):
 
 
 @contextlib.contextmanager
-def serve(model, log, *flags, **environment):
+def serve(model, log, *flags, afresh=False, **environment):
     """A server that is starting. Whatever is left of it is killed afterwards."""
     port = get_open_port()
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *SMALL, *flags]
+    arguments = ["serve", model, *SMALL, *flags]
     if "--headless" not in flags:
-        command += [f"--port={port}"]
+        arguments += [f"--port={port}"]
     environment = os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"} | environment
-    with log.open("w") as output:
-        process = subprocess.Popen(
-            command, stdout=output, stderr=output, env=environment, start_new_session=True
-        )
+    process = command.start(arguments, environment, log, afresh)
     try:
         yield Server(process, f"http://127.0.0.1:{port}", log)
     finally:
         process.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(15)
+        process.join(15)
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, 9)
-        process.wait()
+        process.join()

@@ -22,7 +22,7 @@ def server(checkpoint, tmp_path_factory):
     flags = ["--kv-cache-memory-bytes=8388608", "--max-num-batched-tokens=256"]
     flags += ['--reasoning-config={"reasoning_start_str": "user:", "reasoning_end_str": "</think>"}']
     flags += ["--max-model-len=4096", '--hf-overrides={"max_position_embeddings": 4096}']
-    with serve(checkpoint("llama"), log, *flags) as server:
+    with serve(checkpoint("llama"), log, *flags, afresh=True) as server:
         server.wait_until_ready()
         yield server
 
