@@ -65,7 +65,9 @@ VISION = {
 }
 TRAINING = {
     "gradient checkpointing": {
-        "x = layer(x)\n        return self.head": "x = nn.utils.checkpoint(layer)(x)\n        return self.head"
+        "x = layer(x)\n        return self.head": (
+            "x = nn.utils.checkpoint(layer)(x)\n        return self.head"
+        )
     },
     "step not compiled": {"    @partial(mx.compile, inputs=state, outputs=state)\n": ""},
     "gradients clipped": {
