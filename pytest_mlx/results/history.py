@@ -86,7 +86,7 @@ def open_history(folder: Path, run: Run, warn: Warn) -> History:
         stored
         for stored in read_newest_first(entries, warn)
         if machine_key(stored.run.hardware) == machine
-        and not stored.run.hardware.simulated
+        and stored.run.hardware.simulated == run.hardware.simulated
         and stored.run.time != run.time
     )
     return History(others, read_acceptances(folder, warn), warn)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from pytest_mlx.files import BadFileError, write_atomically
 from pytest_mlx.judge.baseline import find_baseline
-from pytest_mlx.machine import machine_key
+from pytest_mlx.machine import ESTIMATED, machine_key
 from pytest_mlx.report.markdown import render_markdown
 from pytest_mlx.results import history as history_module
 from pytest_mlx.results.history import file_name, open_history
@@ -229,3 +229,10 @@ def test_trends_keep_only_each_benchmarks_latest_result_whole(tmp_path):
     old, new = load_for_trends([tmp_path], pytest.fail)
     assert (old.results[1], new.results[0]) == (other, last)
     assert old.results[0] == replace(first, samples=(), rounds=None, spread=None, peak_memory_bytes=None)
+
+
+def test_estimates_are_a_baseline_for_estimates_only(tmp_path):
+    estimated = replace(MAC, model=ESTIMATED, simulated=True)
+    store(tmp_path, run(1, result(1)), run(2, result(None), hardware=estimated))
+    assert times(tmp_path) == [1]
+    assert [past.run.commit for past in past_of(tmp_path, result(), hardware=estimated)] == ["c0002"]
