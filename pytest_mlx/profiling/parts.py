@@ -33,7 +33,7 @@ _TRANSPOSES |= {mx.array.transpose, mx.array.swapaxes, mx.array.moveaxis}
 _TRANSPOSES |= {vars(mx.array)[name].fget for name in ("T", "mT")}
 
 
-def count_parts(workload: Workload, find_module: Callable[[], str]) -> dict[Origin, Parts]:
+def count_parts(workload: Workload, find_module: Callable[[], str], taps: bool = True) -> dict[Origin, Parts]:
     """Return the work of each origin that is timed, by the origins that it has with nothing compiled."""
 
     def traced(tracer: type[LineTracer], **options: Any) -> Trace:
@@ -47,7 +47,8 @@ def count_parts(workload: Workload, find_module: Callable[[], str]) -> dict[Orig
 
     real = traced(LineTracer, shapes=False)
     with exportable(real.kinds):
-        plain, tapped = traced(LineTracer, like=real), traced(_GradientTracer, like=real, shapes=False)
+        plain = traced(LineTracer, like=real)
+        tapped = traced(_GradientTracer, like=real, shapes=False) if taps else plain
     if not real.steps.keys() == plain.steps.keys() == tapped.steps.keys():
         raise MismatchError
     found = defaultdict[Origin, Parts](dict)

@@ -46,6 +46,7 @@ class Profile:
     undivided: str = ""  # why the stacks that have a role have no parts; it reads after "because"
     ceiling_bandwidth_gbs: float | None = None
     ceiling_gflops: dict[str, float] = field(default_factory=dict, hash=False)  # by dtype
+    is_estimate: bool = False  # nothing was timed
 
     @property
     def seconds(self) -> float:

@@ -4,6 +4,7 @@ For the device's time by line, each evaluation of a call is made in steps, one l
 """
 
 import contextlib
+import functools
 import itertools
 import re
 import statistics
@@ -19,7 +20,7 @@ import mlx.core as mx
 from mlx.nn.layers.base import Module
 
 from pytest_mlx.counting.lines import LineTracer, Mark, Origin
-from pytest_mlx.counting.work import Site
+from pytest_mlx.counting.work import METAL, Site, Work
 from pytest_mlx.measure.graph import Graph, Node, UnreadableError
 from pytest_mlx.measure.intercept import intercepted, observed
 from pytest_mlx.measure.reach import find_arrays
@@ -80,12 +81,7 @@ def profile_workload(workload: Workload, operations: int, dispatch_seconds: floa
     except Exception as error:  # the function works as the user calls it, so this is not the user's failure
         undivided = f"a call with nothing compiled raised {error!r:.80}"
     frames: dict[Site, int] = {}
-
-    def stack(origin: Origin, operations: int, **more: Any) -> Stack:
-        indices = tuple(frames.setdefault(site, len(frames)) for site in reversed(origin.sites))
-        role = "" if origin.role == "traced" else origin.role
-        return Stack(indices, origin.module, operations, role=role, **more)
-
+    stack = functools.partial(_stack, frames)
     stacks = []
     for origin, count in counts.items():
         own = parts.get(origin, {})
@@ -107,6 +103,28 @@ def profile_workload(workload: Workload, operations: int, dispatch_seconds: floa
         unread_state=unread_state,
         undivided=undivided,
     )
+
+
+def estimate_profile(workload: Workload, work: Work) -> Profile:
+    """Divide an estimated time among the lines, by their counted cost."""
+    weights, finder, frames, undivided = work.weights or METAL, _ModuleFinder(), dict[Site, int](), ""
+    try:
+        parts = count_parts(workload, finder, taps=any(line.backward for line in work.by_line.values()))
+    except Exception as error:  # as in profile_workload
+        parts, undivided = count_parts(workload, finder, taps=False), f"{error!s:.80}"
+    pieces = [piece for own in parts.values() for piece in own.items()]
+    seconds = weights.of_calls(work)
+    scale = seconds / sum(weights.of_operation(counted) for _, counted in pieces) if pieces else 0
+    stacks = [
+        _stack(frames, origin, one.calls, seconds=scale * weights.of_operation(one), counted=one)
+        for origin, one in pieces
+    ]
+    return Profile(0, 0, seconds, (), tuple(frames), tuple(stacks), undivided=undivided, is_estimate=True)
+
+
+def _stack(frames: dict[Site, int], origin: Origin, operations: int, **more: Any) -> Stack:
+    indices = tuple(frames.setdefault(site, len(frames)) for site in reversed(origin.sites))
+    return Stack(indices, origin.module, operations, role=origin.role.replace("traced", ""), **more)
 
 
 def _split_call(workload: Workload) -> tuple[float, float]:

@@ -60,7 +60,11 @@ def describe_profile(profile: Profile) -> list[str]:
     sentences = [f"One call takes {duration(profile.seconds)}: {', '.join(shares)}."]
     if profile.covered < 1:
         sentences.append(f"The lines cover the first {percent(profile.covered)} of its operations.")
-    if profile.dispatch_bound:
+    if profile.is_estimate:
+        sentences = [
+            f"A call takes {duration(profile.seconds)} (estimated), which its lines share by counted cost."
+        ]
+    elif profile.dispatch_bound:
         sentences.append(
             "It is bound by dispatch: its operations are too short to time, so lines are ranked by count."
         )

@@ -1,5 +1,6 @@
 """Which calls of a benchmark are counted, how much of a long one, and on which threads."""
 
+import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +9,7 @@ import pytest
 from mlx import nn
 
 from pytest_mlx.counting.count import count_first_call, count_work, count_workload
+from pytest_mlx.counting.metal import MetalGraph
 from pytest_mlx.measure.memory import measure_memory
 from pytest_mlx.measure.workload import Workload
 
@@ -48,7 +50,8 @@ def test_a_step_on_a_real_cache_is_counted_as_that_step_alone(prompt):
 
     model, token = models.build(models.LLAMA_TINY), mx.array([[1]])
     cache = filled(0)
-    work, _ = counted(model, token, cache)
+    with MetalGraph().building() if mx.default_device() == mx.cpu else contextlib.nullcontext():
+        work, _ = counted(model, token, cache)
     assert (work.complete, cache[0].offset) == (True, prompt + 4)
     for one, steps in ((work, 2), (work.later, 3)):
         alone = count_work(model, token, filled(steps))

@@ -63,7 +63,16 @@ def test_a_gathered_product_reads_only_the_chosen_experts():
     dense = count_work(mx.gather_mm, x, experts.swapaxes(1, 2), rhs_indices=chosen).by_operation["GatherMM"]
     packed = count_work(mx.gather_qmm, x, *quantized, rhs_indices=chosen).by_operation["GatherQMM"]
     assert dense.flops == packed.flops == 2 * 2 * 32 * 64
-    assert dense.bytes - experts.nbytes // 4 == packed.bytes - sum(one.nbytes for one in quantized) // 4 < 600
+    assert dense.bytes - experts.nbytes // 4 == packed.bytes - sum(one.nbytes for one in quantized) // 4 < 900
+
+
+@pytest.mark.parametrize(("is_sorted", "experts_read"), [(False, 64), (True, 4)])
+def test_an_unsorted_gather_reads_an_expert_for_each_row(is_sorted, experts_read):
+    x, quantized = ones(64, 1, 64), mx.quantize(ones(4, 512, 64))
+    work = count_work(mx.gather_qmm, x, *quantized, rhs_indices=mx.arange(64) // 16, sorted_indices=is_sorted)
+    rows = x.nbytes + 64 * 512 * x.itemsize + 2 * 64 * 4  # read, written, and both lists of indices
+    expert = sum(one.nbytes for one in quantized) // 4
+    assert work.by_operation["GatherQMM"].bytes == rows + experts_read * expert
 
 
 @pytest.mark.parametrize(
@@ -165,5 +174,5 @@ def test_changed_rules_have_a_new_version():
         for call in [Call(operands[:4], operands[4:], arguments.get(name, [3]), kept)]
     ]
     digest = hashlib.sha256(repr(figures).encode()).hexdigest()[:12]
-    assert (RULES_VERSION, digest) == (2, "bb627b7336e0"), "raise RULES_VERSION, then put both here"
+    assert (RULES_VERSION, digest) == (3, "f5dbc6477c63"), "raise RULES_VERSION, then put both here"
     assert count_work(mx.sort, ones(4)).rules == RULES_VERSION

@@ -194,7 +194,7 @@ def test_a_new_method_starts_a_new_baseline_and_says_so():
     series = Series(12, method=1)
     first = series.step(3, save=True, fail_on=["new"], peak_memory_bytes=3 * 10**8)
     assert (first.verdict, first.memory_verdict, first.outcome) == ("new", "new", "passed")
-    assert "another version of pytest-mlx" in first.reason
+    assert "another pytest-mlx" in first.reason
     assert series.step(4).verdict == "slower"
 
 

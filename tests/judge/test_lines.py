@@ -10,7 +10,7 @@ from pytest_mlx.report.wording import plain, worded
 from pytest_mlx.results.measurement import Measurement
 from pytest_mlx.results.records import Change, Finding, Result
 
-WEIGHTS = Weights(1e9, 1e9, 1e-6, 1e-5)
+WEIGHTS = Weights(1e9, 1e9, 1e-6, 1e-5, 0, 1e-5)
 
 
 def line(source, size=1000, function="f", kind="Add", **more):

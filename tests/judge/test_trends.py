@@ -52,7 +52,7 @@ def test_a_step_in_work_comes_before_one_that_only_times_show(steps):
     times, works = [1, 1, 2, 2, 2, 2, 3.7, 3.7, 3.7], [1, 1] + [2] * 7
     runs = [run(at, result(times[at], work=products(works[at]))) for at in range(9)]
     work, noise = steps(*runs)
-    assert work.startswith("more work (+99.9%) at commits c0001..c0002: 1 more Matmul")
+    assert work.startswith("more work (+100%) at commits c0001..c0002: 1 more Matmul")
     assert (
         noise == "time +85.0% (times only, so it may be noise) at commits c0005..c0006: the work is the same"
     )

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_mlx.counting.work import OperationWork
+from pytest_mlx.counting.work import METAL, OperationWork
 from pytest_mlx.files import BadFileError
 from pytest_mlx.judge.work import cost_shares, weights_for
 from pytest_mlx.results.records import METHOD
@@ -67,10 +67,17 @@ def with_operations(work, **added):
     return replace(work, operations=totals[0], flops=totals[1], bytes=totals[2], by_operation=by_operation)
 
 
-@pytest.mark.parametrize(("views", "verdict"), [(2, "same"), (100, "more")])
-def test_views_count_beyond_the_cost_of_an_empty_call(views, verdict):
+@pytest.mark.parametrize(("views", "verdict"), [(1, "same"), (100, "more")])
+def test_a_view_costs_only_its_python(views, verdict):
     tiny = with_operations(matmuls(0), Multiply=(1, 64, 768))
-    assert judged(with_operations(tiny, Slice=(views, 0, 0)), tiny).work_verdict == verdict
+    viewed = replace(with_operations(tiny, Slice=(views, 0, 0)), terms={"views": views, "idle": views})
+    assert judged(viewed, tiny).work_verdict == verdict
+
+
+def test_a_count_for_another_device_is_no_baseline():
+    as_metal = replace(matmuls(200), weights=METAL)
+    assert judged(as_metal, matmuls(100)).work_verdict == judged(matmuls(100), as_metal).work_verdict == "new"
+    assert judged(as_metal, replace(matmuls(100), weights=METAL), matmuls(200)).work_verdict == "more"
 
 
 def test_views_do_not_excuse_the_work_that_comes_with_them():
