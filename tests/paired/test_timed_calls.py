@@ -115,4 +115,4 @@ def test_the_wait_for_the_other_side_is_not_a_tests_time(project, git):
     )
     git.commit({"model.py": f"import os\n{FAST}{slow_once}", "test_it.py": loading})
     git.write({"model.py": f"{FAST}load = int", "pytest.ini": "[pytest]\ntimeout = 4"})
-    assert project.bench(*AGAINST, "--mlx-count-only", "-p", "pytest_timeout").ret == pytest.ExitCode.OK
+    assert project.bench(*AGAINST, "-p", "pytest_timeout").ret == pytest.ExitCode.OK
