@@ -8,7 +8,7 @@ BACKEND ?= cpu
 PINS ?=
 INSTALL := $(BIN)/uv pip install --quiet --system-certs --compile-bytecode --python $(BIN)/python
 
-.PHONY: bench bench-serving test test-quick test-lowest test-readme test-serving lint
+.PHONY: bench bench-serving test test-quick test-lowest test-readme test-scripts test-serving lint
 
 bench: $(VENV)/.base-$(BACKEND)
 	$(BIN)/pytest --mlx-bench --mlx-suite=only $(ARGS)
@@ -52,6 +52,9 @@ test-lowest: | $(BIN)/uv
 test-serving: $(VENV)/.dev-$(BACKEND)
 	$(BIN)/pytest -rfEs --junitxml=$(VENV)/serving.xml tests/serving tests/vision $(ARGS)
 	grep -q ' skipped="0"' $(VENV)/serving.xml
+
+test-scripts: $(VENV)/.dev-$(BACKEND)
+	$(BIN)/python -m benchmarks.smoke
 
 test-readme: $(VENV)/.dev-$(BACKEND)
 	$(BIN)/pytest tests/workflows/with_install.py

@@ -24,7 +24,7 @@ jobs:
         include:
           - { runner: macos-15, python: "3.11", make: test }
           - { runner: macos-26, python: "3.13", make: test }
-          - { runner: ubuntu-24.04, python: "3.11", make: test }
+          - { runner: ubuntu-24.04, python: "3.11", make: test test-scripts }
           - { runner: ubuntu-24.04, python: "3.11", make: test-lowest }
           - { runner: macos-26, python: "3.13", make: test-readme test PINS=, newest: true }
     runs-on: ${{ matrix.runner }}

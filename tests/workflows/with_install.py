@@ -1,6 +1,7 @@
 """The first pages and the workflow with their install steps, which download. `make test-readme` runs it."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -33,8 +34,7 @@ def clone(project, tmp_path):
 def test_the_readmes_first_screen(fresh_python, clone):
     first_screen = (ROOT / "README.md").read_text().partition("\n## ")[0]
     output = follow(first_screen, clone, os.environ)
-    assert "tokens/s" in output
-    assert "GB/s" in output
+    assert re.search(r"generation [\d.]+ tokens/s.*\(estimated\);\s+needs", output, re.DOTALL)
 
 
 def test_getting_started(fresh_python, clone):
