@@ -17,7 +17,7 @@ def step(x):
     return x
 
 def weights():
-    return mx.ones((256, 512), mx.{dtype})
+    return mx.ones((2048, 512), mx.{dtype})
 
 def last_rows(x):
     return {last_rows}
