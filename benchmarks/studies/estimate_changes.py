@@ -26,7 +26,7 @@ from pytest_mlx.results.result_file import read_run
 
 MACHINE, TIMES = "estimate_changes_machine.json", "estimate_changes_times.json"
 HARMFUL, HARMLESS = 0.10, 0.02
-PAIRS = 10
+PAIRS = 24
 TESTS = """
 import pytest
 from benchmarks.harness.changes import build

@@ -13,7 +13,7 @@ from pytest_mlx.counting.work import VIEWS
 
 pytestmark = pytest.mark.skipif(not mx.device_count(mx.gpu), reason="needs a GPU")
 ATTENTION = "ScaledDotProductAttention"
-ROWS, ROW, HEADS, KEYS = (2, 64, 256), (256,), (2, 4, 64, 64), (2, 2, 64, 64)
+ROWS, ROW, HEADS, KEYS = (2, 64, 256), (256,), (2, 4, 128, 64), (2, 2, 128, 64)
 
 
 def evaluated(shape, dtype=mx.bfloat16):
@@ -116,7 +116,7 @@ def llama_call(case):
     model = llama.Model(llama.ModelArgs("llama", 256, 2, 512, 4, 1e-5, 512, num_key_value_heads=2))
     model.set_dtype(mx.bfloat16)
     model.update(nn.utils.tree_map(lambda one: evaluated(one.shape), model.parameters()))
-    tokens, caches = evaluated((1, 64), mx.int32), model.make_cache()
+    tokens, caches = evaluated((1, 128), mx.int32), model.make_cache()
     if case == "prefill":
         return lambda: model(tokens, caches)
     if case == "decoding":
