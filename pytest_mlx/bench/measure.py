@@ -29,9 +29,8 @@ def measure(session: Benchmarking, benchmark: Benchmark, findings: Sequence[Find
     # A side of a paired run leaves ceilings and gates to the user's own run.
     if session.is_side:
         return call
-    call = replace(call, findings=(*call.findings, *findings))
-    call = _beside_estimate(call, session)
-    call = _with_limits(_with_ceilings(call, session, benchmark), benchmark, session)
+    call = _with_ceilings(_beside_estimate(call, session), session, benchmark)
+    call = replace(call, findings=(*call.findings, *findings, *_limits(call, benchmark, session)))
     results = [worded(with_edits(result, session.recorder.repository)) for result in (call, *rates)]
     for result in results:
         session.recorder.hold(benchmark.item, benchmark.fixture, result)
@@ -121,7 +120,7 @@ def _beside_estimate(result: Result, session: Benchmarking) -> Result:
     return result
 
 
-def _with_limits(result: Result, benchmark: Benchmark, session: Benchmarking) -> Result:
+def _limits(result: Result, benchmark: Benchmark, session: Benchmarking) -> list[Finding]:
     options, built_in = benchmark.options, benchmark.built_in
     found = limits.memory_limit(
         result.peak_memory_bytes or 0, result.leak_bytes_per_call or 0, options.max_memory
@@ -133,4 +132,4 @@ def _with_limits(result: Result, benchmark: Benchmark, session: Benchmarking) ->
         )
         if found:
             found += slow_conditions(session.recorder.run.conditions)
-    return replace(result, findings=(*result.findings, *found))
+    return found

@@ -154,4 +154,4 @@ def _run(trace: Trace, lines: bool = True) -> list[mx.array]:
 
 
 def _without_lines(work: Work) -> Work:
-    return replace(work, by_line={}, callers={}, feeders={})
+    return replace(work, by_line={}, callers={}, feeders={}, advice=())

@@ -3,15 +3,16 @@
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from pytest_mlx.counting.advice import View, advise
 from pytest_mlx.counting.costs import FUSABLE, RULES, RULES_VERSION, Cost, costs_of
 from pytest_mlx.counting.lines import Lifetime
 from pytest_mlx.counting.metal import MetalGraph
 from pytest_mlx.counting.shapes import MismatchError, as_written, match
 from pytest_mlx.counting.trace import Step, Trace
 from pytest_mlx.counting.work import FIGURES, FLOAT_BITS, VIEWS, LineWork, OperationWork, Site, Work
-from pytest_mlx.measure.graph import Node, UnreadableError
+from pytest_mlx.measure.graph import Graph, Node, UnreadableError
 
 _OF_SHAPES = ("flops", "bytes")
 Moment = tuple[float, float]  # an evaluation's index, and an operation's in that
@@ -29,7 +30,7 @@ class _Sum:
     result_dtype: str = ""
 
     def ranked_dtypes(self) -> tuple[str, ...]:
-        return tuple(dtype for dtype, _ in self.dtypes.most_common())
+        return tuple(dict(self.dtypes.most_common()))
 
     def work_of(self, site: Site) -> LineWork:
         return LineWork(
@@ -55,23 +56,25 @@ class _Buffer:
 
 def tally(real: Trace, second: Trace | None = None) -> Work:
     """`second` is the call with nothing compiled, which has the shapes that `real` lacks."""
-    totals = _Totals()
+    totals, mistakes = _Totals(), []
     if real.stopped:
         totals.missing[real.stopped] = FIGURES
     if real.shapeless:
         totals.missing[real.shapeless] = _OF_SHAPES
     for index, weight in sorted(real.weights().items()):
         try:
-            costs = _costs(index, real, second)
+            exported, costs = _costs(index, real, second)
+            mistakes += weight * View(exported, costs, real.steps[index].held).found
         except UnreadableError as error:
             totals.missing[str(error)] = _OF_SHAPES
             costs = {}
         totals.add(index, real.steps[index], costs, weight)
     real.workload.evaluations = totals.evaluations(real)
-    return totals.work(real, second)
+    work = totals.work(real, second)
+    return replace(work, advice=advise(work, mistakes))
 
 
-def _costs(index: int, real: Trace, second: Trace | None) -> dict[Node, Cost]:
+def _costs(index: int, real: Trace, second: Trace | None) -> tuple[Graph, dict[Node, Cost]]:
     exported = real.steps[index].exported
     if second and isinstance(exported, str):
         if cause := second.stopped or second.shapeless:
@@ -83,7 +86,7 @@ def _costs(index: int, real: Trace, second: Trace | None) -> dict[Node, Cost]:
         raise UnreadableError(real.shapeless or exported)
     matches = match(real.steps[index].listed, exported)
     try:
-        return costs_of(matches, exported)
+        return exported, costs_of(matches, exported)
     except (LookupError, TypeError, ValueError) as error:
         raise UnreadableError(f"an operation's arguments have changed in MLX ({error!r:.80})") from None
 
@@ -167,17 +170,16 @@ class _Totals:
         for index, one in enumerate(real.evaluations):
             flops = self._steps[nearest.get(index, -1)].copy()
             moved = flops.pop("bytes", 0)
-            found.append(
-                LineWork("", "", one.operations, flops.total(), moved, one.waits, terms=one.terms + flops)
-            )
+            found.append(one._replace(flops=flops.total(), bytes=moved, terms=Counter(one.terms) + flops))
         return found
 
     def work(self, real: Trace, second: Trace | None) -> Work:
         by_operation = {}
         for name, calls in sorted(real.kinds.items()):
             total = self._operations[name]
-            flops, moved = total.figures["flops"], total.figures["bytes"]
-            by_operation[name] = OperationWork(calls, flops, moved, total.ranked_dtypes())
+            by_operation[name] = OperationWork(
+                calls, total.figures["flops"], total.figures["bytes"], total.ranked_dtypes()
+            )
         largest_bytes = max((buffer.size for buffer in self._buffers), default=0)
         for key, waits in real.waits.items():
             self._lines[key].figures["waits"] += waits
@@ -188,7 +190,7 @@ class _Totals:
         # Only the second call has run the lines inside compiled functions.
         fullest = second if second and second.steps else real
         feeders = self._follow_results(fullest)
-        stacks = defaultdict[str, list[tuple[Site, ...]]](list)
+        stacks = defaultdict(list)
         for stack in fullest.lines.stacks | real.lines.stacks:
             stacks[stack[0].key].append(stack)
         by_line, callers = {}, {}
@@ -232,10 +234,10 @@ class _Totals:
                     if (source := listed.producers.get(name)) and source.origin != node.origin:
                         handed_on.add(name)
                         feeds[source.origin.line, node.origin.line] = None
-            for name, position in zip(filter(handed_on.__contains__, step.dtypes), order, strict=False):
+            for name in filter(handed_on.__contains__, step.dtypes):
                 line, dtype = self._lines.get(listed.producers[name].origin.line), step.dtypes[name]
                 if line and FLOAT_BITS.get(dtype, 0) > FLOAT_BITS.get(line.result_dtype, 0):
-                    line.result_dtype, line.figures["result_order"] = dtype, position
+                    line.result_dtype, line.figures["result_order"] = dtype, next(order)
         feeders: dict[str, tuple[str, ...]] = {}
         for feeder, reader in feeds:
             if feeder != reader:

@@ -22,7 +22,7 @@ from pytest_mlx.counting.costs import UPDATES
 from pytest_mlx.counting.lines import Lifetime, LineTracer
 from pytest_mlx.counting.shapes import RefusedError, export
 from pytest_mlx.counting.stand_ins import NEEDED_FOR
-from pytest_mlx.counting.work import VIEWS
+from pytest_mlx.counting.work import VIEWS, LineWork
 from pytest_mlx.measure.graph import (
     COLLECTIVES,
     Graph,
@@ -68,15 +68,6 @@ class Step:
     exported: Graph | str = "shapes were not asked for"  # or why there is none
 
 
-@dataclass
-class Evaluation:
-    """What is known of every evaluation, in the sample or not."""
-
-    operations: int
-    waits: int
-    terms: Counter[str]  # as in Work
-
-
 class Trace:
     """Makes one call of a workload, and reads its graphs."""
 
@@ -87,7 +78,7 @@ class Trace:
         self.lines = LineTracer()
         self.steps: dict[int, Step] = {}  # by the evaluation's index
         self.alike = defaultdict[Hashable, list[int]](list)  # the indices of each kind of step
-        self.evaluations: list[Evaluation] = []
+        self.evaluations: list[LineWork] = []  # all of them, with their operations, waits and terms
         self.kinds = Counter[str]()
         self.waits = Counter[str]()  # by line
         self.terms = defaultdict[str, Counter[str]](Counter)  # likewise
@@ -114,7 +105,7 @@ class Trace:
 
     @property
     def has_traced(self) -> bool:
-        return any(evaluation.terms["traced"] for evaluation in self.evaluations)
+        return any(terms["traced"] for terms in self.terms.values())
 
     @property
     def needs_second_call(self) -> bool:
@@ -239,7 +230,7 @@ class Trace:
         coming = (one for one in range(index + 1, len(like.evaluations)) if like.evaluations[one].operations)
         self.lines.is_paused = like.steps.keys().isdisjoint(itertools.islice(coming, 1))
         if index not in like.steps:
-            self.evaluations.append(Evaluation(0, 0, Counter()))
+            self.evaluations.append(LineWork("", ""))
         return index in like.steps
 
     def _note_queue(
@@ -262,7 +253,7 @@ class Trace:
             self.terms[line] += terms
         terms.update(views=sum(kinds[name] for name in VIEWS), traced=self._traced)
         self._traced = 0
-        self.evaluations.append(Evaluation(operations, int(has_waited), terms))
+        self.evaluations.append(LineWork("", "", operations, waits=int(has_waited), terms=terms))
 
     def _is_sampled(self, index: int, line: str, kinds: Counter[str]) -> bool:
         """Decide by counts alone, so that every run takes the same sample."""

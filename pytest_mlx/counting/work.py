@@ -132,6 +132,18 @@ class Estimate:
 
 
 @dataclass(frozen=True)
+class Advice:
+    """A known mistake. docs/advice.md lists the kinds."""
+
+    kind: str
+    line: str  # "path:line"
+    message: str
+    saving: float  # a share of the estimated time
+    source: str = ""  # the line's text
+    introduced: bool = False  # whether the base was counted, and lacks it
+
+
+@dataclass(frozen=True)
 class Work:
     """What one call asks MLX to do. Unless it is `complete`, the figures leave out what `missing` names."""
 
@@ -166,6 +178,7 @@ class Work:
     largest_bytes: int = field(default=0, compare=False)
     no_metal: tuple[str, ...] = field(default=(), compare=False)  # lines that asked for Metal in vain
     estimate: Estimate | None = field(default=None, compare=False)  # before its memory is known
+    advice: tuple[Advice, ...] = field(default=(), compare=False)  # however small; see Result.advice
 
     @property
     def machine(self) -> str | None:

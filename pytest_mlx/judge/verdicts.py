@@ -180,7 +180,7 @@ def _unless_changed(finding: Finding, shared_code: tuple[str, ...]) -> Finding:
 def _if_asked(finding: Finding, fail_on: Collection[str]) -> Finding:
     """Apply --mlx-fail-on. Another MLX starts a new baseline, and so must not fail."""
     is_unknown = finding.status == "unknown" and finding.why != "other_mlx"
-    if ("inconclusive" if is_unknown else finding.status) in fail_on and not finding.fails:
+    if ("inconclusive" if is_unknown else finding.status) in fail_on:
         return replace(finding, fails=True)
     return finding
 
@@ -249,4 +249,4 @@ def slow_conditions(conditions: Mapping[str, str]) -> list[Finding]:
         "low_power": "low power mode" in conditions,
         "validation": validation,
     }
-    return [Finding("note", status) for status, holds in known.items() if holds]
+    return [Finding("note", status) for status in known if known[status]]

@@ -139,6 +139,7 @@ def _cause(cause: Cause) -> str:
 
 
 def _every_table(run: Run) -> Iterator[str]:
+    yield from _entries(list(summary.advice(run)))
     alone, sweeps = split_sweeps(run.results)
     if alone:
         yield from ("### Your benchmarks", "", *_results(alone))
@@ -153,6 +154,7 @@ def _every_table(run: Run) -> Iterator[str]:
 
 
 def _folded_tables(run: Run) -> Iterator[str]:
+    yield from _entries(list(summary.advice(run, only_introduced=True)))
     groups: dict[str, list[Result]] = {"": [], "inconclusive": [], "same": []}
     for result in sorted(run.results, key=summary.rank):
         groups.get(", ".join(wording.verdicts(result)), groups[""]).append(result)

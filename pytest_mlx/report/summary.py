@@ -61,6 +61,18 @@ def summarize(run: Run) -> Summary:
     return Summary(headline([run]), alerts, remarks, list(filter(None, _notes(run))))
 
 
+def advice(run: Run, only_introduced: bool = False) -> Iterator[Entry]:
+    """Yield each benchmark's three largest savings."""
+    for result in run.results:
+        lines: wording.Lines = [
+            f"{one.line} (saves about {percent(one.saving)}): {one.message}"
+            for one in result.advice
+            if one.introduced or not only_introduced
+        ]
+        if lines:
+            yield Entry(result.id, "Advice", lines[:3])
+
+
 def headline(runs: Sequence[Run]) -> str:
     """Like "1 regression, 1 skipped, 2 new, 9 same"."""
     results = [result for run in runs for result in run.results]
@@ -84,7 +96,7 @@ def rank(result: Result) -> tuple[int, float]:
 
 def table(results: Sequence[Result]) -> dict[str, list[str]]:
     """Return the cells under each heading, leaving out a column that would be empty."""
-    rows = [cells(result) for result in results]
+    rows = list(map(cells, results))
     columns = {heading: [row[heading] for row in rows] for heading in (rows[0] if rows else ())}
     return {heading: column for heading, column in columns.items() if any(column)}
 
@@ -144,11 +156,13 @@ def _not_run(run: Run) -> list[Finding]:
 def _category(result: Result) -> str:
     if result.is_regression:
         return "regression"
+    if result.outcome == "failed":
+        return "failed"
     words = [word for word in wording.verdicts(result) if word in _COUNTED]
-    if "changed output" in words and result.outcome != "failed":
+    if "changed output" in words:
         gains = [word for word in words if word in ("faster", "less work")]
         return ", ".join([*gains[:1], "changed output"])
-    return "unknown" if "unknown" in words and result.outcome != "failed" else next(iter(words), "")
+    return "unknown" if "unknown" in words else next(iter(words), "")
 
 
 def _title(result: Result, fails: bool) -> str | None:

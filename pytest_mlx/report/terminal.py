@@ -5,7 +5,7 @@ from __future__ import annotations  # pytest 8.1 does not export TerminalReporte
 import itertools
 import textwrap
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import pytest
 
@@ -63,7 +63,7 @@ def write_summary(
     for line, colour in summary_lines(run, width, verbose):
         reporter.write_line(line, **({colour: True} if colour else {}))
     for note in notes:
-        for line in _wrapped(one_line(note)):
+        for line, _ in _prose(note):
             reporter.write_line(line, yellow=note.startswith("warning"))
     for error in errors:
         reporter.write_line(f"ERROR: {one_line(error)}", red=True)
@@ -84,7 +84,7 @@ def summary_lines(run: Run, width: int, verbose: bool) -> Lines:
             if not index or result.kind != suite[index - 1].kind:
                 arrays = f", {size(result.array_bytes or 0)} arrays" * (result.kind == "bandwidth")
                 yield _TITLES[result.kind or ""] + arrays, "bold"
-            yield from _rows([result], [row], verbose)
+            yield from _row(result, row, verbose)
     alone, sweeps = split_sweeps(run.results)
     tables = [("your benchmarks", alone, {"": _names(alone)}, _columns(alone, _TIMED))] if alone else []
     for sweep in sweeps:
@@ -92,7 +92,8 @@ def summary_lines(run: Run, width: int, verbose: bool) -> Lines:
     for title, results, names, figures in tables:
         heading, *rows = _table(results, names, figures, None if verbose else width)
         yield from ((title, "bold"), (heading, None))
-        yield from _rows(results, rows, verbose)
+        for result, row in zip(results, rows, strict=True):
+            yield from _row(result, row, verbose)
     yield from _entries(found.remarks, None)
     for result in run.results:
         if result.speedup and result.speedup_low and result.speedup_high:
@@ -100,20 +101,19 @@ def summary_lines(run: Run, width: int, verbose: bool) -> Lines:
             yield from _prose(f"{some_of([result.id])}: speedup {result.speedup:.2f}x ({interval})")
         if result.estimate:
             yield f"estimate of {one_line(result.id)} on {one_line(result.estimate.machine)}", "bold"
-            yield from (
-                (line, None) for line in _wrapped(describe_estimate(result, ranges=True), indent="  ")
-            )
+            yield from _prose(describe_estimate(result, ranges=True), "  ")
             if result.estimate.chips:
                 (heading, chips), *speeds = chip_columns(result.estimate).items()
                 yield from ((row, None) for row in _lay_out({heading: chips}, dict(speeds), {}, None))
         if result.profile:
             yield f"profile of {name_with_values(result)}", "bold"
-            yield from ((line, None) for line in _profile_lines(result, result.profile, width, verbose))
+            yield from _profile_lines(result, result.profile, width, verbose)
+    yield from _entries(summary.advice(run), "bold")
     for note in found.notes:
         yield from _prose(note)
 
 
-def _entries(entries: Sequence[summary.Entry], colour: str | None) -> Lines:
+def _entries(entries: Iterable[summary.Entry], colour: str | None) -> Lines:
     """Say each thing once, after the benchmarks that it is about."""
     about: dict[tuple[str, ...], list[str]] = {}
     for entry in entries:
@@ -122,24 +122,33 @@ def _entries(entries: Sequence[summary.Entry], colour: str | None) -> Lines:
         names = [f"{title.lower()}: {one_line(one)}" for one in ids] if title else [f"{some_of(ids)}:"]
         yield from ((name, colour) for name in names)
         for line in lines:
-            yield from ((part, None) for part in _wrapped(line, indent="  "))
+            yield from _prose(line, "  ")
 
 
-def _prose(text: str) -> Lines:
-    return ((line, None) for line in _wrapped(one_line(text)))
+def _prose(text: str, indent: str = "") -> Lines:
+    """A path or an id stays whole, so that it can be copied."""
+    lines = textwrap.wrap(
+        one_line(text),
+        _WIDTH,
+        initial_indent=indent,
+        subsequent_indent=indent or "  ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    return ((line, None) for line in lines)
 
 
-def _profile_lines(result: Result, profile: Profile, width: int, verbose: bool) -> Iterator[str]:
-    yield from _wrapped(" ".join(profile_text.describe_profile(profile)), indent="  ")
+def _profile_lines(result: Result, profile: Profile, width: int, verbose: bool) -> Lines:
+    yield from _prose(" ".join(profile_text.describe_profile(profile)), "  ")
     for table in profile_text.profile_tables(result, profile_text.ROWS if verbose else _PROFILE_ROWS):
-        yield f"  {table.title}"
+        yield f"  {table.title}", None
         figures, sources = table.figures, ["", *table.texts.pop("source", ())]
         for spare in () if verbose else ("rate", "of ceiling"):
             if max(map(len, _lay_out({}, figures, table.texts, None))) + 2 > width:
                 figures.pop(spare, None)
         for row, source in itertools.zip_longest(_lay_out({}, figures, table.texts, None), sources):
-            yield f"  {row}"
-            yield from _wrapped(source or "", indent=" " * 8)
+            yield f"  {row}", None
+            yield from _prose(source or "", " " * 8)
 
 
 def _names(results: Sequence[Result]) -> list[str]:
@@ -167,11 +176,10 @@ def _table(results: Sequence[Result], names: Columns, figures: Columns, width: i
     return _lay_out(names, figures, remarks, width)
 
 
-def _rows(results: Sequence[Result], rows: Sequence[str], verbose: bool) -> Lines:
-    for result, row in zip(results, rows, strict=True):
-        yield row, "red" if result.outcome == "failed" else _COLOURS.get(_verdict(result))
-        if verbose:
-            yield from ((line, None) for line in _wrapped("; ".join(_details(result)), indent="    "))
+def _row(result: Result, row: str, verbose: bool) -> Lines:
+    yield row, "red" if result.outcome == "failed" else _COLOURS.get(_verdict(result))
+    if verbose:
+        yield from _prose("; ".join(_details(result)), "    ")
 
 
 def _verdict(result: Result) -> str:
@@ -187,18 +195,21 @@ def _change(result: Result) -> str:
 
 
 def _details(result: Result) -> Iterator[str]:
-    if result.kind == "operator":
-        yield from map(str, rates(result)[1:])
-        yield from _roofline(result)
+    if result.kind not in (None, "operator"):
+        return
+    yield from map(str, rates(result)[1:])
+    if result.kind is None and result.spread is not None:
+        yield f"spread {percent(result.spread)}"
+    if limit := binding_limit(result):
+        yield f"{limit}-bound"
+    if result.ceiling_efficiency is not None:
+        precision = " (TF32)" if result.tf32 and result.bound == "compute" else ""
+        yield f"{percent(result.ceiling_efficiency)} of the measured ceiling{precision}"
     if result.kind is None:
-        yield from map(str, rates(result)[1:])
-        if result.spread is not None:
-            yield f"spread {percent(result.spread)}"
-        yield from _roofline(result)
         memory = memory_figures(result).items()
         yield from (f"{name} memory {size(held)}" for name, held in memory if held is not None)
         if result.work:
-            yield one_line(work_text.describe_work(result.work))
+            yield work_text.describe_work(result.work)
         if result.leak_bytes_per_call:
             yield f"leaks {size(result.leak_bytes_per_call)} a call"
         if result.first_call_seconds and result.warmup_seconds:
@@ -206,26 +217,6 @@ def _details(result: Result) -> Iterator[str]:
             yield f"warm-up {duration(result.warmup_seconds)}"
         if result.seconds and result.dispatch_seconds and result.dispatch_seconds > result.seconds / 20:
             yield f"dispatch alone takes {duration(result.dispatch_seconds)}"
-
-
-def _roofline(result: Result) -> Iterator[str]:
-    if limit := binding_limit(result):
-        yield f"{limit}-bound"
-    if result.ceiling_efficiency is not None:
-        precision = " (TF32)" if result.tf32 and result.bound == "compute" else ""
-        yield f"{percent(result.ceiling_efficiency)} of the measured ceiling{precision}"
-
-
-def _wrapped(text: str, indent: str = "") -> list[str]:
-    """A path or an id stays whole, so that it can be copied."""
-    return textwrap.wrap(
-        text,
-        _WIDTH,
-        initial_indent=indent,
-        subsequent_indent=indent or "  ",
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
 
 
 def _lay_out(names: Columns, figures: Columns, remarks: Columns, width: int | None) -> list[str]:

@@ -33,6 +33,7 @@ from pytest_mlx.results.records import (
 
 Lines = list[str | Cause]
 DIFFERENCES = ("versions", "conditions")
+_LEAST_SAVING = 0.02  # of advice
 _MEMORY_ORDER = ("larger", "unknown", "smaller", "same", "new")
 
 # By a finding's `why`, or else its status. {0} and {1} are its details, and {all} is all of them.
@@ -44,7 +45,6 @@ _SENTENCES = {
     "selection": "total memory was not compared: in the baseline, an earlier test made some of its arrays",
     "no_total": "total memory is unknown: an older thread uses MLX, or the graph cannot be read",
     "lost": "work was not compared: the base's count has figures that this one lacks",
-    "uncounted": "work was not compared",
     "other_mlx": "work was not compared: it was counted with another MLX, device or cost rules",
     "unknown": "work was not compared",
     # Why it is new.
@@ -129,7 +129,7 @@ def describe(finding: Finding) -> str:
 def explain(findings: Iterable[Finding]) -> Lines:
     """Return what there is to say of these, the failing ones first, each followed by its source lines."""
     news = sorted(filter(_is_news, findings), key=lambda finding: not finding.fails)
-    lines: Lines = [trade] if (trade := _describe_trade(news)) else []
+    lines: Lines = [*_describe_trade(news)]
     for finding in news:
         first, *rest = describe(finding).split("\n")
         if first not in lines:
@@ -158,16 +158,20 @@ def worded(result: Result) -> Result:
     time, work = by_metric.get("time") or by_metric.get("rate", nothing), by_metric.get("work", nothing)
     memory = [finding for finding in findings if finding.metric in MEMORY]
     counts = next((finding.counts for finding in result.findings if finding.metric == "work"), None)
+    base_peak = by_metric.get("peak_memory", nothing).base
     is_compared = counts is not None and work.status != "unknown"
+    known = {(one.kind, one.source) for one in counts[0].advice} if counts else set()
+    advice = [
+        replace(one, introduced=is_compared and (one.kind, one.source) not in known)
+        for one in (result.work.advice if result.work else ())
+        if one.saving >= _LEAST_SAVING
+    ]
 
     change = time.interval
     if change:
         change = replace(change, **{name: by_metric.get(name, nothing).details for name in DIFFERENCES})  # type: ignore[arg-type]
     notes = [one for one in findings if one.why == "same_code" or one.metric not in (*COMPARED, *DIFFERENCES)]
-    reasons = [
-        _describe_trade(findings),
-        *(describe(one) for one in notes if not one.fails and _is_news(one)),
-    ]
+    reasons = _describe_trade(findings) + [describe(one) for one in notes if not one.fails and _is_news(one)]
     outputs = {one.status for one in findings if one.metric in ("output", "agreement")}
     changed_memory = (describe(finding) for finding in memory if finding.status in (*WORSE, *BETTER))
     failure = plain(explain(findings)) if any(finding.fails for finding in findings) else []
@@ -185,7 +189,7 @@ def worded(result: Result) -> Result:
         change=change,
         reason="; ".join(dict.fromkeys(filter(None, reasons))) or None,
         memory_verdict=min((one.status for one in memory), key=_MEMORY_ORDER.index, default=None),
-        baseline_memory_bytes=_whole(by_metric.get("peak_memory", nothing).base),
+        baseline_memory_bytes=None if base_peak is None else round(base_peak),
         memory_reason="; ".join(changed_memory) or None,
         work_verdict=work.status or None,
         work_change=work.change if is_compared else None,
@@ -194,6 +198,7 @@ def worded(result: Result) -> Result:
         ),
         work_reason="; ".join(work.details) or None,
         output_verdict=next((status for status in ("broken", "changed", "same") if status in outputs), None),
+        advice=tuple(advice),
         causes=tuple(cause for finding in likeliest for cause in finding.causes),
         failure="\n".join(failure) or None,
     )
@@ -206,17 +211,18 @@ def verdicts(result: Result) -> list[str]:
     outcome = [] if result.outcome == "passed" else [result.outcome]
     # The first is on time, or else on work, and stands for the others where they have no news.
     others = [label(one) for one in compared if one is compared[0] or one.is_step or one.status == "unknown"]
-    if regressions:
-        return list(dict.fromkeys([*regressions, *others, *outcome]))
-    return list(dict.fromkeys([*outcome, *others]))
+    words = regressions + others + outcome if regressions else outcome + others
+    return list(dict.fromkeys(words))
 
 
 def label(finding: Finding) -> str:
     if finding.status in DIFFERENT:
         return f"{finding.status} output"
-    if finding.status not in (*WORSE, *BETTER) or finding.status in ("slower", "faster"):
-        return finding.status
-    return f"{finding.status} {'work' if finding.metric == 'work' else 'memory'}"
+    if finding.status in ("more", "less"):
+        return f"{finding.status} work"
+    if finding.status in ("larger", "smaller"):
+        return f"{finding.status} memory"
+    return finding.status
 
 
 def describe_cause(cause: Cause) -> str:
@@ -248,12 +254,9 @@ def time_or_rate(finding: Finding, seconds: float) -> str:
 
 
 def _is_news(finding: Finding) -> bool:
-    by_mean = finding.interval is not None and finding.interval.median is not None
-    return (
-        finding.fails
-        or by_mean
-        or bool(finding.details)
-        or finding.status not in ("same", "new", "inconclusive")
+    by_mean = finding.interval and finding.interval.median is not None
+    return any(
+        (finding.fails, by_mean, finding.details, finding.status not in ("same", "new", "inconclusive"))
     )
 
 
@@ -262,8 +265,7 @@ def _with_words(finding: Finding, is_slower: bool) -> Finding:
     details = finding.details
     if finding.counts and finding.metric == "work" and finding.why != "same_code":
         details = work_text.describe_counts(*finding.counts, explain=is_slower or finding.status != "same")
-    causes = [_worded_cause(cause) for cause in finding.causes]
-    return replace(finding, counts=None, details=details, causes=tuple(causes))
+    return replace(finding, counts=None, details=details, causes=tuple(map(_worded_cause, finding.causes)))
 
 
 def _worded_cause(cause: Cause) -> Cause:
@@ -301,17 +303,13 @@ def _describe_time(finding: Finding, change: Change) -> str:
         title += " (--mlx-fail-on)"
     commit = f"commit {change.baseline_commit[:12]}" if change.baseline_commit else None
     if change.paired:
-        base, source = (
-            "base",
-            f"{change.baseline_runs} pairs of processes, {commit or 'in the other environment'}",
-        )
+        base = "base"
+        source = f"{change.baseline_runs} pairs of processes, {commit or 'in the other environment'}"
     else:
-        base, source = (
-            "baseline",
-            f"{counted(change.baseline_runs, 'saved run')}, {commit or 'commit unknown'}",
-        )
-    times = (change.baseline_seconds * (1 + change.estimate), change.baseline_seconds)
-    now, before = (time_or_rate(finding, seconds) for seconds in times)
+        base = "baseline"
+        source = f"{counted(change.baseline_runs, 'saved run')}, {commit or 'commit unknown'}"
+    now = time_or_rate(finding, change.baseline_seconds * (1 + change.estimate))
+    before = time_or_rate(finding, change.baseline_seconds)
     per_item = " in time per item" if finding.metric == "rate" else ""
     fastest = "fastest round " if change.statistic == "fastest" else ""
     text = (
@@ -360,26 +358,20 @@ def describe_peak(gbs: float, source: str) -> str:
     return f"the {gbs:g} GB/s peak (from {source})"
 
 
-def _describe_trade(findings: Sequence[Finding]) -> str | None:
-    """Like "38% faster; 24% more memory". None unless one thing has improved and another has worsened."""
+def _describe_trade(findings: Sequence[Finding]) -> list[str]:
+    """Like ["38% faster; 24% more memory"]. Empty unless one thing has improved and another has worsened."""
 
     def changes(statuses: tuple[str, ...], amount: str) -> Iterator[str]:
         for finding in findings:
             if finding.status in statuses and finding.metric in COMPARED and finding.change is not None:
-                what = (
-                    finding.status
-                    if label(finding) == finding.status
-                    else f"{amount} {_noun(finding.metric)}"
-                )
+                what = finding.status
+                if label(finding) != what:
+                    what = f"{amount} {_noun(finding.metric)}"
                 yield f"{percent(abs(finding.change))} {what}"
 
     gains, losses = ", ".join(changes(BETTER, "less")), ", ".join(changes(WORSE, "more"))
-    return f"{gains}; {losses}" if gains and losses else None
+    return [f"{gains}; {losses}"] if gains and losses else []
 
 
 def _noun(metric: str) -> str:
     return metric.replace("_", " ")
-
-
-def _whole(number: float | None) -> int | None:
-    return None if number is None else round(number)

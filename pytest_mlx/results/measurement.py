@@ -96,14 +96,13 @@ def rate_name(result: Result) -> str:
 
 def to_results(measured: Measurement, findings: Sequence[Finding] = ()) -> list[Result]:
     """Return the benchmark's row, and then one for each of its rates."""
+    findings, work, memory = list(findings), measured.work, measured.memory
     if measured.unevaluated:
-        findings = [*findings, Finding("note", "unevaluated")]
-
-    if measured.memory and measured.memory.lacks_total:
-        findings = [*findings, Finding("total_memory", "unknown", why="no_total")]
-
-    if measured.work and measured.work.no_metal:
-        findings = [*findings, Finding("note", "no_metal", details=measured.work.no_metal)]
+        findings.append(Finding("note", "unevaluated"))
+    if memory and memory.lacks_total:
+        findings.append(Finding("total_memory", "unknown", why="no_total"))
+    if work and work.no_metal:
+        findings.append(Finding("note", "no_metal", details=work.no_metal))
 
     def row(name: str, samples: tuple[float, ...]) -> Result:
         own = tuple(one for one in findings if (one.name if one.metric != "estimated_rate" else "") == name)
@@ -122,20 +121,17 @@ def to_results(measured: Measurement, findings: Sequence[Finding] = ()) -> list[
         )
 
     call = replace(
-        row("", measured.samples),
-        work=measured.work,
-        functions=measured.functions,
-        profile=measured.profile,
+        row("", measured.samples), work=work, functions=measured.functions, profile=measured.profile
     )
-    if (first := measured.first_work) and replace(first, repeatable=True) != measured.work:
+    if (first := measured.first_work) and replace(first, repeatable=True) != work:
         call = replace(call, first_work=first)
-    if measured.work and measured.work.estimate and measured.memory:
-        call = _with_estimate(call, measured.work, measured.memory)
+    if work and work.estimate and memory:
+        call = _with_estimate(call, work, memory)
     if measured.samples:
         call = replace(
             call, first_call_seconds=measured.first_call_seconds, warmup_seconds=measured.warmup_seconds
         )
-    if memory := measured.memory:
+    if memory:
         call = replace(
             call,
             peak_memory_bytes=memory.peak_bytes,

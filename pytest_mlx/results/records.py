@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from pytest_mlx.counting.work import Estimate, LineWork, Work
+from pytest_mlx.counting.work import Advice, Estimate, LineWork, Work
 from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.profiling.profile import FunctionTime, Profile
 
@@ -220,6 +220,7 @@ class Result:
     work_compared: tuple[str, ...] = ()  # which of "operations", "flops" and "bytes" the verdict rests on
     work_reason: str | None = None  # how the work differs, or why some of it was not compared
     output_verdict: str | None = None  # "same", "changed" or "broken"
+    advice: tuple[Advice, ...] = ()  # the largest saving first
     causes: tuple[Cause, ...] = ()  # of a change in work, time or memory; the likeliest first
     failure: str | None = None  # the message with which it failed its test
 
