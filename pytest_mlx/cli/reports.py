@@ -1,18 +1,15 @@
 """The commands that show saved runs: history, report, export and coverage."""
 
-import itertools
-import statistics
 import sys
 from argparse import Namespace
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 from pytest_mlx.cli import ACTION_FORMAT, DEFAULT_HTML, default_history, warn
 from pytest_mlx.files import check_writable_file, write_atomically
 from pytest_mlx.judge.trends import Trend, build_trends
-from pytest_mlx.machine import describe, machine_label
+from pytest_mlx.machine import describe
 from pytest_mlx.report import exports
+from pytest_mlx.report.estimate_text import describe_estimate
 from pytest_mlx.report.formatting import counted, moment, one_line, rate, time_per_call
 from pytest_mlx.report.markdown import render_markdown
 from pytest_mlx.report.step_text import describe_step
@@ -20,7 +17,7 @@ from pytest_mlx.report.summary import is_credible
 from pytest_mlx.report.work_text import describe_work
 from pytest_mlx.results.records import Run
 from pytest_mlx.results.result_file import read_run
-from pytest_mlx.results.sources import by_machine, device_of, load_for_trends, load_runs
+from pytest_mlx.results.sources import by_machine, counted_for, load_runs, title_of
 
 _BARS = "▁▂▃▄▅▆▇█"
 _SPARK_WIDTH = 30
@@ -32,54 +29,49 @@ def history(arguments: Namespace) -> int:
     """Print each benchmark's trend on each machine, and where its steps began."""
     if arguments.history:
         arguments.sources.append(arguments.history)
-    runs = _read(arguments.sources, load_for_trends)[0]
-    wanted = arguments.k.strip().casefold()
-    trends: dict[str, list[Trend]] = {}
-    for trend in build_trends(runs):
-        if wanted in trend.id.casefold():
-            trends.setdefault(trend.machine, []).append(trend)
-    if not trends:
+    wanted, is_found = arguments.k.strip().casefold(), False
+    for runs in by_machine(_read(arguments.sources)[0]):
+        if trends := [trend for trend in build_trends(runs) if wanted in trend.id.casefold()]:
+            is_found = True
+            print(one_line(title_of(runs[-1])))
+            for trend in trends:
+                _print_trend(trend)
+    if not is_found:
         matching = f" whose id contains {arguments.k!r}" if wanted else ""
         raise ValueError(f"these runs hold no results{matching}")
-    for _, of_machine in sorted(trends.items()):
-        print(one_line(machine_label(of_machine[0].points[-1].run.hardware)))
-        for trend in of_machine:
-            _print_trend(trend)
     return 0
 
 
 def _print_trend(trend: Trend) -> None:
     latest, count = trend.points[-1].result, len(trend.points)
     work = describe_work(latest.work) if latest.work and latest.seconds is None else None
-    figures = ", ".join(filter(None, [time_per_call(latest), rate(latest), work, latest.verdict]))
-    line = f"{_sparkline(trend)}  {counted(count, 'run')}; last {one_line(figures)}"
-    print(f"  {one_line(trend.id)}" + (f" ({trend.device})" if trend.device else ""))
-    print(f"    {line.lstrip()}")
+    figures = [time_per_call(latest), rate(latest), describe_estimate(latest), work, latest.verdict]
+    print(
+        f"  {one_line(trend.id)}" + (f" ({trend.device})" if trend.device and not counted_for(latest) else "")
+    )
+    print(
+        f"    {_sparkline(trend)}{counted(count, 'run')}; last {one_line(', '.join(filter(None, figures)))}"
+    )
     for step in trend.steps:
         print(f"    {describe_step(trend, step)}")
 
 
 def _sparkline(trend: Trend) -> str:
-    """Draw the times, or a rate's own figures. Empty if nothing was timed."""
-    results = [point.result for point in trend.points]
-    figures = [
-        1 / result.seconds if result.rate_of else result.seconds for result in results if result.seconds
-    ]
+    """Draw the latest times, or a rate's own figures. Empty if nothing was timed."""
+    latest = trend.points[-_SPARK_WIDTH:]
+    figures = [1 / one.seconds if one.rate_of else one.seconds for one, _ in latest if one.seconds]
     if not figures:
         return ""
-    width = min(_SPARK_WIDTH, len(figures))
-    edges = [index * len(figures) // width for index in range(width + 1)]
-    medians = [statistics.median(figures[start:stop]) for start, stop in itertools.pairwise(edges)]
-    low = min(medians)
-    span = max(max(medians), low * _LEAST_RANGE) - low
-    return "".join(_BARS[round((one - low) / span * (len(_BARS) - 1))] for one in medians)
+    low = min(figures)
+    span = max(*figures, low * _LEAST_RANGE) - low
+    return "".join(_BARS[round((one - low) / span * (len(_BARS) - 1))] for one in figures) + "  "
 
 
 def report(arguments: Namespace) -> int:
     html, markdown = arguments.html, arguments.markdown
     if not (html or markdown):
         html = Path(DEFAULT_HTML)
-    runs, warnings = _read(arguments.sources, load_for_trends, html, markdown)
+    runs, warnings = _read(arguments.sources, html, markdown)
     if markdown:
         write_atomically(markdown, render_markdown([group[-1] for group in by_machine(runs)]))
     if html:
@@ -95,9 +87,9 @@ def export(arguments: Namespace) -> int:
     if arguments.metric and form != ACTION_FORMAT:
         raise ValueError(f"--metric is for --format={ACTION_FORMAT}; the others hold every metric")
     # A tracker takes one run. The few before it show whether the history mixes devices.
-    load = partial(load_runs, latest=None if form == "csv" else 10)
+    found, _ = _read(arguments.sources, arguments.output, latest=None if form == "csv" else 10)
     runs = []
-    for group in by_machine(_read(arguments.sources, load, arguments.output)[0]):
+    for group in by_machine(found):
         if group[-1].results:
             runs += group if form == "csv" else group[-1:]
     if not runs:
@@ -115,7 +107,7 @@ def export(arguments: Namespace) -> int:
 
 def _for_tracker(latest: list[Run], tracker: str, metric: str | None) -> str:
     if len(latest) > 1:
-        names = "; ".join(f"{describe(one.hardware)} ({device_of(one)})" for one in latest)
+        names = "; ".join(map(title_of, latest))
         raise ValueError(f"{tracker} takes one machine at a time, and these are {len(latest)}: {names}")
     results = []
     for result in latest[0].results:
@@ -155,7 +147,7 @@ def coverage(arguments: Namespace) -> int:
 
 
 def _read(
-    sources: list[Path], load: Callable[..., list[Run]], *outputs: Path | None
+    sources: list[Path], *outputs: Path | None, latest: int | None = None
 ) -> tuple[list[Run], list[str]]:
     """Return the runs, and the warnings about files that were left out. Check the outputs first."""
     sources = sources or [default_history()]
@@ -172,7 +164,7 @@ def _read(
         except OSError as error:
             raise ValueError(f"{output}: cannot be written ({error.strerror})") from None
     warnings: list[str] = []
-    runs = load(sources, warnings.append)
+    runs = load_runs(sources, warnings.append, latest)
     for warning in warnings:
         warn(warning)
     if not runs:

@@ -1,4 +1,4 @@
-"""Each benchmark's past on each machine: its steps, and the levels of its time between them."""
+"""Each benchmark's past on one machine: its steps, and the levels of its time between them."""
 
 import itertools
 import math
@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from pytest_mlx.judge.lines import work_causes
 from pytest_mlx.judge.work import compare_work, weights_for
-from pytest_mlx.machine import machine_key
 from pytest_mlx.results.measurement import Measurement, same_benchmark
 from pytest_mlx.results.records import Change, Finding, Past, Result, Run
 
@@ -51,7 +50,6 @@ class Step:
 
 
 class Trend(NamedTuple):
-    machine: str
     id: str
     device: str | None
     points: list[Past]
@@ -60,16 +58,17 @@ class Trend(NamedTuple):
 
 
 def build_trends(oldest_first: Iterable[Run]) -> list[Trend]:
-    series: dict[tuple[str, str, str | None], list[Past]] = {}
+    """Take the runs of one machine and device, as sources.by_machine groups them."""
+    series: dict[tuple[str, str | None], list[Past]] = {}
     for run in oldest_first:
-        machine = machine_key(run.hardware)
         for result in run.results:
-            if (result.seconds or result.work) and not run.hardware.simulated:
-                series.setdefault((machine, result.id, result.device), []).append(Past(result, run))
+            # A simulated machine has counts, but its times are another's.
+            if (result.seconds and not run.hardware.simulated) or (result.work and not result.seconds):
+                series.setdefault((result.id, result.device), []).append(Past(result, run))
     return [_trend(*key, points) for key, points in series.items()]
 
 
-def _trend(machine: str, result_id: str, device: str | None, points: list[Past]) -> Trend:
+def _trend(result_id: str, device: str | None, points: list[Past]) -> Trend:
     known = (_known_step(points, index) for index in range(len(points)))
     steps = {step.index: step for step in known if step}
     levels = list(_levels(points, [index for index, step in steps.items() if _moves_time(step)]))
@@ -79,7 +78,7 @@ def _trend(machine: str, result_id: str, device: str | None, points: list[Past])
             step = steps.get(level.start, Step(level.start, *commits))
             steps[level.start] = replace(step, level_time=level.seconds / before.seconds - 1)
     ordered = sorted(steps.values(), key=lambda step: (not step.is_proven, -step.index))
-    return Trend(machine, result_id, device, points, levels, ordered)
+    return Trend(result_id, device, points, levels, ordered)
 
 
 def _known_step(points: Sequence[Past], index: int) -> Step | None:
@@ -162,12 +161,9 @@ def noise_of(seconds: Sequence[float]) -> float:
     return _STEP_TO_SIGMA * statistics.median_low(moves) if moves else 0.0
 
 
-def find_steps(
-    seconds: Sequence[float], last_is_confirmed: bool = False, noise: float | None = None
-) -> list[int]:
+def find_steps(seconds: Sequence[float], last_is_confirmed: bool, noise: float) -> list[int]:
     """The index of the first run of each new level. One odd run is no step, unless a verdict confirms it."""
     values = [math.log(one) for one in seconds]
-    noise = noise_of(seconds) if noise is None else noise
     steps: list[int] = []
     start = 0
     for index in range(1, len(values)):

@@ -2,7 +2,7 @@
 
 from pytest_mlx.counting.work import Estimate
 from pytest_mlx.hardware.info import GIB
-from pytest_mlx.report.formatting import duration, one_line, significant
+from pytest_mlx.report.formatting import Columns, duration, one_line, significant
 from pytest_mlx.results.records import Finding, Result
 
 
@@ -20,18 +20,20 @@ def describe_estimate(result: Result, ranges: bool = False) -> str:
         within = f" ({' to '.join(map(significant, found.rate_ranges[name]))})" * ranges
         parts.append(f"{one_line(name)} {before}{significant(rate)} {one_line(found.unit)}/s{within}")
     text = f"{'; '.join(parts)} (estimated)"
-    return f"{text}; needs {_share(found.memory_bytes, found.limit_bytes)}" if found.memory_bytes else text
+    return (
+        f"{text}; needs {memory_share(found.memory_bytes, found.limit_bytes)}" if found.memory_bytes else text
+    )
 
 
 def describe_fit(finding: Finding) -> str:
     machine, smallest, *_ = *finding.details, "", ""
     what = "its largest array is" if finding.why else "it needs"
-    share = _share(finding.now or 0, finding.base or 0)
+    share = memory_share(finding.now or 0, finding.base or 0)
     other = f"The smallest Mac that it fits is the {smallest}" if smallest else "It fits no Mac"
     return f"it does not fit {machine}: {what} {share} (estimated). {other}"
 
 
-def chip_columns(found: Estimate) -> dict[str, list[str]]:
+def chip_columns(found: Estimate) -> Columns:
     """Return the benchmark across the chip table, by heading."""
     speeds = found.chips.values()
     columns = {"chip": list(found.chips), "time": [duration(speed.seconds) for speed in speeds]}
@@ -43,6 +45,6 @@ def chip_columns(found: Estimate) -> dict[str, list[str]]:
     return columns
 
 
-def _share(nbytes: float, limit_bytes: float) -> str:
+def memory_share(nbytes: float, limit_bytes: float) -> str:
     """In the GB of a Mac's name, which are GiB."""
     return f"{significant(nbytes / GIB)} of {significant(limit_bytes / GIB)} GB"

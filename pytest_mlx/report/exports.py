@@ -6,18 +6,21 @@ import io
 import json
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from pytest_mlx.judge.work import known_figure
 from pytest_mlx.machine import describe
-from pytest_mlx.report.formatting import memory_figures, per_second
+from pytest_mlx.report.formatting import Rate, declared_rates, memory_figures
 from pytest_mlx.report.work_text import describe_unknown
 from pytest_mlx.results.records import Result, Run
+from pytest_mlx.results.sources import counted_for
 
 BENCHER_MAX_NAME_BYTES = 1024
 # A spreadsheet runs such text, quoted or not, unless an apostrophe leads.
 _FORMULA = r"[\t\r]|\s*[=+@-]"
 # Another tool cannot be told that a count is unknown or varies, so it gets none then.
 _COUNTS = ("operations", "flops", "bytes", "waits")
+_ESTIMATE_COLUMNS = ("machine", "memory_bytes", "limit_bytes", "fits", "seconds")
 _RESULT_COLUMNS = (
     "id",
     "test",
@@ -44,34 +47,20 @@ def github_action_benchmark(run: Run, results: Iterable[Result], metric: str) ->
     """A file has one direction: "time" is customSmallerIsBetter, "rate" is customBiggerIsBetter."""
     entries = []
     for result in results:
-        figures = {"ns": _nanoseconds(result)}
+        figures = [Rate(_nanoseconds(result) or 0, "ns")]
         if metric == "rate":
             # Not by what bounds the work, which may differ from run to run: a series must keep its unit.
-            figures = {
-                "tokens/s": result.tokens_per_second,
-                "GB/s": result.bandwidth_gbs,
-                "GFLOP/s": result.gflops,
-            }
-            if result.items_per_second:
-                figures = {per_second(result): result.items_per_second}
-        for unit, value in figures.items():
-            if value is not None:
-                spread = {} if result.spread is None else {"range": f"± {value * result.spread:.3g}"}
-                entries.append(
-                    {
-                        "name": result.id,
-                        "unit": unit,
-                        "value": value,
-                        **spread,
-                        "extra": describe(run.hardware),
-                    }
-                )
-                break
-    if not entries and metric == "time":
-        raise ValueError("no result has a time: export --format=bencher or csv for counts and memory")
+            figures = declared_rates(replace(result, bound=None))
+        if figures and figures[0].value:
+            value, unit, _ = figures[0]
+            spread = {} if result.spread is None else {"range": f"± {value * result.spread:.3g}"}
+            entries.append(
+                {"name": result.id, "unit": unit, "value": value, **spread, "extra": describe(run.hardware)}
+            )
     if not entries:
         raise ValueError(
-            "no result has a rate: declare bytes, flops, tokens, items or rates, or export --metric=time"
+            f"no result has a {metric}: --metric=rate needs declared bytes, flops, tokens, items or rates, "
+            "and counts and memory need --format=bencher or csv"
         )
     return _json(entries)
 
@@ -93,7 +82,7 @@ def bencher(results: Iterable[Result]) -> str:
         if time and result.spread is not None:
             measures["latency"]["lower_value"] = time * max(0, 1 - result.spread)
             measures["latency"]["upper_value"] = time * (1 + result.spread)
-        benchmarks[_bencher_name(result.id)] = measures
+        benchmarks[_bencher_name(result)] = measures
     return _json(benchmarks)
 
 
@@ -108,7 +97,8 @@ def spreadsheet(runs: Sequence[Run]) -> str:
 
 
 def _row(run: Run, result: Result) -> dict[str, object]:
-    change = result.change
+    change, found = result.change, result.estimate
+    how = "estimated_" if found and result.seconds is None else ""
     row: dict[str, object] = {
         "time": run.time,
         "commit": run.commit,
@@ -116,14 +106,19 @@ def _row(run: Run, result: Result) -> dict[str, object]:
         "machine": describe(run.hardware),
         "mlx_version": run.versions.get("MLX"),
         **{name: getattr(result, name) for name in _RESULT_COLUMNS},
-        **{f"{name}_memory_bytes": size for name, size in memory_figures(result).items()},
+        **{f"{how}{name}_memory_bytes": size for name, size in memory_figures(result).items()},
         "change": change and change.estimate,
         "change_low": change and change.low,
         "change_high": change and change.high,
         **{f"work_{name}": known_figure(result.work, name) for name in _COUNTS},
         "work_compared": " ".join(result.work_compared),
         "work_unknown": result.work and describe_unknown(result.work),
+        "work_machine": result.work and result.work.machine,
     }
+    if found:
+        row |= {f"estimated_{name}": getattr(found, name) for name in _ESTIMATE_COLUMNS}
+        row["estimated_seconds_low"], row["estimated_seconds_high"] = found.seconds_range or (None, None)
+        row |= {f"estimated_rate_{name}": rate for name, rate in found.rates.items()}
     row = {column: _inert(cell) for column, cell in row.items()}
     for name, text in result.parameters.items():
         # An axis of -1 stays a number.
@@ -139,7 +134,9 @@ def _nanoseconds(result: Result) -> float | None:
     return None if result.seconds is None or result.rate_of else result.seconds * 1e9
 
 
-def _bencher_name(name: str) -> str:
+def _bencher_name(result: Result) -> str:
+    """A name is a series, so the figures of another device get their own."""
+    name = ", ".join(filter(None, [result.id, counted_for(result)]))
     encoded = name.encode(errors="backslashreplace")
     if len(encoded) <= BENCHER_MAX_NAME_BYTES:
         return name

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from pytest_mlx.judge.work import estimates
 from pytest_mlx.results.records import Result, Run, parse_time
 
+Columns = dict[str, list[str]]  # the cells under each heading
 _NAMED = 2
 _BINDING_SHARE = 0.1
 _DENSE_FLOPS_PER_BYTE = 10  # from here on, FLOP/s say more than GB/s

@@ -9,7 +9,7 @@ from pytest_mlx.report.formatting import one_line
 from pytest_mlx.report.markdown import render_markdown
 from pytest_mlx.report.summary import summarize
 from pytest_mlx.report.wording import plain
-from pytest_mlx.results.records import BETTER, Run
+from pytest_mlx.results.records import Run
 
 MAX_SUMMARY_BYTES = 2**20  # GitHub drops a step's whole summary above this
 _MESSAGE = str.maketrans({"%": "%25", "\n": "%0A"})
@@ -46,8 +46,7 @@ def annotations(run: Run) -> list[str]:
         properties: dict[str, object] = {"title": entry.title}
         if result := entry.result:
             # In a trade, the lines that saved work are causes too.
-            savings = [cause for one in result.findings if one.status in BETTER for cause in one.causes]
-            place = next((cause for cause in result.causes if cause.file and cause not in savings), result)
+            place = next((cause for cause in result.causes if cause.file and cause.size >= 0), result)
             properties = {"file": place.file, "line": place.file and place.line} | properties
         named = ",".join(
             f"{key}={one_line(str(value)).translate(_PROPERTY)}" for key, value in properties.items() if value
@@ -61,10 +60,10 @@ def annotations(run: Run) -> list[str]:
 
 def _write_html(path: Path, run: Run, history: Path) -> None:
     from pytest_mlx.report.page import render_html
-    from pytest_mlx.results.sources import load_for_trends
+    from pytest_mlx.results.sources import load_runs
 
     warnings: list[str] = []
-    stored = load_for_trends([history], warnings.append) if history.is_dir() else []
+    stored = load_runs([history], warnings.append) if history.is_dir() else []
     write_atomically(path, render_html([*stored, run], warnings))
 
 

@@ -19,6 +19,7 @@ Warn = Callable[[str], None]
 
 # A benchmark that this many runs in a row of its machine do not have, counts as new.
 MAX_ABSENT_RUNS = 200
+IN_THE_FUTURE = "is dated in the future, so it counts as the oldest run; check that machine's clock"
 _RECENT_RUNS = 5
 _CLOCK_SLACK = timedelta(minutes=10)  # two runners' clocks may differ a little
 _NAME = re.compile(r"(\d{8}T\d{12}Z)-([0-9a-f]{10})-[0-9a-f]{12}\.json")
@@ -114,14 +115,10 @@ def list_runs(folder: Path, warn: Warn) -> list[Entry]:
         else:
             continue
         entries.append(Entry(stamp <= horizon, stamp, path, key))
-    if future := [entry.path for entry in entries if not entry.credible_date]:
-        warn(future_warning(future[0], len(future) - 1))
-    return sorted(entries)
-
-
-def future_warning(path: Path, others: int = 0) -> str:
-    more = f", like {others} more" if others else ""
-    return f"{path}: is dated in the future{more}, so it counts as the oldest run; check that machine's clock"
+    entries.sort()
+    if entries and not entries[0].credible_date:
+        warn(f"{entries[0].path}: {IN_THE_FUTURE}")
+    return entries
 
 
 def read_newest_first(entries: Iterable[Entry], warn: Warn) -> Iterator[StoredRun]:

@@ -38,24 +38,15 @@ class StoredRun:
     run: Run  # without its results
     results: dict[str, Any]  # by id
 
-    def whole(self) -> Run:
-        return replace(
-            self.run, results=tuple(decode_result(self.path, raw) for raw in self.results.values())
-        )
-
 
 def dump_run(run: Run) -> str:
-    """One line a key and a result: compact, yet readable in a diff."""
-    document = dict(vars(run))
-    results = ",\n".join(f"  {to_json(result)}" for result in document.pop("results"))
-    head = {"format": FORMAT, "time": document.pop("time"), **document}
-    lines = "".join(f' "{key}": {to_json(value)},\n' for key, value in head.items())
-    return f'{{\n{lines} "results": [\n{results}\n ]\n}}\n'
+    return to_json({"format": FORMAT, **vars(run)}) + "\n"
 
 
 def read_run(path: Path) -> Run:
     """Read a result file, or pytest-benchmark's JSON. Raises BadFileError."""
-    return read_stored(path).whole()
+    stored = read_stored(path)
+    return replace(stored.run, results=tuple(decode_result(path, raw) for raw in stored.results.values()))
 
 
 def read_stored(path: Path) -> StoredRun:

@@ -3,7 +3,11 @@ import random
 
 import pytest
 
-from pytest_mlx.judge.trends import find_steps
+from pytest_mlx.judge import trends
+
+
+def find_steps(seconds, last_is_confirmed=False):
+    return trends.find_steps(seconds, last_is_confirmed, trends.noise_of(seconds))
 
 
 def noisy(levels, seed, noise=0.015):

@@ -10,7 +10,7 @@ from pytest_mlx.counting.work import LineWork, OperationWork, Work
 from pytest_mlx.report.formatting import one_line
 from pytest_mlx.results.records import Result
 from pytest_mlx.results.result_file import dump_run
-from pytest_mlx.results.sources import load_for_trends
+from pytest_mlx.results.sources import load_runs
 
 SHOWN = "section.machine:not([hidden])"
 
@@ -101,7 +101,7 @@ def test_counted_work_is_on_the_roofline_and_has_a_trend(open_page, run, tmp_pat
         )
         result = replace(one.results[0], seconds=0.1, work=replace(work, repeatable=True))
         (tmp_path / f"{number}.json").write_text(dump_run(replace(one, results=(result,))))
-    page = open_page(load_for_trends([tmp_path], pytest.fail))
+    page = open_page(load_runs([tmp_path], pytest.fail))
     point = traces(page, "roofline")["yours"]
     assert (point["x"], point["y"], point["marker"]["symbol"]) == ([200], [2000], ["circle-open"])
     assert page.locator(".costs li p span").all_inner_texts()[:2] == ["Matmul 90%", "<b> 10%"]
@@ -135,7 +135,8 @@ def test_a_generation_shows_its_rates_its_memory_and_what_is_unknown(open_page, 
         "test_generate::decode 50.0 tokens/s",
     ]
     assert "900 operations, 9 waits; FLOPs and bytes are unknown" in page.inner_text(".costs li")
-    assert traces(page, "work")["operations"]["y"] == [900]
+    assert traces(page, "work")["estimated cost"]["y"] == [1]
+    assert "known cost" in page.text_content('[data-chart="work"] .ytitle')
     page.select_option(".benchmark", index=1)
     page.locator('[data-chart="trend"] .ytitle', has_text="tokens/s").wait_for()
     assert traces(page, "trend")["runs"]["y"] == [50]
@@ -165,7 +166,7 @@ def test_machines_side_by_side(open_page, run, other_machine):
         run, hardware=replace(run.hardware, total_memory_gb=48), time="2026-01-01T00:00:00+00:00"
     )
     page = open_page([run, other_machine, smaller])
-    labels = ["M3 Max, 128 GiB", "M1 (virtual)", "M3 Max, 48 GiB"]
+    labels = ["M3 Max, 40 GPU cores, 128 GiB, gpu", "M1 (virtual)", "M3 Max, 40 GPU cores, 48 GiB, gpu"]
     assert page.locator("#fleet thead th").all_inner_texts() == ["Benchmark", *labels]
     assert traces(page, "fleet", "#fleet")["peak"]["x"] == [400, 400, 68.25]
     page.select_option("#machine", label="M1 (virtual)")

@@ -81,6 +81,13 @@ def test_only_a_line_that_the_count_names_has_a_colour(open_page, run, regressed
     assert not any(box.change for box in flame_boxes(replace(regressed, findings=regressed.findings[:1])))
 
 
+@pytest.mark.parametrize(("output", "colour"), [("same", "less"), ("changed", ""), ("broken", "")])
+def test_less_work_is_green_only_while_the_output_stands(regressed, output, colour):
+    work = regressed.findings[1]
+    saving = replace(work, status="less", causes=(replace(work.causes[0], size=-0.5),))
+    assert flame_boxes(replace(regressed, findings=(saving,), output_verdict=output))[-1].change == colour
+
+
 def test_a_line_that_has_moved_or_been_edited_stays_itself(regressed):
     shares = [re.search("in the base, (.*)", box.details)[1] for box in flame_boxes(regressed)[1:]]
     assert shares == ["100%", "50%", "45%", "5.0%"]

@@ -37,7 +37,11 @@ def test_a_crowded_page_can_be_read(open_page, crowded_runs, settings):
     key = page.locator(f"{SHOWN} .key li").all_inner_texts()
     assert sorted("; ".join(key).split("; ")) == sorted(names)
     assert page.locator(f'{SHOWN} [data-chart="roofline"] .textpoint text').count() == len(key)
-    assert page.locator(f"{SHOWN} .figure option").all_inner_texts() == ["time", "GFLOP/s", "GB/s"]
+    assert page.locator(f"{SHOWN} .figure option").all_inner_texts() == [
+        "time (us)",
+        "GFLOP/s (estimated)",
+        "GB/s (estimated)",
+    ]
     assert page.get_attribute(".changes .interval", "class") == "interval off-right"
     page.click("header a")
     assert -1 < page.locator("#fleet").bounding_box()["y"] < 100  # scrolling rounds to whole pixels
@@ -62,7 +66,7 @@ def test_after_back_the_charts_match_the_menus(open_page, crowded_runs):
     page = open_page(crowded_runs)
     page.select_option("#machine", label="M1 (virtual)")
     page.select_option(f"{SHOWN} .benchmark", label=LAST)
-    page.select_option(f"{SHOWN} .figure", "GB/s")
+    page.select_option(f"{SHOWN} .figure", "GB/s (estimated)")
     page.goto("about:blank")
     page.go_back()
     page.locator(f'{SHOWN} [data-chart="scaling"] .ytitle', has_text="GB/s").wait_for()

@@ -1,6 +1,6 @@
 from pytest_mlx.hardware.info import HardwareInfo
 from pytest_mlx.report.page import render_html
-from pytest_mlx.report.page.figures import changes_plot
+from pytest_mlx.report.page.figures import ChangesPlot
 from pytest_mlx.results.records import Against, Change, Result, Run
 from pytest_mlx.results.upgrade import upgrade
 
@@ -24,10 +24,10 @@ def test_each_paired_change_is_drawn_in_its_place():
         result("by history", "same", 0.0, -0.02, 0.01, against=None),
         Result("new", 1.0, verdict="new", against=Against()),
     )
-    slow, same, wild = changes_plot(found).rows
-    assert 50 < slow.tolerance[1] < slow.interval[0] < slow.estimate < slow.interval[1] <= 100
-    assert same.tolerance[0] < same.interval[0] < same.estimate == 50 < same.interval[1] < same.tolerance[1]
-    assert wild.interval == (0, 100)
+    plot = ChangesPlot(found)
+    assert [one.verdict for one, _ in plot.rows] == ["slower", "same", "inconclusive"]
+    assert 0 < plot.place(-0.1) < plot.place(0) == 50 < plot.place(0.05) < plot.place(0.2) < 100
+    assert (plot.place(-1), plot.place(50)) == (0, 100)
 
     page = render_html([found])
     assert page.count('<div class="estimate"') == 3

@@ -32,7 +32,7 @@ def test_the_plot_has_a_line_for_each_other_value(sweep_run):
     _, (sweep,) = split_sweeps(sweep_run.results)
     parameter, found = sweep.scaling()
     assert parameter == "size"
-    assert {line.name: [point[0] for point in line.points] for line in found} == {
+    assert {name: [point[0] for point in points] for name, points in found.items()} == {
         "float16": [256, 4096],
         "float32": [256, 4096],
     }

@@ -17,7 +17,7 @@ from pytest_mlx.results import history as history_module
 from pytest_mlx.results.history import file_name, open_history
 from pytest_mlx.results.measurement import Measurement, same_benchmark
 from pytest_mlx.results.result_file import dump_run, read_run
-from pytest_mlx.results.sources import load_for_trends, load_runs
+from pytest_mlx.results.sources import load_runs
 from tests.judge.series import GUEST, ID, MAC, Series, result, run
 
 RELEASED = Path(__file__).parents[1] / "data" / "history-format-1"
@@ -226,9 +226,9 @@ def test_a_run_is_not_in_its_own_history(tmp_path):
 def test_trends_keep_only_each_benchmarks_latest_result_whole(tmp_path):
     first, other, last = (result(n, id=name, samples=(n,)) for n, name in enumerate("aba", 1))
     store(tmp_path, run(1, first, other), run(2, last))
-    old, new = load_for_trends([tmp_path], pytest.fail)
+    old, new = load_runs([tmp_path], pytest.fail)
     assert (old.results[1], new.results[0]) == (other, last)
-    assert old.results[0] == replace(first, samples=(), rounds=None, spread=None, peak_memory_bytes=None)
+    assert old.results[0] == replace(first, samples=())
 
 
 def test_estimates_are_a_baseline_for_estimates_only(tmp_path):

@@ -74,23 +74,23 @@ function rule(name, x, y, line) {
 
 function sweepChart({ sweep, peak }) {
   if (!sweep.length) return null;
-  const x = sweep.map((point) => point.bytes);
+  const x = sweep.map(([bytes]) => bytes);
   const measured = {
     name: "measured",
     x,
-    y: sweep.map((point) => point.gbs),
+    y: sweep.map(([, , gbs]) => gbs),
     mode: "lines+markers",
     line: { color: color("accent") },
     cliponaxis: false,
     hoverinfo: "text",
-    hovertext: sweep.map((point) => `${point.size}: ${number(point.gbs)} GB/s`),
+    hovertext: sweep.map(([, size, gbs]) => `${size}: ${number(gbs)} GB/s`),
   };
   const limit = peak ? [rule("peak", [x[0], x.at(-1)], [peak, peak], { dash: "dash" })] : [];
   return {
     data: [measured, ...limit],
     layout: {
       showlegend: Boolean(peak),
-      xaxis: axis("size of each array", { type: "log", tickvals: x, ticktext: sweep.map((point) => point.size) }),
+      xaxis: axis("size of each array", { type: "log", tickvals: x, ticktext: sweep.map(([, size]) => size) }),
       yaxis: axis("GB/s", { rangemode: "tozero" }),
     },
   };

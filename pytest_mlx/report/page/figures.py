@@ -1,7 +1,7 @@
 """The figures that the page draws without scripts: changes against the base, costs and flame graphs."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,9 +10,9 @@ from pytest_mlx.counting.work import LineWork, Site, Work
 from pytest_mlx.judge.lines import NO_WORK, match_lines
 from pytest_mlx.judge.work import cost_shares, weights_for
 from pytest_mlx.profiling.profile import Profile
-from pytest_mlx.report.formatting import counted, one_line, percent, signed_percent
+from pytest_mlx.report.formatting import counted, one_line, percent
 from pytest_mlx.report.profile_text import Total, divided_stacks
-from pytest_mlx.results.records import Result, Run
+from pytest_mlx.results.records import DIFFERENT, Result, Run
 
 _MARGIN = 1.15
 _TOLERANCES = 3  # the least that the axis spans either way, so that noise does not fill it
@@ -23,43 +23,19 @@ _COLORS = 8  # in page.css
 _LEAST_WIDTH = 0.002
 
 
-class Row(NamedTuple):
-    """Places are percentages of the axis."""
+class ChangesPlot:
+    """Each time against the base. The axis is logarithmic and fits the estimates, not their intervals."""
 
-    result: Result
-    estimate: float
-    interval: tuple[float, float]
-    tolerance: tuple[float, float]
-    runs_off: tuple[bool, bool]  # whether the interval leaves the axis at either end
+    def __init__(self, run: Run) -> None:
+        rows = [(one, one.change) for one in run.results if one.against and one.change]
+        self.rows = sorted(rows, key=lambda row: -row[1].estimate)
+        least = _TOLERANCES * _log(min((change.tolerance for _, change in rows), default=0))
+        self._reach = max(least, _LEAST_REACH, *(_MARGIN * abs(_log(change.estimate)) for _, change in rows))
+        self.ends = math.expm1(-self._reach), math.expm1(self._reach)
 
-
-class Plot(NamedTuple):
-    rows: list[Row]  # the largest slowdown first
-    ticks: list[str]  # evenly spaced, from end to end
-
-
-def changes_plot(run: Run) -> Plot | None:
-    changes = [(one, one.change) for one in run.results if one.against and one.change]
-    if not changes:
-        return None
-    # The axis is logarithmic. It fits the estimates; an interval may run off its end.
-    least = _TOLERANCES * _log(min(change.tolerance for _, change in changes))
-    reach = max(least, _LEAST_REACH, *(_MARGIN * abs(_log(change.estimate)) for _, change in changes))
-
-    def place(fraction: float) -> float:
-        return round(50 + 50 * max(-1, min(1, _log(fraction) / reach)), 2)
-
-    rows = [
-        Row(
-            result,
-            place(change.estimate),
-            (place(change.low), place(change.high)),
-            (place(-change.tolerance), place(change.tolerance)),
-            (_log(change.low) < -reach, _log(change.high) > reach),
-        )
-        for result, change in sorted(changes, key=lambda pair: -pair[1].estimate)
-    ]
-    return Plot(rows, [signed_percent(math.expm1(-reach)), "no change", signed_percent(math.expm1(reach))])
+    def place(self, fraction: float) -> float:
+        """Return a percentage of the axis."""
+        return round(50 + 50 * max(-1, min(1, _log(fraction) / self._reach)), 2)
 
 
 def _log(fraction: float) -> float:
@@ -77,21 +53,18 @@ def cost_bars(run: Run) -> Iterator[tuple[Result, list[Part]]]:
 
     An operation has one color in all.
     """
-    shares = {
-        result.id: list(cost_shares(result.work, weights_for(result.device, run.hardware)).items())
-        for result in run.results
-        if result.kind is None and result.work and result.work.complete
-    }
-    uses = Counter(name for own in shares.values() for name, _ in own[:_NAMED_PARTS])
-    colors = {name: rank % _COLORS for rank, (name, _) in enumerate(uses.most_common())}
+    colors: dict[str | None, int] = {}
     for result in run.results:
-        own = shares.get(result.id, [])
-        parts = [Part(name or "waiting", share, colors[name]) for name, share in own[:_NAMED_PARTS]]
-        rest = sum(share for _, share in own[_NAMED_PARTS:])
-        if rest:
+        if result.kind or not result.work:
+            continue
+        shares = cost_shares(result.work, weights_for(result.device, run.hardware))
+        parts = [
+            Part(name or "waiting", shares.pop(name), colors.setdefault(name, len(colors) % _COLORS))
+            for name in list(shares)[:_NAMED_PARTS]
+        ]
+        if rest := sum(shares.values()):
             parts.append(Part("other", rest, None))
-        if result.kind is None and result.work:
-            yield result, parts
+        yield result, parts if result.work.complete else []
 
 
 class Box(NamedTuple):
@@ -137,7 +110,10 @@ def flame_boxes(result: Result) -> list[Box]:
                 details[0] += f"; in the base, {percent(share(before, path)) if path in before else 'none'}"
             if cause := causes.get((file, line, source)):
                 details.append(f"Counted: {cause.amount}")
-                change = "less" if cause.size < 0 else "more"
+                if cause.size >= 0:
+                    change = "more"
+                elif result.output_verdict not in DIFFERENT:  # or else less work is no good news
+                    change = "less"
             label, details = f"{line}: {source}", [f"{file}:{line}, in {function}", source, *details]
         yield Box(len(path), left, width, one_line(label), "\n".join(map(one_line, details)), change)
         for child in sorted(children[path], key=totals.__getitem__, reverse=True):

@@ -41,8 +41,8 @@ function show() {
   draw(section, "roofline", rooflineChart(machine));
   showTrend(section, machine);
   section.querySelectorAll(".sweep").forEach((sweep, index) => showScaling(sweep, machine.scalings[index]));
-  if (machines.length > 1) {
-    const fleet = document.getElementById("fleet");
+  const fleet = document.getElementById("fleet");
+  if (fleet) {
     fleet.querySelector(".chart").style.height = `${90 + 44 * machines.length}px`;
     draw(fleet, "fleet", fleetChart(machines));
   }

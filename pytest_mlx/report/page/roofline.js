@@ -51,7 +51,8 @@ function labelPoints(names, places, area) {
   }
 }
 
-function rooflineChart({ roofline: { gbs, roofs, points } }) {
+function rooflineChart({ best, roofline: { roofs, points } }) {
+  const gbs = best?.gbs;
   if (!points.length && !(gbs && roofs.length)) return null;
   const ridges = gbs ? roofs.map((roof) => roof.gflops / gbs) : [];
   const intensities = [...ridges, ...points.map((point) => point.intensity)];

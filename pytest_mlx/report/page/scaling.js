@@ -7,12 +7,13 @@ const MAX_TICKS = 12;
 
 const spansDecades = (values) => Math.min(...values) > 0 && largest(values) / Math.min(...values) >= 8;
 
-// `figure` is an index into `units`, and into each line's `figures`.
-function scalingChart({ parameter, units, lines }, figure) {
-  const data = lines.map((line, index) => ({
-    name: plain(short(line.name, 40)),
-    x: line.x,
-    y: line.figures[figure],
+// `figure` is an index into `figures`, each of which has a value for every row of the sweep.
+function scalingChart({ parameter, figures, lines }, figure) {
+  const [unit, values] = figures[figure];
+  const data = lines.map(([name, points], index) => ({
+    name: plain(short(name, 40)),
+    x: points.map(([x]) => x),
+    y: points.map(([, , row]) => values[row]),
     mode: "lines+markers",
     line: {
       color: color(LINE_COLORS[index % LINE_COLORS.length]),
@@ -20,11 +21,11 @@ function scalingChart({ parameter, units, lines }, figure) {
     },
     cliponaxis: false,
     hoverinfo: "text",
-    hovertext: line.figures[figure].map((value, at) =>
-      value && [line.name, `${parameter} ${line.labels[at]}`, `${number(value)} ${units[figure]}`].filter(Boolean).map(plain).join("<br>"),
+    hovertext: points.map(([, label, row]) =>
+      values[row] && [name, `${parameter} ${label}`, `${unit}: ${number(values[row])}`].filter(Boolean).map(plain).join("<br>"),
     ),
   }));
-  const ticks = new Map(lines.flatMap((line) => line.x.map((x, at) => [x, plain(line.labels[at])])));
+  const ticks = new Map(lines.flatMap(([, points]) => points.map(([x, label]) => [x, plain(label)])));
   const [x, y] = [[...ticks.keys()], data.flatMap((trace) => trace.y).filter(Boolean)];
   const labelled = ticks.size <= MAX_TICKS ? { tickvals: x, ticktext: [...ticks.values()] } : {};
   return {
@@ -32,7 +33,7 @@ function scalingChart({ parameter, units, lines }, figure) {
     layout: {
       showlegend: lines.length > 1,
       xaxis: axis(plain(parameter), { type: spansDecades(x) ? "log" : "linear", ...labelled }),
-      yaxis: spansDecades(y) ? logAxis(plain(units[figure]), y) : axis(plain(units[figure]), { rangemode: "tozero" }),
+      yaxis: spansDecades(y) ? logAxis(plain(unit), y) : axis(plain(unit), { rangemode: "tozero" }),
     },
   };
 }

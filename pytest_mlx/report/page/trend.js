@@ -99,21 +99,21 @@ function trendChart({ runs }, trend) {
 }
 
 function workTrendChart({ runs }, trend) {
-  const [name, changes] = trend?.work ?? ["", []];
+  const changes = trend?.costs ?? [];
   const first = changes.find(([, figure]) => figure)?.[1];
   if (!first) return null;
-  const [scale, unit] = name === "operations" ? [1, name] : [first, "times the first run's cost"];
+  const unit = `times the first run's ${trend.partial ? "known " : ""}cost`;
   const [x, y, hovertext] = [[], [], []];
   changes.forEach(([start, figure], at) => {
     for (const index of new Set([start, (changes[at + 1]?.[0] ?? trend.runs.length) - 1])) {
       x.push(trend.runs[index] + 1);
-      y.push(figure && figure / scale);
-      hovertext.push(figure && describeRun(runs[trend.runs[index]], `${number(figure / scale)} ${unit}`));
+      y.push(figure && figure / first);
+      hovertext.push(figure && describeRun(runs[trend.runs[index]], `${number(figure / first)} ${unit}`));
     }
   });
   const line = { color: color("accent"), shape: "hvh" };
   return {
-    data: [{ name, x, y, hovertext, hoverinfo: "text", mode: "lines+markers", line }],
+    data: [{ name: "estimated cost", x, y, hovertext, hoverinfo: "text", mode: "lines+markers", line }],
     layout: { showlegend: false, xaxis: runAxis(runs), yaxis: axis(unit, { range: [0, 1.08 * largest(y)] }) },
     ticks: runTicks(runs, trend),
   };
