@@ -33,7 +33,8 @@ class Estimator:
     def active(self) -> Iterator[None]:
         """Enter it before the project is imported, since modules ask for Metal as they load."""
         graph = MetalGraph(self._weights, bool(self._machine.hardware.nax), self._hollow.have_values)
-        with answering_for(self._machine), graph.building(), self._hollow.active(), self._clock.installed():
+        answers = answering_for(self._machine, self._hollow.make_up)
+        with answers, graph.building(), self._hollow.active(), self._clock.installed():
             yield
 
     @contextlib.contextmanager

@@ -16,7 +16,8 @@ _FUNCTION, _CPU, _GPU = type(mx.add), mx.Device(mx.cpu), mx.Device(mx.gpu)
 
 
 @contextlib.contextmanager
-def answering_for(machine: Machine) -> Iterator[None]:
+def answering_for(machine: Machine, make_up: Callable[..., None] = lambda *_: None) -> Iterator[None]:
+    """`make_up` is told of a custom kernel's outputs and operands."""
     hardware, wired_limits = machine.hardware, [0]
     info = {
         "device_name": hardware.device_name or f"Apple {hardware.chip_name}",
@@ -33,6 +34,13 @@ def answering_for(machine: Machine) -> Iterator[None]:
         wired_limits.append(limit)
         return wired_limits.pop(0)
 
+    def custom_kernel(*, inputs: list[Any], output_shapes: Any, output_dtypes: Any, **_: object) -> Any:
+        """Its source cannot run here, so only what it reads and writes is known."""
+        operands = leaves(inputs)
+        outputs = tagged("CustomKernel", list(map(mx.zeros, output_shapes, output_dtypes)), operands, False)
+        make_up(outputs, operands)
+        return list(map(mx.stop_gradient, outputs))  # an ordinary call, which gives the kernel a line
+
     functions = vars(mx.fast) | vars(mx.metal)
     answers: dict[object, Callable[..., object]] = {
         mx.metal.is_available: lambda: hardware.backend == "metal",
@@ -42,8 +50,8 @@ def answering_for(machine: Machine) -> Iterator[None]:
         mx.device_info: lambda *_, **__: dict(info),
         mx.metal.device_info: lambda: dict(info),
         mx.set_wired_limit: set_wired_limit,
-        mx.fast.metal_kernel: lambda *_, **__: _custom_kernel,
-        mx.fast.cuda_kernel: lambda *_, **__: _custom_kernel,
+        mx.fast.metal_kernel: lambda *_, **__: custom_kernel,
+        mx.fast.cuda_kernel: lambda *_, **__: custom_kernel,
     }
 
     def hook(call: Any, function: Any, args: Any, kwargs: Any) -> Any:
@@ -70,11 +78,3 @@ def _architecture(machine: Machine) -> str:
         return "sm"
     size = {"": "g", "Ultra": "d"}.get(chip.tier, "s")
     return f"applegpu_g{chip.generation + (12 if chip.family == 'M' else -1)}{size}"
-
-
-def _custom_kernel(*, inputs: list[Any], output_shapes: Any, output_dtypes: Any, **_: object) -> Any:
-    """Its source cannot run here, so only what it reads and writes is known."""
-    outputs = list(map(mx.zeros, output_shapes, output_dtypes))
-    operands = leaves(inputs)
-    # The last step is an ordinary call, so that the outputs have a line and are known to be made up.
-    return list(map(mx.stop_gradient, tagged("CustomKernel", outputs, operands, keep_values=False)))

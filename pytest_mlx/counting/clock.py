@@ -16,6 +16,7 @@ from pytest_mlx.counting.work import LineWork, Weights
 from pytest_mlx.measure.intercept import EVALUATING, intercepted, observing
 
 _CLOCKS = ("perf_counter", "monotonic", "time")
+_TICK_SECONDS = 1e-7  # mlx-lm divides by the time between two readings that have no work between them
 
 
 class Readings(float):
@@ -24,7 +25,7 @@ class Readings(float):
     each: np.ndarray
 
     def __new__(cls, each: np.ndarray) -> "Readings":
-        readings = super().__new__(cls, each[0])
+        readings = super().__new__(cls, np.ravel(each)[0])  # a copy is first made from the float
         readings.each = each
         return readings
 
@@ -67,7 +68,7 @@ class Clock:
         def read(*_: object) -> float:  # as a class's attribute, it gets an instance
             if self._seconds is None or is_passed_over(sys._getframe(1).f_code.co_filename):
                 return real()
-            self.was_read = True
+            self.was_read, self._seconds = True, self._seconds + _TICK_SECONDS
             return Readings(self._seconds * scale)
 
         return read

@@ -39,6 +39,8 @@ _REAL = -1
 _SMALL_BYTES, _MOST_READ_BYTES = 2**20, 2**30
 _CHOICES = {id(mx.argmax), id(mx.array.argmax), id(mx.random.categorical)}
 _VIEWS = VIEWS - {"Depends"}  # which stands for a kernel
+_SLICING = frozenset({"Slice", "Contiguous", "StopGradient"})
+_HOLDERS = (type(iter(mx.array([0]))), type(mx.array(0).at))  # each hides an array from its methods' hooks
 _INDEX_TYPES = (mx.uint32, mx.int32, mx.int64)
 
 
@@ -81,7 +83,7 @@ class Hollow:
         self._records: dict[int, _Record] = {}  # by the array's id
         self._pending: dict[int, _Record] = {}
         self._buffers = weakref.WeakSet[_Buffer]()
-        self._compiled: dict[int, int] = {}  # the guess of a function that runs no Python once it is traced
+        self._hidden: dict[int, int] = {}  # by id: the guess of a compiled function, or of one of _HOLDERS
         self._thread = _Thread()
 
     @contextlib.contextmanager
@@ -93,6 +95,10 @@ class Hollow:
     def have_values(self, arrays: list[mx.array]) -> bool:
         return all(self._record(one).guess == _REAL for one in arrays)
 
+    def make_up(self, arrays: list[mx.array], operands: list[mx.array]) -> None:
+        for array in arrays:
+            self._add(array, 0, list(map(self._record, operands)))
+
     def _hook(self, call: Any, function: Any, args: Any, kwargs: Any) -> Any:
         arrays = leaves([args, kwargs] if kwargs else args)
         if name := EVALUATING.get(id(function)):
@@ -103,20 +109,21 @@ class Hollow:
         if is_transform(function):
             return self._transformed(call, function, args, kwargs)
         result = call(function, *args, **kwargs)
+        hidden = self._hidden.get(id(args[0]), 0) if args and type(args[0]) in _HOLDERS else _REAL
         if made := made_by(function, args, result):
-            self._note(function, arrays, made)
+            self._note(function, arrays, made, hidden)
         elif function is mx.get_active_memory or function is mx.get_peak_memory:
             return result + sum(buffer.nbytes for buffer in self._buffers)
         elif function is getattr(mx, "get_array_buffer_size", None):
             return result + self._size_of(arrays)
-        elif type(result) is TRANSFORMED:
-            self._compiled.pop(id(result), None)
+        elif type(result) is TRANSFORMED or type(result) in _HOLDERS:
+            self._hidden[id(result)] = max(_highest(list(map(self._record, arrays))), hidden)
         return result
 
-    def _note(self, function: Any, arrays: list[mx.array], made: list[mx.array]) -> None:
+    def _note(self, function: Any, arrays: list[mx.array], made: list[mx.array], hidden: int) -> None:
         is_new = function is mx.array.__init__  # its data is there already, whatever its size
         inputs = list(map(self._record, arrays[is_new:]))
-        guess = _highest(inputs)
+        guess = max(_highest(inputs), hidden)
         if guess == _REAL:
             guess = 0 if not is_new and any(one.nbytes > _SMALL_BYTES for one in made) else _REAL
         elif id(function) in _CHOICES:
@@ -131,15 +138,23 @@ class Hollow:
 
     def _transformed(self, call: Any, function: Any, args: Any, kwargs: Any) -> Any:
         state = gc.get_referents(function)[1:-1]  # which a compiled function reads and replaces
-        inputs = list(map(self._record, leaves([args, kwargs, state])))
+        given = leaves([args, kwargs, state])
+        inputs = list(map(self._record, given))
         self._thread.tracing.append(inside := _Transformation(_highest(inputs), inputs))
         try:
             result = call(function, *args, **kwargs)
         finally:
             self._thread.tracing.pop()
-        guess = self._compiled[id(function)] = max(inside.guess, self._compiled.get(id(function), _REAL))
-        for array in leaves(result) + [one for one in leaves(state) if id(one) not in self._records]:
+        guess = self._hidden[id(function)] = max(inside.guess, self._hidden.get(id(function), _REAL))
+        replaced = [one for one in leaves(state) if id(one) not in self._records]
+        for array in leaves(result) + replaced:
             self._add(array, 0 if array.nbytes > _SMALL_BYTES else guess, inputs)
+        if replaced:  # even the state that it leaves alone, which holds only what it held
+            names = Listing(given + replaced).roots
+            before = dict(zip(names, inputs, strict=False))
+            for new, name in zip(map(self._record, replaced), names[len(given) :], strict=True):
+                old = before.get(name, new)
+                new.guess, new.inputs, new.buffer = old.guess, old.inputs, old.buffer
         return result
 
     def _record(self, array: mx.array) -> _Record:
@@ -187,11 +202,18 @@ class Hollow:
             if not self.have_values(pending_arrays(roots)):
                 raise NotComputedError("it evaluates large arrays inside a transformation, such as mx.grad")
             return
+        if not any(self._record(one).key in self._pending for one in roots):
+            return
         call_function(mx.eval, list(mx.random.state))  # type: ignore[call-overload]
         arrays = [*roots, *(array for one in list(self._pending.values()) if (array := one()) is not None)]
         records, graph = list(map(self._record, arrays)), Listing(arrays).graph(kernels=False)
+        for node in graph.nodes:
+            if node.name == "Depends" and len(node.inputs) == 1:
+                node.name = "Contiguous"  # whose stand-in it is
         named = dict(zip(records, zip(arrays, graph.roots, strict=True), strict=True))
         done = graph.given | graph.outputs_for(graph.roots[: len(roots)])
+        # A cache keeps a slice of each step for the next. It costs nothing, and would chain all their graphs.
+        done |= {name for name in graph.roots if graph.origin(name, _SLICING) in done}
         real = [name for record, (_, name) in named.items() if record.guess == _REAL and name in done]
         overdue = set[str]()
         if any(name in graph.producers and name not in done for name in graph.roots):

@@ -1,0 +1,90 @@
+"""Running without computing large arrays, in the ways that models' code asks for."""
+
+import copy
+import time
+from pathlib import Path
+
+import mlx.core as mx
+import pytest
+
+from pytest_mlx.bench.estimator import Estimator
+from pytest_mlx.counting.clock import Clock
+from pytest_mlx.counting.count import count_work
+from pytest_mlx.counting.work import METAL
+from pytest_mlx.hardware.chips import builtin_chips
+from pytest_mlx.hardware.machines import read_machine
+from pytest_mlx.measure.graph import Listing
+
+WIDTH = 1024  # a square matrix of it is large
+
+
+@pytest.fixture
+def weights():
+    """A large matrix of ones, in an estimate. What is really computed from it has no zeros."""
+    with Estimator(read_machine("M1", Path(), builtin_chips())).active():
+        yield mx.ones((WIDTH, WIDTH))
+
+
+@pytest.mark.parametrize("use", [lambda x: x.at[0].add(1), lambda x: next(iter(x))], ids=["at", "iteration"])
+def test_a_helper_object_passes_on_whether_its_array_has_values(weights, use):
+    assert use(weights.sum(0)[:4]).sum().item() == 0
+    assert use(mx.ones(4)).sum().item() > 0
+
+
+def custom_kernel(x):
+    kernel = mx.fast.metal_kernel(name="scan", input_names=["x"], output_names=["y", "state"], source="")
+    return kernel(inputs=[x], output_shapes=[x.shape] * 2, output_dtypes=[x.dtype] * 2, grid=(1, 1, 1))
+
+
+KEEPING = {
+    "slice": lambda x: (x, x[:1]),
+    "contiguous": lambda x: (x, mx.contiguous(x[:1])),
+    "custom kernel": custom_kernel,
+}
+
+
+@pytest.mark.parametrize("keep", KEEPING)
+def test_state_that_a_step_keeps_does_not_chain_the_graphs(weights, keep):
+    sizes = []
+
+    def steps():
+        state = mx.zeros((1, WIDTH))
+        for _ in range(4):
+            y, state = KEEPING[keep](state @ weights)
+            sizes.append(Listing([y]).size)
+            mx.eval(y)
+
+    work = count_work(steps)
+    assert work.by_operation["Matmul"][:2] == (4, 4 * 2 * WIDTH**2)
+    assert sizes[1] == sizes[3]
+
+
+def test_a_custom_kernel_has_no_values_though_its_operands_do(weights):
+    assert custom_kernel(mx.ones(4))[0].tolist() == [0] * 4
+
+
+def test_the_clock_never_stands_still():
+    clock = Clock()
+    with clock.installed(), clock.replay([], [METAL]):
+        assert time.perf_counter() < time.perf_counter() < 1e-6
+
+
+def test_a_reading_of_the_clock_can_be_copied():
+    clock = Clock()
+    with clock.installed(), clock.replay([], [METAL, METAL]):
+        reading = time.perf_counter()
+    assert copy.deepcopy(reading).each.tolist() == [reading] * 2
+
+
+def test_a_compiled_step_holds_only_its_newest_state(weights):
+    state = {"frozen": weights, "trained": weights + 1}
+
+    def train():
+        state["trained"] += state["frozen"]
+
+    step, in_use = mx.compile(train, inputs=state, outputs=state), []
+    for _ in range(4):
+        step()
+        mx.eval(state)
+        in_use.append(mx.get_active_memory() // weights.nbytes)
+    assert in_use[1] == in_use[3]
