@@ -89,7 +89,7 @@ def _parsed(records: list[dict[str, Any]]) -> tuple[list[Node], dict[str, Spec]]
 
 def _copy_names(listed: Graph, exported: Graph) -> None:
     """Give the exported operations their lines and their listed names ("Rsqrt", not "Sqrt")."""
-    twins = dict(zip(listed.roots, exported.roots, strict=True))
+    twins, to_run = dict(zip(listed.roots, exported.roots, strict=True)), []
     for node in reversed(listed.nodes):
         name = next(twins[one] for one in node.outputs if one in twins)
         if node.name in _DROPPED_BY_EXPORT:
@@ -98,6 +98,8 @@ def _copy_names(listed: Graph, exported: Graph) -> None:
             twin = exported.producers[name]
             twin.name, twin.origin = node.name, node.origin
             twins.update(zip(node.inputs, twin.inputs, strict=True))
+            to_run += twin.outputs
+    exported.given = exported.given.difference(to_run)  # the export merges them with equal ones that have run
 
 
 class MismatchError(UnreadableError):

@@ -63,6 +63,22 @@ def test_a_custom_kernel_has_no_values_though_its_operands_do(weights):
     assert custom_kernel(mx.ones(4))[0].tolist() == [0] * 4
 
 
+def test_work_that_one_step_leaves_to_the_next_is_counted_once(weights):
+    scale = mx.compile(lambda x, weights: x * mx.sin(weights))  # whose sine is the same in each step
+
+    def steps():
+        state = mx.zeros((1, WIDTH))
+        for _ in range(4):
+            y = scale(state @ weights, weights)[:1]
+            state = mx.exp(y)
+            mx.eval(y)
+
+    work = count_work(steps)
+    assert work.complete
+    assert work.by_operation["Matmul"][:2] == (4, 4 * 2 * WIDTH**2)
+    assert work.by_operation["Exp"][:2] == (3, 3 * WIDTH)
+
+
 def test_the_clock_never_stands_still():
     clock = Clock()
     with clock.installed(), clock.replay([], [METAL]):
