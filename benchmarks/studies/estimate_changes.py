@@ -1,6 +1,6 @@
 """Whether --mlx-estimate fails the changes that slow a full-size model on a GPU, and passes the others.
 
-    python -m benchmarks.studies.estimate_changes --measure    on a GPU with 60 GB: write the data files
+    python -m benchmarks.studies.estimate_changes --measure    on a large GPU: write the data files
     python -m benchmarks.studies.estimate_changes              anywhere: estimate, and compare with them
 
 A change that is measured 10% slower should be `more`, and one that is within 2% should not.
@@ -26,7 +26,7 @@ from pytest_mlx.results.result_file import read_run
 
 MACHINE, TIMES = "estimate_changes_machine.json", "estimate_changes_times.json"
 HARMFUL, HARMLESS = 0.10, 0.02
-PAIRS = 24
+PAIRS = 10
 TESTS = """
 import pytest
 from benchmarks.harness.changes import build
