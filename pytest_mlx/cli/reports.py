@@ -47,7 +47,8 @@ def _print_trend(trend: Trend) -> None:
     work = describe_work(latest.work) if latest.work and latest.seconds is None else None
     figures = [time_per_call(latest), rate(latest), describe_estimate(latest), work, latest.verdict]
     print(
-        f"  {one_line(trend.id)}" + (f" ({trend.device})" if trend.device and not counted_for(latest) else "")
+        f"  {one_line(trend.id)}"
+        + (f" ({latest.device})" if latest.device and not counted_for(latest) else "")
     )
     print(
         f"    {_sparkline(trend)}{counted(count, 'run')}; last {one_line(', '.join(filter(None, figures)))}"
@@ -88,10 +89,8 @@ def export(arguments: Namespace) -> int:
         raise ValueError(f"--metric is for --format={ACTION_FORMAT}; the others hold every metric")
     # A tracker takes one run. The few before it show whether the history mixes devices.
     found, _ = _read(arguments.sources, arguments.output, latest=None if form == "csv" else 10)
-    runs = []
-    for group in by_machine(found):
-        if group[-1].results:
-            runs += group if form == "csv" else group[-1:]
+    groups = by_machine(run for run in found if run.results)
+    runs = [run for group in groups for run in (group if form == "csv" else group[-1:])]
     if not runs:
         raise ValueError("these runs timed nothing: make them with --mlx-bench")
     for run in runs:
@@ -124,16 +123,15 @@ def _for_tracker(latest: list[Run], tracker: str, metric: str | None) -> str:
 
 def coverage(arguments: Namespace) -> int:
     """Name the tests that no runner of a CI matrix ran."""
-    # Every file must be readable: leaving a runner out would blame tests that it ran.
-    runs = {path: read_run(path) for path in arguments.files}
     ran: set[str] = set()
     skipped: set[str] = set()
-    for path, one in runs.items():
-        log = one.requirements
+    for path in arguments.files:
+        run = read_run(path)  # it raises for a bad one: leaving a runner out would blame tests that it ran
+        log = run.requirements
         ran.update(log.ran)
         skipped.update(log.skipped)
-        counts = f"{len(log.ran)} ran, {len(log.skipped)} skipped" + ("" if one.complete else ", cut off")
-        print(one_line(f"{path}: {counts} on {describe(one.hardware)}"))
+        counts = f"{len(log.ran)} ran, {len(log.skipped)} skipped" + ("" if run.complete else ", cut off")
+        print(one_line(f"{path}: {counts} on {describe(run.hardware)}"))
 
     total, uncovered = len(ran | skipped), sorted(skipped - ran)
     if not total:

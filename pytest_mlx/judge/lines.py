@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Callable, Hashable, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from pytest_mlx.counting.work import FLOAT_BITS, LineWork, Work
@@ -68,12 +69,10 @@ def memory_causes(now: Sequence[Measurement], base: Sequence[Measurement], metri
     """Return the lines whose arrays hold more at the peak of a call, or after it."""
     after, before = (next((one.work for one in side if one.work), Work()) for side in (now, base))
     changes = match_lines(before, after)
-    if metric == "peak_memory":
-        kind, growths = "memory", largest_growth(changes, lambda line: line.peak_bytes)
-    else:
-        kind, growths = "retained", largest_growth(changes, _retained)
+    kind, figure = ("memory", "peak_bytes") if metric == "peak_memory" else ("retained", "retained_bytes")
+    growths = largest_growth(changes, attrgetter(figure))
     if metric == "leak" and not growths:  # what leaks outlived the call before too, as its output
-        growths = largest_growth([one._replace(before=NO_WORK) for one in changes], _retained)[:1]
+        growths = largest_growth([one._replace(before=NO_WORK) for one in changes], attrgetter(figure))[:1]
     return tuple(line.cause(kind, amount) for line, amount in growths)
 
 
@@ -165,10 +164,6 @@ def _function(key: str, line: LineWork) -> tuple[str, str]:
 
 def _figures(line: LineWork) -> Hashable:
     return line.operations, line.flops, line.bytes, line.waits, line.dtypes, frozenset(line.kinds.items())
-
-
-def _retained(line: LineWork) -> int:
-    return line.retained_bytes
 
 
 def _bits(line: LineWork) -> int:

@@ -51,7 +51,6 @@ class Step:
 
 class Trend(NamedTuple):
     id: str
-    device: str | None
     points: list[Past]
     levels: list[Level]
     steps: list[Step]  # the proven ones first, and the latest first among each kind
@@ -59,16 +58,16 @@ class Trend(NamedTuple):
 
 def build_trends(oldest_first: Iterable[Run]) -> list[Trend]:
     """Take the runs of one machine and device, as sources.by_machine groups them."""
-    series: dict[tuple[str, str | None], list[Past]] = {}
+    series: dict[object, list[Past]] = {}
     for run in oldest_first:
         for result in run.results:
             # A simulated machine has counts, but its times are another's.
             if (result.seconds and not run.hardware.simulated) or (result.work and not result.seconds):
                 series.setdefault((result.id, result.device), []).append(Past(result, run))
-    return [_trend(*key, points) for key, points in series.items()]
+    return list(map(_trend, series.values()))
 
 
-def _trend(result_id: str, device: str | None, points: list[Past]) -> Trend:
+def _trend(points: list[Past]) -> Trend:
     known = (_known_step(points, index) for index in range(len(points)))
     steps = {step.index: step for step in known if step}
     levels = list(_levels(points, [index for index, step in steps.items() if _moves_time(step)]))
@@ -78,7 +77,7 @@ def _trend(result_id: str, device: str | None, points: list[Past]) -> Trend:
             step = steps.get(level.start, Step(level.start, *commits))
             steps[level.start] = replace(step, level_time=level.seconds / before.seconds - 1)
     ordered = sorted(steps.values(), key=lambda step: (not step.is_proven, -step.index))
-    return Trend(result_id, device, points, levels, ordered)
+    return Trend(points[-1].result.id, points, levels, ordered)
 
 
 def _known_step(points: Sequence[Past], index: int) -> Step | None:

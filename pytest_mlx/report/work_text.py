@@ -1,6 +1,6 @@
 """Counted work in words: what a call or a line does, and how that differs from its baseline."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from pytest_mlx.counting.work import FIGURES, METAL, VIEWS, LineWork, OperationWork, Work
 from pytest_mlx.report.formatting import counted, flops, percent, significant, size
@@ -38,7 +38,8 @@ def describe_unknown(work: Work) -> str | None:
     """Like "FLOPs and bytes are unknown, because the function uses mx.checkpoint"."""
     if not (unknown := [_NOUNS[figure] for figure in FIGURES if not work.knows(figure)]):
         return None
-    return f"{_listed(unknown)} are unknown, because {' and '.join(work.missing[:_NAMED])}"
+    listed = " and ".join(filter(None, [", ".join(unknown[:-1]), unknown[-1]]))
+    return f"{listed} are unknown, because {' and '.join(work.missing[:_NAMED])}"
 
 
 def describe_counts(before: Work, after: Work, explain: bool) -> tuple[str, ...]:
@@ -73,24 +74,15 @@ def _describe_sample(work: Work) -> str | None:
     return None
 
 
-def _listed(words: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
-
-
 def _differences(before: Work, after: Work) -> Iterator[str]:
     has_shapes = before.knows("bytes") and after.knows("bytes")
-    old, new = (
-        {
-            name: total if has_shapes else OperationWork(total.calls, 0, 0)
-            for name, total in work.by_operation.items()
-        }
-        for work in (before, after)
-    )
-    changed = {
-        name: (old.get(name, _NONE), new.get(name, _NONE))
-        for name in sorted(old | new)
-        if old.get(name) != new.get(name)
-    }
+    changed = {}
+    for name in sorted(before.by_operation | after.by_operation):
+        was, now = (work.by_operation.get(name, _NONE) for work in (before, after))
+        if not has_shapes:
+            was, now = _NONE._replace(calls=was.calls), _NONE._replace(calls=now.calls)
+        if was != now:
+            changed[name] = was, now
     if after.waits != before.waits:
         yield f"{counted(after.waits, 'wait')} for MLX (mx.eval, .item() or the like), was {before.waits:,}"
     regions_before, regions = changed.get("Compiled", (_NONE, _NONE))

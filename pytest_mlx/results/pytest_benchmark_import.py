@@ -8,8 +8,10 @@ from pytest_mlx.hardware.chips import parse_chip
 from pytest_mlx.hardware.info import UNKNOWN_CHIP
 from pytest_mlx.results.records import FORMAT
 
+Json = dict[str, Any]
 
-def from_pytest_benchmark(path: Path, document: dict[str, Any]) -> dict[str, Any]:
+
+def from_pytest_benchmark(path: Path, document: Json) -> Json:
     try:
         machine, commit = document.get("machine_info") or {}, document.get("commit_info") or {}
         python = machine.get("python_version")
@@ -31,7 +33,7 @@ def _known(text: object) -> object:
     return None if text in ("unversioned", "unknown", "(unknown)", "(detached head)") else text
 
 
-def _hardware(machine: dict[str, Any]) -> dict[str, Any]:
+def _hardware(machine: Json) -> Json:
     cpu = machine.get("cpu") or {}
     processor = cpu.get("brand_raw") or cpu.get("brand") or machine.get("processor") or None
     name = (processor or "").removesuffix("(Virtual)")
@@ -45,7 +47,7 @@ def _hardware(machine: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _result(benchmark: dict[str, Any]) -> dict[str, Any]:
+def _result(benchmark: Json) -> Json:
     stats, name = benchmark["stats"], benchmark.get("fullname") or benchmark["name"]
     parameters = {key: str(value) for key, value in (benchmark.get("params") or {}).items()}
     if any(text.startswith("UNSERIALIZABLE") for text in parameters.values()):
@@ -63,7 +65,7 @@ def _result(benchmark: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _samples(stats: dict[str, Any]) -> list[float]:
+def _samples(stats: Json) -> list[float]:
     """They are optional, and what is left of a trimmed list would misstate the run."""
     data = stats.get("data")
     if not isinstance(data, list) or len(data) < (stats.get("rounds") or 0):

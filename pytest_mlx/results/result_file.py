@@ -3,9 +3,9 @@
 import json
 import re
 import uuid
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pytest_mlx.files import (
     MIB,
@@ -30,8 +30,7 @@ _NO_HARDWARE = {"chip_name": UNKNOWN_CHIP} | dict.fromkeys(
 )
 
 
-@dataclass(frozen=True)
-class StoredRun:
+class StoredRun(NamedTuple):
     """A file that has been parsed. Its results are decoded only when they are asked for."""
 
     path: Path

@@ -10,7 +10,7 @@ from pytest_mlx.judge.trends import build_trends
 from pytest_mlx.report.step_text import describe_step
 from pytest_mlx.results.records import Against, Cause, Change
 from pytest_mlx.results.result_file import dump_run
-from pytest_mlx.results.sources import load_for_trends
+from pytest_mlx.results.sources import load_runs
 from tests.judge.series import result, run
 
 
@@ -31,7 +31,7 @@ def steps(tmp_path):
     def describe(*runs):
         for number, saved in enumerate(runs):
             (tmp_path / f"{number}.json").write_text(dump_run(saved))
-        (trend,) = build_trends(load_for_trends([tmp_path], pytest.fail))
+        (trend,) = build_trends(load_runs([tmp_path], pytest.fail))
         return [describe_step(trend, step).replace("2026-01-01, ", "") for step in trend.steps]
 
     return describe

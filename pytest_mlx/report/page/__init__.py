@@ -1,7 +1,7 @@
 """The HTML report: one file, with its styles, scripts and data inside, that opens offline."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from importlib.resources import files
 
@@ -41,6 +41,7 @@ def render_html(runs: Sequence[Run], warnings: Sequence[str] = ()) -> str:
         machines=fleet,
         comparison=_comparison(fleet),
         warnings=warnings,
+        names=_names(runs),
         data=list(map(_chart_data, fleet)),
         figures=figures,
         estimate_text=estimate_text,
@@ -61,7 +62,7 @@ def _asset(name: str) -> str:
 
 class Machine:
     def __init__(self, runs: list[Run], namesakes: Counter[str]) -> None:
-        self.runs, self.latest = runs, runs[-1]
+        self.runs, self.latest, self.names = runs, runs[-1], _names(runs)
         hardware = self.latest.hardware
         self.label, self.description = short_name(hardware), describe(hardware)
         if namesakes[self.label] > 1 or hardware.simulated:
@@ -75,7 +76,6 @@ class Machine:
             self._standing.update((result.id, Past(result, run)) for result in run.results)
         self.current = replace(self.latest, results=tuple(one.result for one in self._standing.values()))
         self.timed = [one for one in self.current.results if one.seconds and summary.is_credible(one)]
-        self.names = _names([*(trend.points[-1].result for trend in self.trends), *self.current.results])
 
     def ages(self, results: Sequence[Result]) -> formatting.Columns:
         """Return a column that dates the results of earlier runs, if there are any."""
@@ -85,33 +85,30 @@ class Machine:
 
 
 def _comparison(fleet: list[Machine]) -> dict[str, dict[Machine, str]]:
-    """Return each benchmark's name, and each machine's first rate that all declare, or else its time."""
+    """Return by id each machine's most telling rate of those that all declare, or else its time."""
     rows: dict[str, dict[Machine, Result]] = {}
     for machine in fleet:
         for result in machine.timed:
             if result.kind != "sweep":
                 rows.setdefault(result.id, {})[machine] = result
-    names, table = _names(result for machine in fleet for result in machine.timed), {}
-    for key, row in rows.items():
+    table = {}
+    for result_id, row in rows.items():
         for column in (rate_figures(row.values()) | time_figures(row.values())).values():
             cells = [f"{one.number()} {one.unit}" for one in column if one and not one.estimated]
             if len(cells) == len(row):
-                table[names[key]] = dict(zip(row, cells, strict=True))
+                table[result_id] = dict(zip(row, cells, strict=True))
                 break
     return table
 
 
-def _names(results: Iterable[Result]) -> dict[str, str]:
+def _names(runs: Sequence[Run]) -> dict[str, str]:
     """Name each by id, like "test_add[256, float32]". It keeps its file, or its id, only if it needs to."""
-    forms = {}
-    for result in results:
-        whole = formatting.name_with_values(result)
-        forms[result.id] = [whole.split("::", 1)[-1], whole]
-    uses = Counter(form for own in forms.values() for form in set(own))
-    return {
-        result_id: next((form for form in own if uses[form] == 1), formatting.one_line(result_id))
-        for result_id, own in forms.items()
-    }
+    whole = {result.id: formatting.name_with_values(result) for run in runs for result in run.results}
+    names = {result_id: formatting.one_line(result_id) for result_id in whole}
+    for form in (whole, {result_id: name.split("::", 1)[-1] for result_id, name in whole.items()}):
+        uses = Counter(form.values())
+        names |= {result_id: name for result_id, name in form.items() if uses[name] == 1}
+    return names
 
 
 def _chart_data(machine: Machine) -> Json:
@@ -190,14 +187,15 @@ def _stamp(run: Run) -> Json:
 def _trend(trend: Trend, positions: dict[int, int]) -> Json:
     """In columns, and to five digits: a long history has 100,000 points."""
     results = [point.result for point in trend.points]
+    latest = results[-1]
     return {
         "id": trend.id,
-        "rate": formatting.per_second(results[-1]) if results[-1].rate_of else None,
+        "rate": latest.rate_of and formatting.per_second(latest),
         "runs": [positions[id(point.run)] for point in trend.points],
         "seconds": [result.seconds and float(f"{result.seconds:.5g}") for result in results],
         "flags": {index: _flag(result) for index, result in enumerate(results) if _flag(result)},
         "costs": _costs(trend.points),
-        "partial": results[-1].work and not results[-1].work.complete,
+        "partial": latest.work and not latest.work.complete,
         "levels": trend.levels,
         "steps": [[step.index, step.is_proven, describe_step(trend, step)] for step in trend.steps],
     }

@@ -116,14 +116,12 @@ def flame_boxes(result: Result) -> list[Box]:
                     change = "less"
             label, details = f"{line}: {source}", [f"{file}:{line}, in {function}", source, *details]
         yield Box(len(path), left, width, one_line(label), "\n".join(map(one_line, details)), change)
-        for child in sorted(children[path], key=totals.__getitem__, reverse=True):
+        children = (child for child in totals if child and child[:-1] == path)
+        for child in sorted(children, key=totals.__getitem__, reverse=True):
             if share(totals, child) >= _LEAST_WIDTH:
                 yield from boxes(child, left)
                 left += share(totals, child)
 
-    children = defaultdict[Path, list[Path]](list)
-    for path in filter(None, totals):
-        children[path[:-1]].append(path)
     return list(boxes((), 0)) if share(totals, ()) else []
 
 
