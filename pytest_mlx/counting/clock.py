@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from pytest_mlx.counting.lines import is_passed_over
 from pytest_mlx.counting.work import LineWork, Weights
 from pytest_mlx.measure.intercept import EVALUATING, intercepted, observing
 
+SLOWLY = 16  # a pace that no real clock has by chance
 _CLOCKS = ("perf_counter", "monotonic", "time")
 _TICK_SECONDS = 1e-7  # mlx-lm divides by the time between two readings that have no work between them
 
@@ -49,33 +51,43 @@ class Clock:
     """Python's clocks, except during replay(), and then only for the project's code."""
 
     def __init__(self) -> None:
-        self.was_read = False
         self._seconds: Any = None  # on each machine
+        self._pace = 1
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         """Enter it before the project is imported, which may take the clocks by name."""
-        with contextlib.ExitStack() as stack:
-            for name in _CLOCKS:
-                for suffix, scale in (("", 1), ("_ns", 1e9)):
-                    real = getattr(time, name + suffix)
-                    stack.callback(setattr, time, name + suffix, real)
-                    setattr(time, name + suffix, self._reader(real, scale))
+        stand_ins: dict[str, Callable[..., object]] = {"sleep": functools.partial(self._sleep, time.sleep)}
+        for name in _CLOCKS:
+            for suffix, scale in (("", 1), ("_ns", 1e9)):
+                stand_ins[name + suffix] = self._reader(getattr(time, name + suffix), scale)
+        with mock.patch.multiple(time, **stand_ins):  # type: ignore[call-overload]
             yield
+
+    def _sleep(self, real: Callable[[float], None], seconds: float) -> None:
+        """A loop that waits for a deadline must come to it."""
+        real(seconds)
+        if self._seconds is not None:
+            self._seconds = self._seconds + seconds
 
     def _reader(self, real: Callable[[], float], scale: float) -> Callable[[], float]:
         @functools.wraps(real)
         def read(*_: object) -> float:  # as a class's attribute, it gets an instance
             if self._seconds is None or is_passed_over(sys._getframe(1).f_code.co_filename):
                 return real()
-            self.was_read, self._seconds = True, self._seconds + _TICK_SECONDS
-            return Readings(self._seconds * scale)
+            self._seconds = self._seconds + _TICK_SECONDS
+            return Readings(np.append(self._seconds, SLOWLY * self._seconds[0]) * self._pace * scale)
 
         return read
 
     @contextlib.contextmanager
-    def replay(self, evaluations: Sequence[LineWork], machines: Sequence[Weights]) -> Iterator[None]:
-        """Advance by each evaluation of a counted call, as this call comes to it."""
+    def replay(
+        self, evaluations: Sequence[LineWork], machines: Sequence[Weights], pace: int = 1
+    ) -> Iterator[None]:
+        """Advance by each evaluation of a counted call, as this call comes to it.
+
+        A reading ends with SLOWLY times its first value, which shows whether a rate follows the clock.
+        """
         remaining, queued = iter(evaluations), np.zeros(len(machines))
 
         def advance(call: Any, function: Any, args: Any, kwargs: Any) -> Any:
@@ -91,7 +103,7 @@ class Clock:
                 self._seconds, queued = self._seconds + queued, seconds
             return call(function, *args, **kwargs)
 
-        self._seconds, self.was_read = np.zeros(len(machines)), False
+        self._seconds, self._pace = np.zeros(len(machines)), pace
         try:
             with intercepted(advance):
                 yield

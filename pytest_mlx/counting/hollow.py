@@ -231,9 +231,10 @@ class Hollow:
                 self._pending.pop(record.key, None)
             if name in graph.producers and name in done:
                 values.append(self._finished(array, record, graph.origin(name, _VIEWS), graph, owners))
-            elif name in overdue and not is_counted and record.guess != _REAL:
-                _assign(array, call_function(mx.full, array.shape, 0, array.dtype))
-                record.inputs = []
+            elif name in overdue:
+                record.inputs = []  # MLX would now have let go of them
+                if not is_counted and record.guess != _REAL:
+                    _assign(array, call_function(mx.full, array.shape, 0, array.dtype))
         call_function(mx.eval, values)
 
     def _finished(

@@ -283,7 +283,11 @@ class Trace:
             made = (mark.array for name, mark in marks if listed.producers[name].name not in VIEWS)
             self.workload.check_room(max((array.nbytes for array in made), default=0))
         dtypes = {name: dtype_name(mark.array.dtype) for name, mark in marks}
-        dropped = Counter(spec for key, spec in self._specs.items() if key not in self._inputs)
+        # A snapshot may hold what the call has dropped. A long call has no time for the search.
+        held = self._inputs if self.workload.unsampled else by_id(self.workload.reach().arrays())
+        dropped = Counter(
+            spec for key, spec in self._specs.items() if key not in self._inputs or key not in held
+        )
         dropped.update(spec for reference, spec in self._known.values() if reference() is None)
         self.workload.synchronize()
         risen_bytes = mx.get_active_memory() - self._first_bytes

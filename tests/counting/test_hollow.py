@@ -89,7 +89,7 @@ def test_a_reading_of_the_clock_can_be_copied():
     clock = Clock()
     with clock.installed(), clock.replay([], [METAL, METAL]):
         reading = time.perf_counter()
-    assert copy.deepcopy(reading).each.tolist() == [reading] * 2
+    assert copy.deepcopy(reading).each.tolist() == reading.each.tolist()
 
 
 def test_a_compiled_step_holds_only_its_newest_state(weights):

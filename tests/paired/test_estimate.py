@@ -113,6 +113,67 @@ def test_a_rate_without_a_clock(mlx_benchmark):
     assert "tokens/s (estimated); needs" in (project.path / "report.md").read_text()
 
 
+def test_nothing_that_an_estimate_lacks_passes_in_silence(project):
+    project.write("""
+        import datetime, unittest
+
+        def weights():
+            return mx.ones((2**14, 2**14))
+
+        def timed(clock, times):
+            def call(w):
+                start = clock()
+                mx.eval(w + 1)
+                times.append(clock() - start)
+                return len(times) / sum(times)
+            return call
+
+        @pytest.mark.mlx_benchmark(rates={"kept": lambda rate: rate, "plain": float})
+        @pytest.mark.parametrize("how", ["clock", "other_clock", "running_mean"])
+        def test_rate(mlx_benchmark, how):
+            clock = (lambda: datetime.datetime.now().timestamp()) if how == "other_clock" else time.time
+            times = []
+            mlx_benchmark.configure(setup=lambda: how != "running_mean" and times.clear())
+            mlx_benchmark(timed(clock, times), weights())
+
+        def test_deadline(mlx_benchmark):
+            def call(w):
+                start = time.monotonic()
+                while time.monotonic() < start + 0.01:
+                    time.sleep(0.002)
+                return w + 1
+            mlx_benchmark(call, weights())
+
+        def test_read_before(mlx_benchmark):
+            mlx_benchmark(mx.exp, weights()[: 1 + (weights() > 0).sum().item()])
+
+        def test_crash_between(mlx_benchmark):
+            mlx_benchmark.named("first")(mx.exp, weights())
+            mx.no_such_function()
+
+        def test_save(mlx_benchmark):
+            mx.save(os.path.join(os.path.dirname(mx.__file__), "missing", "weights"), weights())
+
+        @pytest.mark.mlx_benchmark
+        class TestCase(unittest.TestCase):
+            def test_check(self):
+                self.assertEqual(self.mlx_benchmark(mx.sum, weights()).item(), 2**28)
+    """)
+    run = project.record(M3_MAX)
+    run.assert_outcomes(passed=5, failed=2, skipped=1)
+    results = run.results
+    estimate = results["test_rate[clock]"]["estimate"]
+    assert estimate["rates"] == pytest.approx(
+        dict.fromkeys(["kept", "plain"], 1 / estimate["seconds"]), rel=0.05
+    )
+    for how in ("other_clock", "running_mean"):
+        assert results[f"test_rate[{how}]"]["estimate"]["lacks"] == ["kept", "plain"]
+    assert "were not computed" in results["test_read_before"]["reason"]
+    assert "AttributeError" in results["test_crash_between"]["failure"]
+    assert "it would save arrays" in results["test_save"]["failure"]
+    assert results["TestCase::test_check"]["estimate"]["fits"]
+
+
 def test_what_does_not_fit_fails_and_names_the_smallest_mac(project, git):
     large = "def test_large(mlx_benchmark):\n    mlx_benchmark(mx.sum, mx.zeros((2**16, 2**16), mx.int8))\n"
     git.write({"library.py": LIBRARY, "test_it.py": TESTS.replace("M3 Max", "M1") + large})
