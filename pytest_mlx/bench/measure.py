@@ -16,7 +16,7 @@ from pytest_mlx.judge.verdicts import slow_conditions
 from pytest_mlx.machine.current import chip_table
 from pytest_mlx.measure.stopping import rounded
 from pytest_mlx.profiling.profile import Profile
-from pytest_mlx.profiling.run import profile_workload
+from pytest_mlx.profiling.run import estimate_profile, profile_workload
 from pytest_mlx.report.wording import worded
 from pytest_mlx.results.measurement import rate_name
 from pytest_mlx.results.records import Finding, Result
@@ -30,6 +30,8 @@ def measure(session: Benchmarking, benchmark: Benchmark, findings: Sequence[Find
     if session.is_side:
         return call
     call = _with_ceilings(_beside_estimate(call, session), session, benchmark)
+    if session.options.profile and session.estimator and call.work and call.work.knows("bytes"):
+        call = replace(call, profile=estimate_profile(benchmark.workload, call.work))
     call = replace(call, findings=(*call.findings, *findings, *_limits(call, benchmark, session)))
     results = [worded(with_edits(result, session.recorder.repository)) for result in (call, *rates)]
     for result in results:

@@ -1,5 +1,6 @@
 """The commands that judge saved runs, and accept what they show: compare and accept."""
 
+import difflib
 import functools
 import itertools
 import math
@@ -18,10 +19,12 @@ from pytest_mlx.report import summary, wording
 from pytest_mlx.report.formatting import one_line, percent
 from pytest_mlx.results.history import History, in_order, list_runs, read_acceptances, read_newest_first
 from pytest_mlx.results.measurement import Measurement
-from pytest_mlx.results.records import EVERYTHING, Past, Result, Run, parse_time
+from pytest_mlx.results.records import EVERYTHING, Past, Result, Run, parse_time, selects
 from pytest_mlx.results.result_file import StoredRun, read_run, read_stored, write_acceptance
+from pytest_mlx.results.sources import load_runs
 
 TWO_FILES_TOLERANCE = 0.2  # two files say nothing of how runs vary
+_CUT_OFF = "the run was cut off, so results are missing"
 
 
 def compare(arguments: Namespace) -> int:
@@ -52,7 +55,9 @@ def compare(arguments: Namespace) -> int:
     if latest is None:
         warn(f"{arguments.old} holds no run before {arguments.new}, and a run is never its own baseline")
     elif not latest.run.complete:
-        warn(f"{latest.path}: the run was cut off, so results are missing")
+        warn(f"{latest.path}: {_CUT_OFF}")
+    if not new.complete:
+        warn(f"{arguments.new}: {_CUT_OFF}")
     timed = any(result.seconds is not None for result in results)
     # A run that only counts has neither rates nor the built-in suite.
     earlier = latest.results.items() if latest else ()
@@ -85,20 +90,20 @@ def _history(old: Path, new: Run, force: bool) -> History:
     ):
         first = next(runs, None)
         if first:
-            earlier = _before(itertools.chain([first], runs), new)
+            earlier = _before(itertools.chain([first], runs), new, old.is_dir())
             return History(earlier, read_acceptances(old, warn), warn_once)
     raise ValueError(
         f"the machines differ ({'; '.join(_machine_differences(latest.run, new))}); --force compares anyway"
     )
 
 
-def _before(newest_first: Iterator[StoredRun], new: Run) -> Iterator[StoredRun]:
+def _before(newest_first: Iterator[StoredRun], new: Run, of_folder: bool) -> Iterator[StoredRun]:
     """Leave out NEW itself. If the history holds it, leave out the runs that followed it too."""
     later: list[StoredRun] = []
     for one in newest_first:
         if _is_same_run(one, new):
-            later = []
-        elif new.time and in_order(one.run) > in_order(new):
+            later, of_folder = [], False
+        elif of_folder and new.time and in_order(one.run) > in_order(new):
             later.append(one)
         else:
             yield from (*later, one)
@@ -144,9 +149,12 @@ def _past(history: History, now: Result, of_folder: bool, force: bool, result_id
 
 def _print(run: Run, earlier_ids: set[str]) -> None:
     for result in sorted(run.results, key=summary.rank):
-        change = f"  time {wording.describe_interval(result.change)}" if result.change else ""
-        print(f"{wording.verdicts(result)[0]:<12} {one_line(result.id)}{change}")
+        print(f"{wording.verdicts(result)[0]:<12} {one_line(result.id)}")
         lines = wording.explain(one for one in result.findings if one.metric not in wording.DIFFERENCES)
+        if result.change and result.verdict not in ("slower", "faster"):
+            lines += wording.describe(result.findings[0]).splitlines()
+        elif not lines and result.id in earlier_ids and wording.verdicts(result) == ["new"]:
+            lines = ["it was accepted, or no earlier run passed or timed it"]
         for line in wording.plain(lines):
             print(f"{'':<13}{line}")
     for result_id in sorted(earlier_ids.difference(result.id for result in run.results)):
@@ -159,6 +167,14 @@ def accept(arguments: Namespace) -> int:
     if not reason:
         raise ValueError("--reason needs a few words on why the change is intended")
     ids = [_from_rootdir(one.strip()) for one in arguments.ids if one.strip()]
+    if ids and history.is_dir():
+        runs = load_runs([history], lambda message: None, latest=20)
+        known = {result.id for run in runs for result in run.results}
+        for given in ids:
+            # Only a warning: the benchmark may have run on other machines alone.
+            if known and not any(selects(given, one) for one in known):
+                near = difflib.get_close_matches(given, known)
+                warn(f"{history} has no benchmark {given}" + (f"; did you mean {near[0]}?" if near else ""))
     if arguments.source:
         regressed = [result.id for result in read_run(arguments.source).results if result.is_regression]
         if not regressed:

@@ -39,7 +39,12 @@ class StoredRun(NamedTuple):
 
 
 def dump_run(run: Run) -> str:
-    return to_json({"format": FORMAT, **vars(run)}) + "\n"
+    """One line a key and a result: compact, yet readable in a diff."""
+    document = dict(vars(run))
+    results = ",\n".join(f"  {to_json(result)}" for result in document.pop("results"))
+    head = {"format": FORMAT, "time": document.pop("time"), **document}
+    lines = "".join(f' "{key}": {to_json(value)},\n' for key, value in head.items())
+    return f'{{\n{lines} "results": [\n{results}\n ]\n}}\n'
 
 
 def read_run(path: Path) -> Run:

@@ -41,9 +41,6 @@ def load_runs(paths: Iterable[Path], warn: Warn, latest: int | None = None) -> l
     return _distinct(runs)
 
 
-load_for_trends = load_runs
-
-
 def _decode(stored: StoredRun, counts: dict[object, Work | None]) -> Run:
     """To save memory, a result shares its count with a later one, and then keeps only what a trend shows."""
     machine, results = machine_key(stored.run.hardware), []

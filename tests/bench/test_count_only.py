@@ -5,6 +5,7 @@ import io
 import json
 
 from pytest_mlx.cli import main
+from pytest_mlx.measure.device import default_device_name
 
 COUNT = ("--mlx-bench", "--mlx-count-only")
 BENCHMARKS = """
@@ -77,7 +78,7 @@ def test_work_and_memory_are_gated_without_a_clock_and_under_xdist(project, monk
         "test_unchanged": ("same", "same"),
         "test_work": ("more", "same"),
         "test_weights": ("same", "larger"),
-        "test_pinned": ("same", "larger"),
+        "test_pinned": ("less", "larger"),
         "test_no_flops": ("more", "same"),
         "test_varies": ("more", "same"),
         "test_reads_timings": ("more", "same"),
@@ -116,7 +117,7 @@ def test_rates_are_judged_reported_and_not_missed_by_a_run_that_only_counts(proj
             mlx_benchmark(lambda x: (-x, SPEED), mx.ones(8))
     """)
     project.bench("--mlx-save")
-    counted = project.record(*COUNT, "--mlx-save")
+    counted = project.record(*COUNT, "--mlx-save", f"--mlx-device={default_device_name()}")
     assert (list(counted.results), counted.document["vanished"]) == (["test_it"], [])
     assert counted.results["test_it"]["work_verdict"] == "same"
     assert "decode" not in compared(capsys, status=0)
@@ -177,7 +178,7 @@ def test_memory_is_judged_on_the_same_calls_however_many_are_timed(project, monk
 
             mlx_benchmark.compare(grow, grow, [])
     """)
-    project.record(*COUNT, "--mlx-save")
+    project.record(*COUNT, "--mlx-save", f"--mlx-device={default_device_name()}")  # as it is timed
     monkeypatch.setenv("WORSE", "1")
     results = project.record("--mlx-bench", "--mlx-suite=off", "--benchmark-max-time=0.02").results
     assert [result["memory_verdict"] for result in results.values()] == ["larger", "same"]

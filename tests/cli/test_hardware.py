@@ -35,10 +35,10 @@ def test_a_raw_file_reads_back_as_this_machine_and_does_not_identify_it(output):
 @pytest.mark.parametrize(
     ("name", "lines"),
     [
-        ("github-m1-vm", ["chip_name M1", "virtual True", "min_gpu_cores 7", "max_buffer_gb 3.5"]),
-        ("m5-pro-15-cpus", ["cpu_cores 15", "memory_bandwidth_gbs 307"]),
-        ("rosetta-m4", ["chip_name M4", "rosetta True"]),
-        ("asahi-m1", ["chip_name Unknown"]),
+        ("github-m1-vm", ["Chip M1", "Virtual yes", "GPU cores unknown, at least 7", "Buffer limit 3.5 GiB"]),
+        ("m5-pro-15-cpus", ["CPU cores 15 (5 Super, 10 Performance)", "Bandwidth 307 GB/s"]),
+        ("rosetta-m4", ["Chip M4", "Rosetta yes: MLX needs an arm64 Python", "Memory unknown"]),
+        ("asahi-m1", ["Chip Unknown (not an Apple Silicon Mac)", "Bandwidth unknown"]),
     ],
 )
 def test_for_people(output, name, lines):

@@ -43,7 +43,7 @@ def save(tmp_path):
         (result(1.15), ["--tolerance=10%"], 1, "slower"),
         (result(1.5), ["--tolerance=60"], 0, "same"),
         (result(1.5, tolerance=0.6), [], 1, "the baseline's 20% applies"),
-        (result(1.5, acceptances=("one",)), [], 0, f"new          {ID}"),
+        (result(1.5, acceptances=("one",)), [], 0, "it was accepted"),
         (result(2, control_seconds={"compute": 2}), [], 1, "slower"),
         (result(peak_memory_bytes=10**9), [], 1, "peak memory is larger"),
         (result(9, workload={"bytes": "9"}), [], 0, "workload was changed"),
@@ -59,7 +59,7 @@ def test_compare(command, save, new, flags, status, text):
 def test_two_files_are_compared_with_each_other_and_not_with_an_anchor(command, save):
     same = result(2, samples=(2,), anchor=Anchor(1, peak_memory_bytes=10**7))
     status, output = command("compare", *(save(run(index, same, method=2)) for index in (1, 2)))
-    assert (status, f"same         {ID}  time +0.0%" in output) == (0, True), output
+    assert (status, "now 2.00 s; baseline 2.00 s" in output) == (0, True), output
 
 
 def test_compare_with_a_history_sees_smaller_changes(command, save):
@@ -138,6 +138,11 @@ def test_accept_finds_the_projects_history_from_a_subfolder(command, tmp_path, m
     assert command("accept", f"../{ID}", "--reason", "more precise")[0] == 0
     [accepted] = map(read_acceptance, tmp_path.glob("perf/accepted/*"))
     assert (accepted.ids, accepted.reason) == ((ID,), "more precise")
+
+
+def test_accept_warns_of_a_mistyped_id(command, save):
+    save(run(1, result()))
+    assert f"did you mean {ID}?" in command("accept", "test_it.py::test_ti", "--reason=x")[1]
 
 
 @pytest.mark.parametrize("words", [["--reason=x"], [ID, "--reason= "], ["--from=missing.json", "--reason=x"]])

@@ -5,7 +5,7 @@ import pytest
 from pytest_mlx.cli import main
 from pytest_mlx.judge.trends import build_trends
 from pytest_mlx.paired.commits import Commits
-from pytest_mlx.results.sources import load_for_trends
+from pytest_mlx.results.sources import load_runs
 from tests.paired.sources import FAST, SLOW, STEP
 from tests.paired.test_bisect import SETTINGS
 from tests.projects import HEADER
@@ -25,7 +25,7 @@ WITH_A_RATE = STEP.replace("def test", '@pytest.mark.mlx_benchmark(rates={"decod
 
 
 def steps_in_files(git, name="test_layer"):
-    trends = build_trends(load_for_trends([git.folder / ".mlx-timeline"], pytest.fail))
+    trends = build_trends(load_runs([git.folder / ".mlx-timeline"], pytest.fail))
     (trend,) = (trend for trend in trends if trend.id.endswith(name))
     return trend, [(step.since, step.until) for step in reversed(trend.steps)]
 
