@@ -11,9 +11,12 @@ from pytest_mlx.hardware.chips import builtin_chips
 from pytest_mlx.hardware.machines import Machine, every_mac
 
 # The shares of the published peaks that MLX's kernels reach.
-BANDWIDTH_SHARE, FLOPS_SHARE = 0.9, 0.8
-KERNEL_SECONDS = 4e-6  # from the end of one kernel to the start of the next
-EMULATED_BFLOAT16 = 1.3  # an M1 or M2 has no bfloat16, and takes so many times as long for it
+BANDWIDTH_SHARE, FLOPS_SHARE = 0.9, 0.75
+KERNEL_SECONDS = 2.2e-6  # from the end of one kernel to the start of the next
+SLOWER_KERNEL_START = (
+    1.7  # so many times as long on an M1's or M2's GPU, and again across an Ultra's two dies
+)
+EMULATED_BFLOAT16 = 1.75  # an M1 or M2 has no bfloat16, and takes so many times as long for it
 IN_FLIGHT_BYTES = 650_000_000  # MLX queues ahead of the GPU, and allocates as it queues
 ERROR_RANGE = (0.8, 1.25)  # measured over estimated time, for 8 in 10 of the runs that were held out
 _FLOAT32_ON_MATRIX_UNITS = 2
@@ -26,9 +29,12 @@ def weights_of(machine: Machine) -> Weights:
             f"the GPU's rate is unknown for {machine.name}: give a result file of the built-in suite, "
             "or tflops= in mlx_chips"
         )
-    hardware, slow_types = machine.hardware, []
+    hardware, slow_types, kernel_seconds = machine.hardware, [], KERNEL_SECONDS
     if hardware.chip and hardware.chip[:2] in (("M", 1), ("M", 2)):
         slow_types.append(("bfloat16", EMULATED_BFLOAT16))
+        kernel_seconds *= SLOWER_KERNEL_START
+    if hardware.chip and hardware.chip.tier == "Ultra":
+        kernel_seconds *= SLOWER_KERNEL_START
     if hardware.nax or hardware.backend == "cuda":
         slow_types.append(("float32", _FLOAT32_ON_MATRIX_UNITS))
     bandwidth_share, flops_share = (1, 1) if machine.measured else (BANDWIDTH_SHARE, FLOPS_SHARE)
@@ -36,7 +42,7 @@ def weights_of(machine: Machine) -> Weights:
     return Weights(
         bandwidth_share * machine.bandwidth_gbs * 1e9,
         flops_share * machine.tflops * 1e12,
-        KERNEL_SECONDS,
+        kernel_seconds,
         wait_seconds,
         METAL.host_seconds,
         wait_seconds,
