@@ -23,7 +23,6 @@ _DOUBLE_TOLERANCE = (1e-7, 1e-7)
 # TF32 rounds a product's inputs by up to 2**-10. This leaves room for a few products in a row.
 _TF32_ERROR = 2**-7
 _SHOWN_DIFFERENCES = 5
-_EXACT_IN_DOUBLE = 2**53
 
 
 class _Array(NamedTuple):
@@ -54,25 +53,16 @@ def assert_close(
 def _differences(
     actual: object, expected: object, path: str, rtol: float | None, atol: float | None
 ) -> Iterator[str]:
-    kind, wanted_kind = _kind(actual), _kind(expected)
-    if "array" in (kind, wanted_kind):
-        ours, theirs = _array(actual), _array(expected)
-        if ours and theirs:
-            difference = _array_difference(ours, theirs, rtol, atol)
-            if difference:
-                yield f"{path}: {difference}"
-            return
-    if kind != wanted_kind:
-        yield f"{path} is of type {_type_name(actual)}, expected {_type_name(expected)}"
-    elif kind == "value":
-        if actual != expected:
-            yield f"{path} is {actual!r:.80}, expected {expected!r:.80}"
+    by_name = hasattr(actual, "_fields") and hasattr(expected, "_fields")
+    (kind, parts), (wanted_kind, wanted) = _parts(actual, by_name), _parts(expected, by_name)
+    if "array" in (kind, wanted_kind) and (ours := _array(actual)) and (theirs := _array(expected)):
+        if difference := _array_difference(ours, theirs, rtol, atol):
+            yield f"{path}: {difference}"
+    elif kind != wanted_kind:
+        yield f"{path} is of type {type(actual).__name__}, expected {type(expected).__name__}"
+    elif kind == "value" and actual != expected:
+        yield f"{path} is {actual!r:.80}, expected {expected!r:.80}"
     else:
-        by_name = hasattr(actual, "_fields") and hasattr(expected, "_fields")
-        parts, wanted = _parts(actual, by_name), _parts(expected, by_name)
-        if kind == "sequence" and not by_name and len(parts) != len(wanted):
-            yield f"{path} has {len(parts)} items, expected {len(wanted)}"
-            return
         for step in wanted | parts:
             if step not in parts:
                 yield f"{path}{step} is missing"
@@ -82,41 +72,31 @@ def _differences(
                 yield from _differences(parts[step], wanted[step], path + step, rtol, atol)
 
 
-def _kind(value: object) -> str:
+def _parts(value: Any, by_name: bool) -> tuple[str, dict[str, object]]:
+    """Return its kind, and its parts by the text that reaches each, such as "['bias']"."""
     if value is None or isinstance(value, str | bytes):
-        return "value"
+        return "value", {}
     if _is_mlx(value) or isinstance(value, np.ndarray | np.generic | int | float | complex):
-        return "array"
+        return "array", {}
     if isinstance(value, Mapping):
-        return "mapping"
+        return "mapping", {f"[{key!r}]": part for key, part in value.items()}
+    if by_name:
+        return "sequence", {f".{name}": part for name, part in value._asdict().items()}
     if isinstance(value, list | tuple):
-        return "sequence"
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return "dataclass"
+        return "sequence", {f"[{index}]": part for index, part in enumerate(value)}
+    if dataclasses.is_dataclass(type(value)):
+        return "dataclass", {
+            f".{field.name}": getattr(value, field.name) for field in dataclasses.fields(value)
+        }
     raise TypeError(
-        f"assert_close cannot compare a {_type_name(value)}: it takes MLX and NumPy arrays, numbers, "
+        f"assert_close cannot compare a {type(value)}: it takes MLX and NumPy arrays, numbers, "
         "and lists, tuples, dicts and dataclasses of them"
     )
-
-
-def _parts(container: Any, by_name: bool) -> dict[str, object]:
-    """Return the parts by the text that reaches each, such as "['bias']"."""
-    if isinstance(container, Mapping):
-        return {f"[{key!r}]": part for key, part in container.items()}
-    if dataclasses.is_dataclass(container):
-        return {f".{field.name}": getattr(container, field.name) for field in dataclasses.fields(container)}
-    if by_name:
-        return {f".{name}": part for name, part in container._asdict().items()}
-    return {f"[{index}]": part for index, part in enumerate(container)}
 
 
 def _is_mlx(value: object) -> bool:
     # If MLX is not loaded, there is no MLX array, and it need not even be installed.
     return "mlx.core" in sys.modules and isinstance(value, sys.modules["mlx.core"].array)
-
-
-def _type_name(value: object) -> str:
-    return f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
 
 
 def _array(value: Any) -> _Array | None:
@@ -132,14 +112,11 @@ def _array(value: Any) -> _Array | None:
             raise TypeError(f"assert_close compares numbers, not an array of {value.dtype}")
         return _Array(np.asarray(value), value.dtype.name)
     if _is_plain(value):
-        try:
-            values = np.asarray(value)
-        except ValueError:  # lists of unequal lengths
-            return None
-        exact = np.asarray(value, object)
-        if any(isinstance(number, int) and abs(number) > _EXACT_IN_DOUBLE for number in exact.flat):
-            values = exact  # NumPy may have rounded them
-        return _Array(values, None)
+        values = np.array(value, object)  # NumPy's own types could round them
+        if not any(
+            isinstance(part, list | tuple) for part in values.flat
+        ):  # as those of unequal lengths stay
+            return _Array(values, None)
     return None
 
 

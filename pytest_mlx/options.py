@@ -31,13 +31,14 @@ def _filled(text: str) -> str:
     return text.strip()
 
 
-def _path(text: str) -> Path:
+def parse_path(text: str) -> Path:
+    """The shell leaves the ~ in --html=~/report.html alone."""
     return Path(os.path.expanduser(_filled(text)))  # noqa: PTH111 (pathlib's raises for an unknown user)
 
 
 def _paths(text: str) -> list[Path]:
     """Commas or lines separate them."""
-    return [_path(name) for name in _filled(text).replace(",", "\n").splitlines() if name.strip()]
+    return [parse_path(name) for name in _filled(text).replace(",", "\n").splitlines() if name.strip()]
 
 
 def _one_of(*choices: str) -> Callable[[str], str]:
@@ -88,7 +89,9 @@ _FLAGS = {
         _fail_on,
         frozenset(),
     ),
-    "history": _Flag("DIR", f"The folder of saved runs (default: {DEFAULT_HISTORY} in the rootdir).", _path),
+    "history": _Flag(
+        "DIR", f"The folder of saved runs (default: {DEFAULT_HISTORY} in the rootdir).", parse_path
+    ),
     "tolerance": _Flag(
         "PCT", "The smallest slowdown that counts (default: 5).", values.parse_percent, DEFAULT_TOLERANCE
     ),
@@ -96,7 +99,7 @@ _FLAGS = {
         "REF", "Compare the working tree with its merge base with REF, both measured now, in turns."
     ),
     "against_python": _Flag(
-        "PATH", "The base's interpreter. Alone, it compares two environments on this tree.", _path
+        "PATH", "The base's interpreter. Alone, it compares two environments on this tree.", parse_path
     ),
     "against_time": _Flag(
         "SECONDS",
@@ -116,9 +119,9 @@ _FLAGS = {
     "against_helpers": _Flag(
         "PATH,...", "Further files and folders that go with a new benchmark to the base.", _paths, ()
     ),
-    "json": _Flag("FILE", "Write the result file.", _path),
-    "markdown": _Flag("FILE", "Write a Markdown report.", _path),
-    "html": _Flag("FILE", "Write a self-contained HTML report.", _path),
+    "json": _Flag("FILE", "Write the result file.", parse_path),
+    "markdown": _Flag("FILE", "Write a Markdown report.", parse_path),
+    "html": _Flag("FILE", "Write a self-contained HTML report.", parse_path),
 }
 _ENVIRONMENT = {"device": "PYTEST_MLX_DEVICE", "simulate": "PYTEST_MLX_SIMULATE"}
 

@@ -69,17 +69,13 @@ class Repository:
             return found
         if self._find(f"origin/{ref}"):
             raise GitError(f"git knows no {ref!r}; did you mean origin/{ref}?")
-        if self._is_shallow():
-            raise GitError(f"{ref!r} is not in this shallow clone. {_FETCH}")
-        raise GitError(f"git knows no commit, branch or tag {ref!r}")
+        raise self._lacks(f"git knows no commit, branch or tag {ref!r}")
 
     def merge_base(self, ref: str) -> str:
         found = self.answer("merge-base", self.commit("HEAD"), self.commit(ref))
         if found:
             return found
-        if self._is_shallow():
-            raise GitError(f"the merge base with {ref!r} is not in this shallow clone. {_FETCH}")
-        raise GitError(f"HEAD and {ref!r} have no commit in common")
+        raise self._lacks(f"HEAD and {ref!r} have no commit in common")
 
     def commits_between(self, good: str, bad: str) -> dict[str, list[str]]:
         """Return the descendants of `good` up to `bad`, each after its parents and with their names."""
@@ -90,13 +86,13 @@ class Repository:
         commits = {commit: parents for commit, *parents in lines}
         if commits:
             return commits
-        advice = f" in this shallow clone. {_FETCH}" if self._is_shallow() else ""
-        raise GitError(f"{good[:10]} does not come before {bad[:10]}{advice}")
+        raise self._lacks(f"{good[:10]} does not come before {bad[:10]}")
 
-    def changed(self, commit: str) -> list[str]:
+    def changed(self, commit: str) -> list[Path]:
         """Return the files of a commit that the working tree has modified or deleted."""
-        # Not `git diff`, which rewrites the index. This may also list a file that was only touched.
-        return self.git("diff-index", "--name-only", "-z", "--diff-filter=a", commit, "--").split("\0")[:-1]
+        # Not `git diff`, which rewrites the index; nor --name-only, which lists a file that was only touched.
+        listing = self.git("diff-index", "--numstat", "-z", "--diff-filter=a", commit, "--")
+        return list(map(Path, re.findall(r"\S+\t\S+\t([^\0]+)\0", listing)))
 
     def working_files(self) -> list[Path]:
         """Return the files that git does not ignore, committed or not, from the root."""
@@ -123,7 +119,7 @@ class Repository:
         # Unlike checkout-index, this fetches all that a blobless clone lacks in one request.
         git("read-tree", "--reset", "-u", "--no-recurse-submodules", commit, GIT_LFS_SKIP_SMUDGE="1")
         large = git("ls-files", "-z", ":(top,attr:filter=lfs)")
-        changed = set(self.changed(commit)) if large else ()
+        changed = set(map(str, self.changed(commit))) if large else ()
         for name in large.split("\0")[:-1]:
             (folder / name).unlink(missing_ok=True)
             if name in changed or not (self.root / name).exists():
@@ -143,6 +139,9 @@ class Repository:
 
     def _find(self, ref: str) -> str | None:
         return self.answer("rev-parse", "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}")
+
+    def _lacks(self, message: str) -> GitError:
+        return GitError(f"{message} in this shallow clone. {_FETCH}" if self._is_shallow() else message)
 
     def _is_shallow(self) -> bool:
         return self.git("rev-parse", "--is-shallow-repository") == "true"

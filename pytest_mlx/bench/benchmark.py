@@ -1,7 +1,8 @@
 """One benchmark, ready to be timed, and the interface of whatever gives it a verdict."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
 import pytest
 
@@ -57,6 +58,5 @@ class Benchmark:
         )
 
 
-class Judge(Protocol):
-    def __call__(self, benchmark: Benchmark) -> list[Result]:
-        """Measure it as often as is needed. Return its row and those of its rates, with their findings."""
+# It measures as often as is needed, and returns the benchmark's row and those of its rates, with findings.
+Judge = Callable[[Benchmark], list[Result]]

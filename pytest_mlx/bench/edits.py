@@ -4,6 +4,7 @@ import ast
 import difflib
 import functools
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -136,20 +137,15 @@ def _related(key: str, work: Work) -> list[tuple[str, str]]:
 def _edits_near(source: _Source, line: int) -> Iterator[tuple[int, int]]:
     """Yield edits with their kinship to a line: 0 in its statement, 1 its function, 2 a name it reads."""
     statement, function = source.around(line), source.around(line, _FUNCTIONS)
-    read = _names(function, ast.Load)
+    read = {ast.unparse(part) for part in ast.walk(function) if hasattr(part, "ctx")} if function else ()
     for edit in source.edited:
+        name = re.split("[:=]", ast.unparse(source.around(edit) or ast.Pass()))[0].strip()  # what it sets
         if edit in _span(statement):
             yield 0, edit
         elif edit in _span(function):
             yield 1 if edit < line else 3, edit  # a later one can reach it only through a loop
-        elif read & _lasting_names(source, edit):
+        elif name in read and ("." in name or not source.around(edit, _FUNCTIONS)):  # no local variable
             yield 2, edit
-
-
-def _lasting_names(source: _Source, line: int) -> set[str]:
-    """Return what a line sets, without a function's local variables."""
-    names = _names(source.around(line, (ast.Assign, ast.AnnAssign)), ast.Store)
-    return {name for name in names if "." in name} if source.around(line, _FUNCTIONS) else names
 
 
 def _span(node: ast.stmt | None) -> range:
@@ -157,12 +153,6 @@ def _span(node: ast.stmt | None) -> range:
         return range(0)
     decorators = (one.lineno for one in getattr(node, "decorator_list", ()))
     return range(min(decorators, default=node.lineno), (node.end_lineno or 0) + 1)
-
-
-def _names(node: ast.AST | None, use: type) -> set[str]:
-    """Return the variables and attributes that are read in a statement, or else those that are set."""
-    parts = ast.walk(node) if node else ()
-    return {ast.unparse(part) for part in parts if isinstance(getattr(part, "ctx", None), use)}
 
 
 def _is_code(line: str) -> bool:

@@ -49,7 +49,9 @@ def _provide(request: pytest.FixtureRequest, benchmark: Any) -> Iterator[MLXBenc
     if session.measuring:
         begin_benchmark(item)
     fixture = MLXBenchmark(Case.of(item), benchmark, session)
-    with settings_kept(), _attached(fixture, request.instance if _is_unittest(item) else None):
+    with settings_kept(), pytest.MonkeyPatch.context() as patch:
+        if _is_unittest(item):
+            _attach(fixture, request.instance, patch)
         yield fixture
     # A TestCase's marker gives the fixture to every method, whether it has a benchmark or not.
     if fixture._parts or (_is_unittest(item) and not _has_own_marker(item)):
@@ -57,12 +59,8 @@ def _provide(request: pytest.FixtureRequest, benchmark: Any) -> Iterator[MLXBenc
     fixture._warn_of_unapplied_options()
 
 
-@contextlib.contextmanager
-def _attached(fixture: MLXBenchmark, test_case: Any) -> Iterator[None]:
-    """Give `test_case`, unless it is None, `self.mlx_benchmark`, and each subTest a benchmark of its own."""
-    if test_case is None:
-        yield
-        return
+def _attach(fixture: MLXBenchmark, test_case: Any, patch: pytest.MonkeyPatch) -> None:
+    """Give a TestCase `self.mlx_benchmark`, and each subTest a benchmark of its own."""
     original = test_case.subTest
 
     @contextlib.contextmanager
@@ -75,11 +73,8 @@ def _attached(fixture: MLXBenchmark, test_case: Any) -> Iterator[None]:
             finally:
                 test_case.mlx_benchmark = outer
 
-    test_case.mlx_benchmark, test_case.subTest = fixture, sub_test
-    try:
-        yield
-    finally:
-        del test_case.mlx_benchmark, test_case.subTest
+    patch.setattr(test_case, _NAME, fixture, raising=False)
+    patch.setattr(test_case, "subTest", sub_test)
 
 
 @pytest.fixture
@@ -102,20 +97,14 @@ def pytest_collection_modifyitems(
     config: pytest.Config, items: list[pytest.Item]
 ) -> Generator[None, None, None]:
     selecting = _NAME in config.getoption("markexpr", "")
-    marked: dict[object, list[pytest.Item]] = {}  # by the test, class or module that has the marker
     for item in items:
-        nodes = [node for node, _ in item.iter_markers_with_node(_NAME)]
-        if nodes and _is_unittest(item):
+        if not item.get_closest_marker(_NAME):
+            if selecting and _uses_fixture(item):
+                item.add_marker(_NAME)
+        elif _is_unittest(item):
             add_fixtures(item, *["benchmark"] * hasattr(config.option, "benchmark_only"), _NAME)
-        elif not nodes and selecting and _uses_fixture(item):
-            item.add_marker(_NAME)
-        for node in nodes:
-            marked.setdefault(node, []).append(item)
-    # A class or module may also hold plain tests, and a run that names tests may collect only those.
-    all_collected = not config.getoption("lf", False) and not any("::" in one for one in config.args)
-    for owner, tests in marked.items():
-        if (owner is tests[0] or all_collected) and not any(map(_uses_fixture, tests)):
-            add_fixtures(tests[0], "_mlx_benchmark_is_used")
+        elif _has_own_marker(item) and not _uses_fixture(item):  # a marked class may also hold plain tests
+            add_fixtures(item, "_mlx_benchmark_is_used")
     return (yield)
 
 

@@ -6,7 +6,7 @@ import gc
 import re
 import sys
 import warnings
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn, ParamSpec, TypeVar, Unpack, cast, overload
 
@@ -29,14 +29,15 @@ from pytest_mlx.judge.work import weights_for
 from pytest_mlx.measure import comparison
 from pytest_mlx.measure.bandwidth import cache_flusher
 from pytest_mlx.measure.comparison import Comparison
-from pytest_mlx.measure.device import CannotMeasureError, Target, measuring_on
+from pytest_mlx.measure.device import CannotMeasureError, measuring_on
 from pytest_mlx.measure.memory import clear_caches, measure_memory, peak_of
 from pytest_mlx.measure.stopping import StoppingRule
-from pytest_mlx.measure.workload import FirstCall, RateError, Workload
+from pytest_mlx.measure.workload import RateError, Workload
 from pytest_mlx.progress import in_terminal
 from pytest_mlx.report.formatting import one_line
 from pytest_mlx.report.wording import describe, worded
 from pytest_mlx.results.measurement import Measurement
+from pytest_mlx.results.outputs import UNCHECKED
 from pytest_mlx.results.records import Finding, Result
 
 P = ParamSpec("P")
@@ -52,8 +53,6 @@ class MLXBenchmark:
     def __init__(self, case: Case, benchmark: Any, session: Benchmarking) -> None:
         self._case, self._item, self._benchmark, self._session = case, case.item, benchmark, session
         self._result: Result | None = None
-        self._has_run = False
-        self._rate_names: set[str] = set()
         self._parts: dict[str, MLXBenchmark] = {}  # named ones and subtests, by id
         self._subtests = collections.Counter[str]()
         self._unapplied: set[str] = set()  # options from configure() that no benchmark has had yet
@@ -65,8 +64,6 @@ class MLXBenchmark:
         __tracebackhide__ = True
         if not isinstance(name, str) or not name.strip():
             pytest.fail(f'mlx_benchmark.named() needs a name such as "decode", not {name!r:.40}', False)
-        with _naming_bad_options():
-            self._check_distinct(self._rate_names & {name.strip()})
         return self._part(self._case.named(name.strip()))
 
     def configure(self, **options: Unpack[GivenOptions]) -> None:
@@ -101,14 +98,13 @@ class MLXBenchmark:
     def __call__(self, fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> Any:
         """Time fn(*args, **kwargs), and return what its first call returned, evaluated."""
         __tracebackhide__ = True
-        with self._running([fn], args, kwargs) as (target, [workload]):
+        with self._running([fn], args, kwargs) as [workload]:
             if not self._session.measuring:
                 return self._run_once(workload)
-            wanted = self._session.wanted_output(self._case.id, self._item)
-            first, counted = self._first_call(workload, target, wanted)
+            benchmark = self._first_call(workload, self._session.wanted_output(self._case))
             with self._undisturbed():
-                self._measure(workload, first, self._count(workload, counted, target), target)
-            return first.output
+                self._measure(replace(benchmark, counted=self._count(benchmark)))
+            return benchmark.first.output
 
     @overload
     def compare(
@@ -127,33 +123,32 @@ class MLXBenchmark:
     ) -> Comparison:
         """How many times as fast `candidate` is. Both get the arguments; `result` is the candidate's."""
         __tracebackhide__ = True
-        with self._running([baseline, candidate], args, kwargs) as (target, [old, new]):
+        session, speedup = self._session, None
+        with self._running([baseline, candidate], args, kwargs) as [old, new]:
+            is_checked = self._options.output_tolerance != UNCHECKED and not session.is_side
             seeds, same_seeds = Snapshot([]), Snapshot([])
-            old_first, expected = self._first_call(old, target, "")
+            expected = self._first_call(old, "" if is_checked else None)
             seeds.restore()
-            wanted = self._session.wanted_output(self._case.id, self._item)
-            first, counted = self._first_call(new, target, wanted or "")
-            findings, found = [], None
-            if counted.output and expected.output and not self._session.is_side:
-                findings = [agreement(old, new, expected.output, counted.output, same_seeds)]
+            found = self._first_call(new, "" if is_checked else session.wanted_output(self._case))
+            findings = []
+            if found.counted.output and expected.counted.output:
+                findings = [agreement(old, new, expected.counted.output, found.counted.output, same_seeds)]
             failure = worded(Result("", None, findings=tuple(findings))).failure
-            if not self._session.measuring:
-                if self._options.max_memory is not None:
-                    self._run_once(new)
-                if failure:
-                    self._session.recorder.fail_later(self._item, self._case.id, failure)
-                return cast(Comparison, _UntimedComparison())
-            with self._undisturbed():
-                counted = self._count(new, counted, target)  # now, while its state is the same in every run
-                if self._session.timing and not failure:
-                    old.long = new.long
-                    clear_caches()
-                    memory = measure_memory(new)  # likewise
-                    counted = replace(counted, memory=memory)
-                    found, old_peak = comparison.compare(old, new, self._rule(), memory)
-                    self._warn(misuse.unseen_work(old, old_first, old_peak, "the baseline"))
-                self._measure(new, first, counted, target, found, findings)
-            return found or cast(Comparison, _UntimedComparison())
+            if session.measuring:
+                with self._undisturbed():
+                    counted = self._count(found)  # now, while its state is the same in every run
+                    if found.rule and not failure:
+                        old.long = new.long
+                        clear_caches()
+                        counted = replace(counted, memory=measure_memory(new))  # likewise
+                        speedup, old_peak = comparison.compare(old, new, found.rule, counted.memory)
+                        self._warn(misuse.unseen_work(expected, old_peak, "the baseline"))
+                    self._measure(replace(found, counted=counted, comparison=speedup), findings)
+            elif failure:
+                session.recorder.fail_later(self._item, self._case.id, failure)
+            elif self._options.max_memory is not None:
+                self._run_once(new)
+        return speedup or cast(Comparison, _UntimedComparison())
 
     def _part(self, case: Case) -> "MLXBenchmark":
         if case.id not in self._parts:
@@ -177,27 +172,22 @@ class MLXBenchmark:
     @contextlib.contextmanager
     def _running(
         self, functions: list[Callable[..., object]], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Iterator[tuple[Target, list[Workload]]]:
-        """Yield the device, set up for measuring, and each function's workload. The last has the rates."""
+    ) -> Iterator[list[Workload]]:
+        """Set the device up for measuring, and yield each function's workload. The last has the rates."""
         __tracebackhide__ = True
         pytest_benchmark.claim(self._benchmark)
-        options, self._has_run, self._rate_names = self._options, True, set(self._options.rates)
+        options, estimator = self._options, self._session.estimator
         self._unapplied.clear()
         with _naming_bad_options():
             options.check_consistent()
-            self._check_distinct(name for name in options.rates if self._case.named(name).id in self._parts)
             for fn in functions:
                 if not callable(fn):
                     raise ValueError(f"needs a function, such as `lambda: a @ b`, not a {type(fn).__name__}")
-        target, progress = (
-            self._session.current_target(),
-            in_terminal(self._item.config, f"{one_line(self._case.id)}: "),
-        )
+        self._target = target = self._session.current_target()
+        progress = in_terminal(self._item.config, f"{one_line(self._case.id)}: ")
         progress.note("first call")
+        estimating = estimator.benchmark() if estimator else contextlib.nullcontext()
         try:
-            estimating = (
-                estimator.benchmark() if (estimator := self._session.estimator) else contextlib.nullcontext()
-            )
             with estimating, measuring_on(target), _naming_bad_options(RateError):
                 flush = cache_flusher(target) if options.cold and self._session.timing else None
                 workloads = [
@@ -209,15 +199,12 @@ class MLXBenchmark:
                     workload.on_round = progress.note
                     if not estimator:
                         workload.check_room = target.check_room
-                yield target, workloads
+                self._session.before_first_call()
+                yield workloads
         except CannotMeasureError as error:
             pytest.skip(f"cannot measure: {error}")
         if self._session.measuring and self._item.config.get_verbosity() > 0:
             progress.say_totals()
-
-    def _check_distinct(self, shared_names: Iterable[str]) -> None:
-        for name in shared_names:
-            raise ValueError(f"a rate and a named benchmark are both called {name!r}: rename one")
 
     @contextlib.contextmanager
     def _undisturbed(self) -> Iterator[None]:
@@ -234,12 +221,12 @@ class MLXBenchmark:
             if collecting:
                 gc.enable()
 
-    def _count(self, workload: Workload, counted: Measurement, target: Target) -> Measurement:
-        work = self._session.known_work(self._case.id, self._item)
+    def _count(self, benchmark: Benchmark) -> Measurement:
+        counted, workload, work = benchmark.counted, benchmark.workload, self._session.known_work(self._case)
         if self._session.estimator and not work:
             return self._session.estimator.measure(counted, workload)
         work = work or count_workload(workload)
-        seconds = weights_for(target.name, target.hardware).of_work(work)
+        seconds = weights_for(counted.device, self._session.hardware).of_work(work)
         workload.long = work.waits >= LOOP_WAITS or seconds >= _LONG_CALL_SECONDS
         if work.weights and work.knows("bytes"):
             workload.counted_peak = work.peak_bytes
@@ -268,62 +255,59 @@ class MLXBenchmark:
             self._session.recorder.fail_later(self._item, self._case.id, describe(finding))
         return first.output
 
-    def _first_call(
-        self, workload: Workload, target: Target, wanted: str | None
-    ) -> tuple[FirstCall, Measurement]:
+    def _first_call(self, workload: Workload, wanted: str | None) -> Benchmark:
         """`wanted` is as the session's wanted_output gives it."""
-        options, session = self._options, self._session
+        options, session, target = self._options, self._session, self._target
         workload.prepare_first()
         identity = identify(self._case.parameters, options, workload.arguments, session.in_working_tree)
         output = None
-        if wanted is not None and options.checks_output and not session.estimator:
+        # Even one that is unchecked here is read, since the other side of a paired run may check it.
+        if wanted is not None and not session.estimator:
             first, work, output = first_output(workload, options.output_tolerance, wanted)
         else:
             first, work = count_first_call(workload)
         counted = session.measurement(self._case.id, target, first, identity)
         counted = replace(
-            counted, first_work=work, output=output, code=own_code(self._item), rate_unit=options.rate_unit
+            counted,
+            first_work=work,
+            output=output,
+            code=own_code(self._item),
+            rate_unit="tokens" if options.tokens else None,
         )
-        return first, counted if options.tolerance is None else replace(counted, tolerance=options.tolerance)
-
-    def _measure(
-        self,
-        workload: Workload,
-        first: FirstCall,
-        counted: Measurement,
-        target: Target,
-        compared: Comparison | None = None,
-        findings: Sequence[Finding] = (),
-    ) -> None:
-        benchmark = Benchmark(
-            counted=counted,
+        return Benchmark(
+            counted=counted if options.tolerance is None else replace(counted, tolerance=options.tolerance),
             item=self._item,
             fixture=self._benchmark,
             target=target,
             workload=workload,
             first=first,
-            options=self._options,
-            rule=self._rule() if self._session.timing else None,
-            peak=self._session.peak(target),
-            comparison=compared,
+            options=options,
+            rule=self._rule() if session.timing else None,
+            peak=session.peak(target),
             case=self._case,
         )
+
+    def _measure(self, benchmark: Benchmark, findings: Sequence[Finding] = ()) -> None:
         self._result = measure(self._session, benchmark, findings)
         if self._session.is_side:  # the user's own process warns, and the checks may take calls
             return
-        for message in misuse.warnings_for(
-            workload, first, self._result, weights_for(target.name, target.hardware)
-        ):
+        for message in misuse.warnings_for(benchmark, self._result):
             self._warn(message)
         # Not a test's warning: the flags may be meant for the project's other benchmarks.
         for name in pytest_benchmark.ignored_options(self._benchmark):
-            self._session.recorder.warn(misuse.describe_ignored_option(name))
+            self._session.recorder.warn(
+                f"--benchmark-{name}, as a flag or in the marker, has no effect on mlx_benchmark, "
+                "which has a timing loop and options of its own"
+            )
 
     def _warn_of_unapplied_options(self) -> None:
-        named = (part for part in self._parts.values() if part._case.test != self._case.test)
-        if self._unapplied and any(part._has_run for part in named):
-            self._warn(misuse.describe_unapplied_options(self._unapplied))
         for part in self._parts.values():
+            if self._unapplied and part._case.test != self._case.test:
+                self._warn(
+                    f"configure({', '.join(sorted(self._unapplied))}) had no effect, since a named benchmark "
+                    "starts with only the marker's options: call configure() on what named() returns"
+                )
+                self._unapplied.clear()
             part._warn_of_unapplied_options()
 
     def _warn(self, message: str | None) -> None:

@@ -22,6 +22,7 @@ from pytest_mlx.counting.snapshot import Snapshot
 from pytest_mlx.counting.stand_ins import exportable
 from pytest_mlx.counting.work import Work
 from pytest_mlx.judge.outputs import compare_outputs
+from pytest_mlx.measure.device import default_device_name
 from pytest_mlx.measure.graph import dtype_name
 from pytest_mlx.measure.intercept import intercepted, leaves
 from pytest_mlx.measure.reach import find_arrays, namespace_of
@@ -57,12 +58,12 @@ def first_output(
     state = {path: named[path] for path in after if after[path] != before.get(path)}
     arrays = [*find_arrays(first.output), *map(named.__getitem__, after)]
     dtypes = work.dtypes | {dtype_name(one.dtype) for one in arrays}
-    if mx.default_device() == mx.gpu and os.environ.get("MLX_ENABLE_TF32") != "0":
+    if default_device_name() == "gpu" and os.environ.get("MLX_ENABLE_TF32") != "0":
         dtypes |= {"float16"}  # TF32 has as many digits
     try:
         output = Output(_parts({RETURNED: first.output, **state}), inputs, dtypes, work.operations, tolerance)
     except Exception as error:  # the function has worked, so this is not the user's failure
-        output = Output(error=f"{error!r:.80}")
+        output = Output(tolerance=tolerance, error=f"{error!r:.80}")
     if start and not start.obstacle():
         end = Snapshot(start.objects)
         start.restore()

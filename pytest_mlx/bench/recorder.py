@@ -7,7 +7,7 @@ import json
 import os
 import sys
 import unittest
-from collections.abc import Collection, Generator, Iterable
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from typing import Any
 import pytest
 
 from pytest_mlx.bench.environment import publishable, start_run
+from pytest_mlx.bench.vanished import is_of
 from pytest_mlx.compat import pytest_benchmark
 from pytest_mlx.files import to_json, write_atomically
 from pytest_mlx.machine.current import machine
@@ -59,7 +60,6 @@ class Recorder:
         self._warnings: dict[str, None] = {}  # a set that keeps its order
         self._errors: dict[Path | str, str] = {}
         self._annotations: list[str] = []
-        self.judged_without_result = False  # the floor's test, run alone, leaves none
 
     @functools.cached_property
     def run(self) -> Run:
@@ -85,7 +85,12 @@ class Recorder:
         return replace(result, file=file, line=None if line is None else line + 1)
 
     def hold(self, item: pytest.Item, benchmark: Any, result: Result) -> None:
-        item.stash.setdefault(_HELD, _Held()).results[result.id] = result, benchmark
+        results = item.stash.setdefault(_HELD, _Held()).results
+        if result.id in results:
+            pytest.fail(
+                f"a rate and a named benchmark are both called {result.id}: rename one", pytrace=False
+            )
+        results[result.id] = result, benchmark
         if result.failure:
             self.fail_later(item, result.id, result.failure)
 
@@ -100,7 +105,7 @@ class Recorder:
         if self._measuring and not isinstance(error, pytest.skip.Exception | unittest.SkipTest):
             raised = self._raised(subtest_id, f"{type(error).__name__}: {error}")
             held.subtest_errors.append(self.located(raised, item))
-        for key in [key for key in held.results if f"{key}::".startswith(f"{subtest_id}::")]:
+        for key in [key for key in held.results if is_of(subtest_id, key)]:
             del held.results[key]
             held.failures.pop(key, None)
 
@@ -196,15 +201,13 @@ class Recorder:
             self._warnings.update(dict.fromkeys(output["warnings"]))
             self.add_vanished(output["vanished"])
 
-    def add_vanished(self, ids: Collection[str]) -> None:
-        if ids:
-            self.run = replace(self.run, vanished=tuple(sorted({*self.run.vanished, *ids})))
+    def add_vanished(self, ids: Iterable[str]) -> None:
+        self.run = replace(self.run, vanished=tuple(sorted({*self.run.vanished, *ids})))
 
     def add_findings(self, findings: Iterable[Finding]) -> None:
         """Add findings on the whole run, or on benchmarks that have no result."""
-        for finding in findings:
-            if (finding.status, finding.name) not in [(one.status, one.name) for one in self.run.findings]:
-                self.run = replace(self.run, findings=(*self.run.findings, finding))
+        distinct = {(one.status, one.name): one for one in (*self.run.findings, *findings)}
+        self.run = replace(self.run, findings=tuple(distinct.values()))
 
     def _keep(self, result: Result) -> None:
         self._results.pop(result.id, None)  # a plugin that reruns a test gives it a second result
@@ -238,7 +241,7 @@ class Recorder:
         self._write(self.run)
         for message in write_reports(self.run, options, os.environ, self._annotations.append):
             self._errors[message] = message
-        timed = self._results or self.judged_without_result
+        timed = self._results or self.run.judging  # the floor's test, run alone, leaves no result
         if options.bench and not timed and exitstatus == pytest.ExitCode.OK:
             self._errors[""] = (
                 "nothing was counted: no test that uses mlx_benchmark ran (-rs shows skips)"
@@ -259,7 +262,7 @@ class Recorder:
                 notes.append(
                     f"saved to {os.path.relpath(self._history_file, self._config.invocation_params.dir)}"
                 )
-        has_news = self._results or self.judged_without_result or notes or self._errors
+        has_news = self._results or notes or self._errors or self.run.judging
         if self.writing and (has_news or (self._options.bench and (self.run.vanished or self.run.findings))):
             terminal.write_summary(terminalreporter, self.run, notes, list(self._errors.values()))
         for line in self._annotations:

@@ -3,17 +3,17 @@
 import contextlib
 import functools
 from collections.abc import Callable, Generator
-from typing import Final
 
 import mlx.core as mx
 import pytest
 
 from pytest_mlx.bench.benchmark import Benchmark, Judge
+from pytest_mlx.bench.case import Case
 from pytest_mlx.bench.ceilings import Ceilings, find_peak
 from pytest_mlx.bench.estimator import Estimator
 from pytest_mlx.bench.history_judge import HistoryJudge
 from pytest_mlx.bench.recorder import Recorder
-from pytest_mlx.bench.vanished import Collected, Outcomes
+from pytest_mlx.bench.vanished import Unmeasured
 from pytest_mlx.counting import count
 from pytest_mlx.counting.metal import MetalGraph
 from pytest_mlx.counting.work import Work
@@ -25,49 +25,42 @@ from pytest_mlx.options import ESTIMATOR_PLUGIN, WORKER_PLUGIN, get_options, is_
 from pytest_mlx.results.measurement import Measurement, to_results
 from pytest_mlx.results.records import Result
 
-MakeJudge = Callable[["Benchmarking"], Judge]
-
 
 class Benchmarking:
-    def __init__(
-        self,
-        config: pytest.Config,
-        recorder: Recorder,
-        device: str | None,
-        timing: bool,
-        make_judge: MakeJudge | None,
-    ) -> None:
+    def __init__(self, config: pytest.Config, recorder: Recorder, device: str | None, timing: bool) -> None:
         self.config, self.recorder, self.timing = config, recorder, timing
         self.options = get_options(config)
         self.measuring = timing or self.options.count_only  # whether benchmarks leave results
         self.hardware = real_machine(config)
         self.target = Target(self.hardware, device or default_device_name())
         self._ceilings: dict[str, Ceilings] = {}
-        self._collected, self.outcomes = Collected(config), Outcomes()
+        self.unmeasured = Unmeasured(config)
+        config.pluginmanager.register(self.unmeasured)
         tracking = (
             self.measuring and (self.options.bench or self.options.save) and not self.options.only_selects
         )
         self._history_judge = HistoryJudge(self.options, recorder) if tracking else None
         self.default_judge: Judge = self._history_judge or _no_verdict
+        self.judge: Judge = self.default_judge
         self.is_side = config.pluginmanager.has_plugin(WORKER_PLUGIN)  # of a paired run
         # The base is checked out elsewhere, which must not change an id or a workload that holds a path.
         self.in_working_tree: Callable[[str], str] = str
-        # In a paired run, another process may have counted the benchmark with this id already.
-        self.known_work: Callable[[str, pytest.Item], Work | None] = lambda benchmark, item: None
+        # In a paired run, another process may have counted the benchmark already.
+        self.known_work: Callable[[Case], Work | None] = lambda case: None
         # What a paired run wants of a benchmark's output: None, "" to have it read, or a verdict to locate.
-        self.wanted_output: Callable[[str, pytest.Item], str | None] = lambda benchmark, item: None
-        if self.options.device != "auto":
-            config.add_cleanup(functools.partial(mx.set_default_device, mx.default_device()))
-            mx.set_default_device(self.target.device)
+        self.wanted_output: Callable[[Case], str | None] = lambda case: None
+        self.before_first_call: Callable[[], None] = lambda: None
         self.estimator: Estimator | None = config.pluginmanager.get_plugin(ESTIMATOR_PLUGIN)
         self.room_check = contextlib.ExitStack()  # closed before anything is timed
         whole_run = contextlib.ExitStack()
         config.add_cleanup(whole_run.close)
+        if self.options.device != "auto":
+            whole_run.callback(mx.set_default_device, mx.default_device())
+            mx.set_default_device(self.target.device)
         whole_run.callback(setattr, count, "cpu_named", count.cpu_named)
         count.cpu_named = self.options.cpu_named
         if self.options.count_only and device == "cpu" and not (self.estimator or count.cpu_named):
             whole_run.enter_context(MetalGraph().building())
-        self.judge: Final = make_judge(self) if make_judge else self.default_judge
 
     def measurement(
         self, benchmark_id: str, target: Target, first: FirstCall, identity: dict[str, str]
@@ -101,13 +94,6 @@ class Benchmarking:
                 self.room_check.enter_context(refusing_over(self.target))
             return (yield)
 
-    # Innermost, to see a collector's children before any plugin filters them.
-    @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_make_collect_report(self) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
-        report = yield
-        self._collected.add(report)
-        return report
-
     @functools.cached_property
     def _known_ids(self) -> set[str]:
         """The benchmarks of the history's last few runs."""
@@ -116,20 +102,17 @@ class Benchmarking:
         )
 
     def pytest_collection_finish(self) -> None:
-        if self.measuring:
-            _ = self.recorder.run  # its conditions are read before the machine is busy
-        self.recorder.add_vanished(self._collected.vanished(self._known_ids))
-
-    def pytest_runtest_logreport(self, report: pytest.TestReport | pytest.CollectReport) -> None:
-        self.outcomes.add(report)
-
-    pytest_collectreport = pytest_runtest_logreport  # a whole file may skip itself
+        if (
+            self.measuring
+        ):  # the conditions are read before the machine is busy, and the history before it grows
+            _ = self.recorder.run, self._known_ids
 
     @pytest.hookimpl(tryfirst=True)  # before the recorder writes
     def pytest_sessionfinish(self) -> None:
         unmeasured = self._known_ids - {result.id for result in self.recorder.results}
-        self.recorder.add_vanished(self.outcomes.vanished(unmeasured))
-        self.recorder.add_findings(self.outcomes.skipped(unmeasured, self.config.rootpath))
+        if unmeasured:
+            self.recorder.add_vanished(filter(self.unmeasured.is_gone, unmeasured))
+            self.recorder.add_findings(self.unmeasured.skipped(unmeasured))
 
 
 def _no_verdict(benchmark: Benchmark) -> list[Result]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import pytest
@@ -23,8 +24,9 @@ from pytest_mlx.machine.current import (
 from pytest_mlx.options import ESTIMATOR_PLUGIN, WORKER_PLUGIN, Options, Setting, get_options
 
 if TYPE_CHECKING:
+    from pytest_mlx.bench.benchmark import Judge
     from pytest_mlx.bench.recorder import Recorder
-    from pytest_mlx.bench.session import Benchmarking, MakeJudge
+    from pytest_mlx.bench.session import Benchmarking
 
 _PATH_FLAGS = (
     "--mlx-history",
@@ -38,27 +40,15 @@ _RECORDER: pytest.StashKey[Recorder] = pytest.StashKey()
 _BENCHMARKING: pytest.StashKey[Benchmarking] = pytest.StashKey()
 
 
-def start(config: pytest.Config, make_judge: MakeJudge) -> None:
+def start(config: pytest.Config, make_judge: Callable[[Benchmarking], Judge]) -> None:
     """Check a run that has one of our flags."""
     options = get_options(config)
     check_no_conflict()
     _check_rootdir(config)
-    if options.estimate and options.cpu_named:
-        raise pytest.UsageError("--mlx-estimate is of a GPU, so it cannot be used with --mlx-device=cpu")
-    if options.against or options.against_python:
-        _check_pairing(config, options)
-    if options.count_only and config.getoption("forked", False):
-        raise pytest.UsageError("--forked runs each test in a process whose results are lost: remove it")
-    if options.bench and not options.count_only and (cause := pytest_benchmark.why_off(config)):
-        raise pytest.UsageError(f"--mlx-bench would time nothing, because {cause}")
-    if config.getoption("mlx_save") and not is_measuring(config):
-        raise pytest.UsageError("--mlx-save needs --mlx-bench: without it there is nothing to save")
-    if config.getoption("mlx_profile") and not (is_timing(config) or options.estimate):
-        raise pytest.UsageError("--mlx-profile needs --mlx-estimate, or --mlx-bench without --mlx-count-only")
-    if config.getoption("mlx_operators") and not options.bench:
-        raise pytest.UsageError("--mlx-operators needs --mlx-bench, which runs the built-in suite")
+    _check_flags(config, options)
     if options.bench:
-        benchmarking(config, make_judge)
+        session = benchmarking(config)
+        session.judge = make_judge(session)
     elif options.device != "auto" and not mlx_problem(real_machine(config)):
         benchmarking(config)  # it sets the default device
     if writes_files(config):
@@ -114,7 +104,7 @@ def recorder(config: pytest.Config) -> Recorder:
     return config.stash[_RECORDER]
 
 
-def benchmarking(config: pytest.Config, make_judge: MakeJudge | None = None) -> Benchmarking:
+def benchmarking(config: pytest.Config) -> Benchmarking:
     if _BENCHMARKING not in config.stash:
         # MLX is imported here only once a child process has shown that it starts.
         if problem := mlx_problem(real_machine(config)):
@@ -123,22 +113,36 @@ def benchmarking(config: pytest.Config, make_judge: MakeJudge | None = None) -> 
         device = benchmark_device(config) if needs_device else None
         from pytest_mlx.bench.session import Benchmarking
 
-        session = Benchmarking(config, recorder(config), device, is_timing(config), make_judge)
+        session = Benchmarking(config, recorder(config), device, is_timing(config))
         config.stash[_BENCHMARKING] = session
         config.pluginmanager.register(session, "mlx-benchmarking")
     return config.stash[_BENCHMARKING]
 
 
-def _check_pairing(config: pytest.Config, options: Options) -> None:
-    if not options.bench:
-        # In the ini file, they apply only to the runs that time.
-        for name in ("against", "against-python"):
-            if config.getoption(f"--mlx-{name}"):
-                raise pytest.UsageError(f"--mlx-{name} needs --mlx-bench: without it nothing is timed")
-    elif options.only_selects:
-        raise pytest.UsageError("--mlx-against cannot be used with --mlx-simulate, which gives no verdicts")
-    elif options.count_only and config.getoption("dist", "no") != "no":
-        raise pytest.UsageError("--mlx-against runs its own processes, and cannot use xdist's: add `-n 0`")
+def _check_flags(config: pytest.Config, options: Options) -> None:
+    """Refuse flags that contradict each other, or would do nothing."""
+    if options.estimate and options.cpu_named:
+        raise pytest.UsageError("--mlx-estimate is of a GPU, so it cannot be used with --mlx-device=cpu")
+    if options.bench and not options.count_only and (cause := pytest_benchmark.why_off(config)):
+        raise pytest.UsageError(f"--mlx-bench would time nothing, because {cause}")
+    if options.count_only and config.getoption("forked", False):
+        raise pytest.UsageError("--forked runs each test in a process whose results are lost: remove it")
+    if options.bench and (options.against or options.against_python):
+        if options.only_selects:
+            raise pytest.UsageError(
+                "--mlx-against cannot be used with --mlx-simulate, which gives no verdicts"
+            )
+        if config.getoption("dist", "no") != "no":
+            raise pytest.UsageError(
+                "--mlx-against runs its own processes, and cannot use xdist's: add `-n 0`"
+            )
+    # In the ini file, these apply only to the runs that can use them.
+    for flag in ("--mlx-against", "--mlx-against-python", "--mlx-operators", "--mlx-save"):
+        # A run that pytest-benchmark's own flags time can be saved too.
+        if config.getoption(flag) and not (is_measuring(config) if flag == "--mlx-save" else options.bench):
+            raise pytest.UsageError(f"{flag} needs --mlx-bench: without it nothing is measured")
+    if config.getoption("mlx_profile") and not (is_timing(config) or options.estimate):
+        raise pytest.UsageError("--mlx-profile needs --mlx-estimate, or --mlx-bench without --mlx-count-only")
 
 
 def _check_paths(options: Options, saving: bool) -> None:
@@ -146,7 +150,7 @@ def _check_paths(options: Options, saving: bool) -> None:
     named = {name: path for name, path in paths.items() if path}
     if len({path.resolve() for path in named.values()}) < len(named):
         raise pytest.UsageError(f"{' and '.join(f'--mlx-{name}' for name in named)} need a file each")
-    if options.history.exists() and not options.history.is_dir():
+    if options.history.is_file():
         raise pytest.UsageError(f"--mlx-history: {options.history} is not a folder")
     for name, path in (named | ({"history": options.history} if saving else {})).items():
         try:
@@ -165,14 +169,10 @@ def _check_rootdir(config: pytest.Config) -> None:
     if not spaced or hasattr(config, "workerinput"):
         return
     given = (config.getoption(name) for name in ("file_or_dir", "inifilename", "rootdir"))
-    if (found := find_setup(config.invocation_params.dir, *given)) is None:
-        return
-    rootdir, inifile, _ = found
-    if (rootdir, inifile) != (config.rootpath, config.inipath):
-        moved = (
-            f"moved its rootdir from {rootdir} to {config.rootpath}, which changes every test id"
-            if rootdir != config.rootpath
-            else f"did not read {inifile}"
-        )
+    found = find_setup(config.invocation_params.dir, *given)
+    if found and found[:2] != (config.rootpath, config.inipath):
         fixed = " ".join(f"{flag}={value}" for flag, value in spaced)
-        raise pytest.UsageError(f"pytest took a flag's path for a test path and {moved}. Write {fixed}")
+        raise pytest.UsageError(
+            "pytest took a flag's path for a test path, and moved its rootdir or missed its ini file, which "
+            f"changes ids and settings. Write {fixed}"
+        )

@@ -1,6 +1,7 @@
 """A benchmark's workload and its own code, as text that is the same in every process."""
 
 import ast
+import collections
 import contextlib
 import dataclasses
 import enum
@@ -9,7 +10,6 @@ import hashlib
 import linecache
 import re
 import types
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any, NamedTuple
@@ -50,19 +50,14 @@ def shared_ids(
 
     pytest's own id can differ: it may number the cases of a set, or hold a path, escaped or shortened.
     """
-    keys = {}
-    for item in items:
-        case = Case.of(item)
-        keys[item] = repr(
-            [case.test, sorted(identify(case.parameters, BenchmarkOptions(), {}, rewrite).items())]
-        )
-    uses = Counter(keys.values())
-    keys = {item: key for item, key in keys.items() if uses[key] == 1}
-    matched = {item: known[key] for item, key in keys.items() if key in known}
-    taken = set(matched.values())
-    ids = {item: matched.get(item) or rewrite(item.nodeid) for item in items}
-    tests = {test: item for item, test in ids.items() if item in matched or test not in taken}
-    return {key: ids[item] for item, key in keys.items()}, tests
+    cases = collections.defaultdict(list)
+    for case in map(Case.of, items):
+        facts = identify(case.parameters, BenchmarkOptions(), {}, rewrite)
+        cases[repr([case.test, sorted(facts.items())])].append(case.item)
+    unique = {key: item for key, (item, *twins) in cases.items() if not twins}
+    matched = {known[key]: item for key, item in unique.items() if key in known}
+    others = {rewrite(item.nodeid): item for item in items if item not in matched.values()}
+    return {key: rewrite(item.nodeid) for key, item in unique.items()}, others | matched
 
 
 def own_code(item: pytest.Item) -> str:
@@ -164,14 +159,9 @@ def _shortened(text: str) -> str:
 
 def _lambda_source(code: types.CodeType) -> str:
     """Return a lambda's text in a standard form; for one without a file, its bytecode."""
-    with contextlib.suppress(SyntaxError, ValueError):
-        spans = [(line, column) for line, _, column, end in code.co_positions() if line and column and end]
-        in_file = _lambdas("".join(linecache.getlines(code.co_filename)))
-        on_its_line = [node for node in in_file if node.lineno == code.co_firstlineno]
-        # Of lambdas inside one another, the outermost comes first.
-        holding = [node for node in on_its_line if all(_holds(node.body, span) for span in spans)]
-        if len(on_its_line) == 1 or (holding and spans):
-            return ast.unparse((holding or on_its_line)[-1])
+    end = max((line or 0, column or 0) for _, line, _, column in code.co_positions())
+    with contextlib.suppress(SyntaxError, ValueError, KeyError):
+        return _lambdas("".join(linecache.getlines(code.co_filename)))[end]
     constants = [one for one in code.co_consts if not isinstance(one, types.CodeType)]
     return f"lambda {code.co_names} {constants} {code.co_code.hex()}"
 
@@ -186,9 +176,7 @@ def _bound_values(function: types.FunctionType) -> list[object]:
 
 
 @functools.lru_cache(maxsize=8)
-def _lambdas(source: str) -> list[ast.Lambda]:
-    return [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Lambda)]
-
-
-def _holds(node: ast.expr, position: tuple[int, int]) -> bool:
-    return (node.lineno, node.col_offset) <= position < (node.end_lineno or 0, node.end_col_offset or 0)
+def _lambdas(source: str) -> dict[object, str]:
+    """Return a file's lambdas by where their bodies end. Of those that end together, the outermost."""
+    nodes = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Lambda)]
+    return {(node.body.end_lineno, node.body.end_col_offset): ast.unparse(node) for node in reversed(nodes)}

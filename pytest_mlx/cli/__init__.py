@@ -14,7 +14,7 @@ import pytest
 
 from pytest_mlx.compat import find_setup
 from pytest_mlx.machine.current import check_no_conflict
-from pytest_mlx.options import DEFAULT_HISTORY, Setting, ini_setting, read_setting
+from pytest_mlx.options import DEFAULT_HISTORY, Setting, ini_setting, parse_path, read_setting
 from pytest_mlx.report.formatting import one_line
 
 BAD_INPUT = 2
@@ -44,11 +44,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
-def _path(text: str) -> Path:
-    """The shell leaves the ~ in --html=~/report.html alone."""
-    return Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib's raises for an unknown user)
-
-
 def _parse(words: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="pytest-mlx", description="Hardware and benchmark results for MLX.")
     parser.add_argument(
@@ -65,11 +60,11 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
     form = hardware.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="Print HardwareInfo's fields.")
     form.add_argument("--raw", action="store_true", help="Print a machine file, as for a bug report.")
-    hardware.add_argument("--from", dest="file", type=_path, help="Read this machine file.")
+    hardware.add_argument("--from", dest="file", type=parse_path, help="Read this machine file.")
 
     add = command("tracking", "compare", "Compare two result files; exit 1 on a regression.").add_argument
-    add("old", type=_path, metavar="OLD", help="A result file, pytest-benchmark's JSON, or a history.")
-    add("new", type=_path, metavar="NEW", help="A result file, or pytest-benchmark's JSON.")
+    add("old", type=parse_path, metavar="OLD", help="A result file, pytest-benchmark's JSON, or a history.")
+    add("new", type=parse_path, metavar="NEW", help="A result file, or pytest-benchmark's JSON.")
     add(
         "--tolerance",
         metavar="PCT",
@@ -79,9 +74,9 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
 
     add = command("tracking", "accept", "Make an intended change the new baseline.").add_argument
     add("ids", nargs="*", metavar="ID", help="A benchmark's id, or its function, class or file.")
-    add("--from", dest="source", type=_path, metavar="RESULT.json", help="The regressions in this file.")
+    add("--from", dest="source", type=parse_path, metavar="RESULT.json", help="The regressions in this file.")
     add("--reason", required=True, help="Why the change is intended.")
-    add("--history", type=_path, metavar="DIR", help="The history (default: the project's).")
+    add("--history", type=parse_path, metavar="DIR", help="The history (default: the project's).")
 
     add = command(
         "commits",
@@ -110,19 +105,19 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
         add(
             "sources",
             nargs="*",
-            type=_path,
+            type=parse_path,
             metavar="SOURCE",
             help="Result files, pytest-benchmark's JSON and histories (default: the project's history).",
         )
         return add
 
     add = reader("history", "Show trends, and where each step began.")
-    add("--history", type=_path, metavar="DIR", help="One more history folder.")
+    add("--history", type=parse_path, metavar="DIR", help="One more history folder.")
     add("-k", metavar="TEXT", default="", help="Only benchmarks whose id contains this.")
 
     add = reader("report", "Write an HTML or Markdown report from a history or result files.")
-    add("--html", type=_path, metavar="FILE", help=f"Write the page (default: {DEFAULT_HTML}).")
-    add("--markdown", type=_path, metavar="FILE", help="Write each machine's latest run.")
+    add("--html", type=parse_path, metavar="FILE", help=f"Write the page (default: {DEFAULT_HTML}).")
+    add("--markdown", type=parse_path, metavar="FILE", help="Write each machine's latest run.")
 
     add = reader("export", "Convert results for github-action-benchmark, Bencher or a spreadsheet.")
     add(
@@ -138,12 +133,12 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
         choices=("time", "rate"),
         help=f"For {ACTION_FORMAT}: time (default; customSmallerIsBetter) or rate (customBiggerIsBetter).",
     )
-    add("--output", type=_path, metavar="FILE", help="Write here, not to standard output.")
+    add("--output", type=parse_path, metavar="FILE", help="Write here, not to standard output.")
 
     add = command(
         "reports", "coverage", "Name the tests that every runner skipped; exit 1 if there are any."
     ).add_argument
-    add("files", nargs="+", type=_path, metavar="RESULT.json", help="Each runner's --mlx-json.")
+    add("files", nargs="+", type=parse_path, metavar="RESULT.json", help="Each runner's --mlx-json.")
 
     if words and words[0] in commands.choices:
         # Only a command's own parser takes paths that follow a flag, as in `bisect A B -k text tests/`.

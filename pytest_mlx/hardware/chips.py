@@ -64,12 +64,8 @@ def known_tiers(chips: ChipTable) -> set[str]:
 def suggestion(text: str, chips: ChipTable, sign: str = "") -> str:
     """Return the end of an error that names what was probably meant; empty if nothing is near."""
     typed = squeezed(text).removeprefix("apple")
-    if typed.startswith(("=>", "=<")):
-        sign, typed = typed[1] + "=", typed[2:]
     found = re.search(r"[ma][1-9][0-9]{0,2}", typed)
     stem = found[0].upper() if found else "*"
-    if typed.upper() == f"{stem}+":
-        return f'; did you mean ">={stem}"?'
     names = [f"{stem} {tier}".rstrip() for tier in known_tiers(chips)]
     spellings = {squeezed(name): name for name in [*names, *chips]}
     nearest = difflib.get_close_matches(typed, spellings)

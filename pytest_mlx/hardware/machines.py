@@ -63,8 +63,7 @@ def read_machine(text: str, folder: Path, chips: ChipTable) -> Machine:
     hardware, results = _read_file(path, chips)
     if results is None:
         return replace(machine_of(hardware, chips), name=text)
-    bandwidth = max(_figures(results, "bandwidth", "bandwidth_gbs"), default=0)
-    gflops = max(_figures(results, "matmul", "gflops"), default=0)
+    bandwidth, gflops = _highest(results, "bandwidth", "bandwidth_gbs"), _highest(results, "matmul", "gflops")
     if hardware.simulated or not (bandwidth and gflops):
         raise ValueError(
             f"{path} has no bandwidth and 16-bit matmul timed on its machine's GPU: "
@@ -75,7 +74,7 @@ def read_machine(text: str, folder: Path, chips: ChipTable) -> Machine:
         name=text,
         tflops=gflops / 1000,
         measured=True,
-        dispatch_seconds=min(_figures(results, "dispatch", "seconds"), default=None),
+        dispatch_seconds=_highest(results, "dispatch", "seconds"),
     )
 
 
@@ -155,12 +154,12 @@ def _read_file(path: Path, chips: ChipTable) -> tuple[HardwareInfo, _Results | N
     return decode(path, (document.get("hardware"), document["results"]), tuple[HardwareInfo, _Results])
 
 
-def _figures(results: _Results, kind: str, key: str) -> list[float]:
-    """Return a figure of each built-in benchmark of a kind. One that failed may be a measuring error."""
-    return [
-        values.parse_positive(one[key])
+def _highest(results: _Results, kind: str, key: str) -> float | None:
+    """Return a figure among the built-in benchmarks of a kind. One that failed may be a measuring error."""
+    figures = [
+        values.parse_positive(one.get(key))
         for one in results
         if (one.get("kind"), one.get("device"), one.get("outcome")) == (kind, "gpu", "passed")
         and one.get("name") != "float32"
-        and one.get(key)
     ]
+    return max(figures, default=None)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from pytest_mlx.results.outputs import RETURNED, Output, Part, Parts
+from pytest_mlx.results.outputs import RETURNED, UNCHECKED, Output, Part, Parts
 from pytest_mlx.results.records import Cause, Finding
 
 # What one operation may add to the error. In float32 the order of a long sum matters more than one rounding.
@@ -33,9 +33,9 @@ def compare_outputs(now: Sequence[Output], base: Sequence[Output], is_edited: bo
         elif path in before.parts:  # state is the code's own affair, so it counts where both lay it out alike
             is_alike = path in after.parts and after.parts[path].shape == part.shape
             (paths if is_alike else lost).append(path)
-    tolerance = after.tolerance
-    if tolerance is None:
-        tolerance = rounding_error(after.dtypes | before.dtypes, max(after.operations, before.operations))
+    rounding = rounding_error(after.dtypes | before.dtypes, max(after.operations, before.operations))
+    # The stricter applies, so that a change cannot widen its own.
+    tolerance = min(rounding if one.tolerance is None else one.tolerance for one in (after, before))
     finding = _compare(after, before, paths, tolerance)
 
     if finding.status == "same":
@@ -53,6 +53,16 @@ def compare_outputs(now: Sequence[Output], base: Sequence[Output], is_edited: bo
     if repeat.status != "same":
         return _unknown("unrepeatable", *repeat.details)
     return replace(finding, details=(*finding.details, _first_module(now[-1], again, tolerance / _MOST_GAIN)))
+
+
+def edited_tolerance(after: Output, before: Output) -> list[Finding]:
+    if after.tolerance == before.tolerance:
+        return []
+    now, base = (
+        {None: "the default", UNCHECKED: "None"}.get(one.tolerance, one.tolerance) for one in (after, before)
+    )
+    text = f"its output_tolerance was changed from {base} to {now}; the stricter applies"
+    return [Finding("gate", "output_tolerance", details=(text,))]
 
 
 def rounding_error(dtypes: frozenset[str], operations: int) -> float:
@@ -78,7 +88,8 @@ def _compare(after: Output, before: Output, paths: list[str], tolerance: float) 
             continue
         if not (part and other):
             return Finding("output", "changed", why="other_parts", details=(path,))
-        if part.is_exact and other.is_exact and part.sample != other.sample and not after.tolerance:
+        must_be_equal = part.is_exact and other.is_exact and not (after.tolerance and before.tolerance)
+        if must_be_equal and part.sample != other.sample:
             return Finding("output", "changed", why="tokens", details=(path + _position(part, other),))
         if part.shape != other.shape:
             return Finding("output", "changed", why="other_parts", details=(path,))

@@ -1,7 +1,6 @@
 """--mlx-against: the pairs run before the first test, and each benchmark then collects its findings."""
 
-import re
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,19 +8,17 @@ import mlx.core as mx
 import pytest
 
 from pytest_mlx.bench.benchmark import Benchmark
+from pytest_mlx.bench.case import Case
 from pytest_mlx.bench.environment import publishable
 from pytest_mlx.bench.session import Benchmarking
+from pytest_mlx.bench.vanished import is_of
 from pytest_mlx.bench.workload_identity import shared_ids
 from pytest_mlx.counting.work import Work
-from pytest_mlx.judge.pairs import compare_pairs
-from pytest_mlx.judge.verdicts import Policy, judge
-from pytest_mlx.judge.work import weights_for
 from pytest_mlx.options import is_benchmark, is_built_in
-from pytest_mlx.paired.driver import Driver, Evidence, Limits, is_of
-from pytest_mlx.paired.launch import OwnImports
+from pytest_mlx.paired.driver import Driver, Evidence, Limits
 from pytest_mlx.paired.messages import Side
-from pytest_mlx.paired.process import SHARED_RESOURCE, Launcher, SideError, scratch_folder
-from pytest_mlx.paired.sides import Invocation, changed_requirements, find_base, invocation_of
+from pytest_mlx.paired.process import SHARED_RESOURCE, SideError, scratch_folder
+from pytest_mlx.paired.sides import Invocation, find_base, invocation_of, new_acceptances, requirements
 from pytest_mlx.progress import in_terminal
 from pytest_mlx.report.wording import accept_command
 from pytest_mlx.repository import GitError
@@ -41,8 +38,9 @@ class PairedJudge:
 
     def __init__(self, session: Benchmarking) -> None:
         self._session, self._options, self._recorder = session, session.options, session.recorder
-        self._base = find_base(self._options, session.config.rootpath)
-        self._acceptances = list(self._base.new_acceptances(self._options.history))
+        self._repository = session.recorder.repository
+        self._base = find_base(self._options, self._repository)
+        self._acceptances = list(new_acceptances(self._options.history, self._repository, self._base))
         self._progress = in_terminal(session.config)
         self._tests: set[str] = set()  # those that the pairs have run
         self._lent: Driver | None = None
@@ -72,15 +70,11 @@ class PairedJudge:
             pytest.fail(
                 "cannot be compared: a test must ask for mlx_benchmark by argument or marker", pytrace=False
             )
-        self._check_install()
         driver, evidence = self._standing(benchmark.counted.id, benchmark.item.nodeid)
         if evidence.gap or self._accepted(evidence.id):
             results = self._uncompared(benchmark, driver, evidence)
         else:
-            results = driver.results(evidence)
-            results[0] = replace(
-                results[0], findings=(*results[0].findings, *self._shrinking(driver, evidence))
-            )
+            results = driver.results(evidence, self._shrinking(driver, evidence))
         results = list(map(self._excused, results))
         if not self._options.save:
             return results
@@ -95,10 +89,9 @@ class PairedJudge:
         own = self._own.evidence(evidence.id, evidence.test).gap
         gaps = dict.fromkeys([gap, own] if own and own.metric == "gate" else [gap]) if gap else ()
         now = benchmark.measure()
-        policy = Policy(weights_for(now.device, self._session.hardware), compare_pairs, self._options.fail_on)
         collected = driver.collected.get(driver.base)
         against = Against(self._base.commit, collected.versions if collected else {}, self._base.python)
-        return [replace(row, against=against) for row in to_results(now, [*judge([now], [], policy), *gaps])]
+        return [replace(row, against=against) for row in to_results(now, [*driver.judge([now], []), *gaps])]
 
     def _excused(self, result: Result) -> Result:
         """Make an accepted benchmark or rate new."""
@@ -111,21 +104,19 @@ class PairedJudge:
 
     def _report_unfinished(self, driver: Driver, evidence: Evidence, side: str, error: str) -> None:
         """Fail the test if a side could not measure it with a benchmark of its own."""
-        output, by_call = evidence.output, self._options.against_turns == "call" and self._session.timing
-        advice = ""
-        if output and by_call and re.search("OSError|BlockingIOError|Timeout|did no work", output):
-            advice = SHARED_RESOURCE
         if driver.base.borrowed and side == driver.base.name and not evidence.now:
-            if "ModuleNotFoundError" in error:
-                advice = "If that module belongs to the benchmarks, name it with --mlx-against-helpers."
-            self._recorder.warn(f"a new benchmark cannot run on {side}: {error}. {advice}")
+            self._recorder.warn(
+                f"a new benchmark cannot run on {side}: {error}. "
+                "If it lacks a file that belongs to the benchmarks, name that with --mlx-against-helpers."
+            )
             return
+        output = (
+            evidence.output or "A test must ask for mlx_benchmark by argument or marker, and keep its names."
+        )
         pytest.fail(
-            f"cannot be compared: {side} did not finish this benchmark: {error}\n\n"
-            f"{output or 'A test must ask for mlx_benchmark by argument or marker, and keep its names.'}\n\n"
-            f"{advice} Each side runs only the tests with benchmarks, "
-            "and the base has only the files that git tracks. "
-            "If it needs other packages or its own build, see --mlx-against-python.\n"
+            f"cannot be compared: {side} did not finish this benchmark: {error}\n\n{output}\n\n"
+            "Each side runs only the tests with benchmarks, and the base has only the files that git tracks. "
+            f"If it needs other packages or its own build, see --mlx-against-python. {SHARED_RESOURCE}\n"
             f"To pass without a comparison: {accept_command(evidence.id)}",
             pytrace=False,
         )
@@ -136,13 +127,8 @@ class PairedJudge:
         if not (self._lent and self._needs_lending(own)):
             return self._own, own
         lent = self._lent.evidence(benchmark, test)
-        if own.gap:
-            return self._lent, lent
-        findings = [] if lent.gap else self._lent.judge(lent.now, lent.base)
-        shows_more = not lent.gap and (
-            not lent.base[0].shared_code or any(one.is_regression for one in findings)
-        )
-        return (self._lent, lent) if shows_more else (self._own, own)
+        shows_more = not lent.gap and (not lent.base[0].shared_code or self._lent.has_regression(lent))
+        return (self._lent, lent) if own.gap or shows_more else (self._own, own)
 
     def _needs_lending(self, own: Evidence) -> bool:
         if self._accepted(own.id):
@@ -150,9 +136,8 @@ class PairedJudge:
         if own.gap:
             return own.gap.status in ("absent", "base_skipped", "workload")
         now, base = own.now[0], own.base[0]
-        if any(finding.is_regression for finding in self._own.judge(own.now, own.base)):
-            return False
-        return self._own.is_edited(base, now) or not now.rates.keys() <= base.rates.keys()
+        is_other = self._own.is_edited(base, now) or not now.rates.keys() <= base.rates.keys()
+        return is_other and not self._own.has_regression(own)
 
     def _shrinking(self, driver: Driver, evidence: Evidence) -> Iterator[Finding]:
         """On the base's library, two versions of a benchmark show whether an edit has made it smaller."""
@@ -166,22 +151,12 @@ class PairedJudge:
             ):
                 yield Finding("gate", "shrunk")
 
-    def _known_work(self, benchmark: str, item: pytest.Item) -> Work | None:
+    def _known_work(self, case: Case) -> Work | None:
         """Spare this process a count that the change's worker has made. A saved run makes its own."""
-        if item.nodeid not in self._tests or self._options.save or self._accepted(benchmark):
+        if case.item.nodeid not in self._tests or self._options.save or self._accepted(case.id):
             return None
-        evidence = self._standing(benchmark, item.nodeid)[1]
+        evidence = self._standing(case.id, case.item.nodeid)[1]
         return None if evidence.gap else evidence.now[0].work
-
-    def _check_install(self) -> None:
-        if stale := self._imports.stale():
-            message = (
-                f"{stale} differs from the working tree's. The comparison used the working tree, "
-                "but the tests themselves ran this copy: install the project again, or editable"
-            )
-            if self._options.save:
-                pytest.fail(f"not saved: {message}", pytrace=False)
-            self._recorder.warn(message)
 
     def _is_paired(self, item: pytest.Item) -> bool:
         return self._base.python is not None or not is_built_in(item)
@@ -193,23 +168,21 @@ class PairedJudge:
         )
 
     def _run_pairs(self, items: list[pytest.Item], scratch: Path) -> None:
-        options, session, base = self._options, self._session, self._base
-        repository, commit = base.repository, base.commit
+        options, session, base, root = self._options, self._session, self._base, self._repository.root
         ids, tests = shared_ids(items, {})
-        side = base.side(scratch / "base")
-        invocation = invocation_of(session.config, items, base.working_tree, session.target.name)
-        invocation = replace(invocation, ids=ids, optional=self._other_files(invocation, side))
-        helpers = invocation.edited_helpers(repository, commit) if repository and commit else ()
-        change = Side("the change", base.working_tree, helpers=helpers)
-        if not base.python and (files := changed_requirements(side, change, base.changed())):
-            self._recorder.add_findings([Finding("note", "same_packages", details=tuple(files))])
-        if items and base.is_the_change():
-            self._recorder.add_findings([Finding("note", "no_change")])
-        self._imports, self._tests = OwnImports(**invocation.imports(change)), set(tests)
+        self._tests = set(tests)
+        invocation = invocation_of(session.config, items, root, scratch, session.target.name)
+        invocation = replace(invocation, ids=ids, hardware={None: session.hardware})
+        change = Side("the change", root)
+        if commit := base.commit:
+            base = replace(base, tree=scratch / "base" / root.name)
+            self._repository.check_out(commit, base.tree)
+            changed = self._repository.changed(commit)
+            invocation = replace(invocation, optional=tuple(_other_files(invocation, base, changed)))
+            change = replace(change, helpers=invocation.edited_helpers(commit))
+            if not base.python:
+                self._recorder.add_findings(self._what_is_shared(base, changed))
 
-        start = Launcher(
-            invocation, scratch, options.against_time, self._progress.tick, {None: session.hardware}
-        )
         limits = Limits(
             options.against_time,
             timed=session.timing,
@@ -219,64 +192,43 @@ class PairedJudge:
             fail_on=options.fail_on,
             is_judged=lambda benchmark: not self._accepted(benchmark),
         )
-        own = self._own = Driver(side, change, start, limits, self._progress)
+        own = self._own = Driver(base, change, invocation, limits, self._progress)
         shared = [
             test
             for test, item in tests.items()
-            if is_built_in(item) or invocation.place(item.path, side).exists()
+            if is_built_in(item) or invocation.place(item.path, base).exists()
         ]
+        lacking = set(tests)
         if shared or invocation.optional:
-            self._run(own, shared, f"the change and {side.name}")
+            self._progress.say(f"mlx: measuring the change and {base.name}")
+            own.run(shared)
             self._note_losses(own)
-        lacking = [test for test in tests if test not in shared or test not in own.collected[side].tests]
-        lacking += [evidence.test for evidence in own.benchmarks.values() if self._needs_lending(evidence)]
-        lacking = [test for test, item in tests.items() if test in lacking and not is_built_in(item)]
-        if repository and commit and lacking:
-            lent = replace(
-                invocation.with_benchmarks(repository, commit, scratch / "lent", side.name),
-                python=base.python,
-            )
+            lacking -= set(own.collected[base].tests)
+        lacking |= {evidence.test for evidence in own.benchmarks.values() if self._needs_lending(evidence)}
+        lent = [test for test, item in tests.items() if test in lacking and not is_built_in(item)]
+        if commit and lent:
+            base = invocation.with_benchmarks(replace(base, tree=scratch / "lent" / root.name))
             limits = replace(
                 limits,
-                seconds=own.seconds_left,
-                tolerances={name: offer.measured.tolerance for name, offer in own.first[side].items()},
                 is_judged=lambda name: (
                     name not in own.benchmarks or self._needs_lending(own.benchmarks[name])
                 ),
             )
-            self._lent = Driver(
-                lent,
-                change,
-                replace(start, invocation=replace(invocation, optional=())),
-                limits,
-                self._progress,
+            self._lent = Driver(base, change, invocation, limits, self._progress)
+            self._lent.seconds_left, self._lent.originals = own.seconds_left, own.originals
+            self._progress.say(
+                f"mlx: measuring the change's new and edited benchmarks on it and on {base.name}"
             )
-            self._run(self._lent, lacking, f"the change's new and edited benchmarks on it and on {side.name}")
+            self._lent.run(lent)
 
-    def _run(self, driver: Driver, tests: Sequence[str], what: str) -> None:
-        self._progress.say(
-            f"mlx: measuring {what} in turns" if self._session.timing else f"mlx: counting {what}"
-        )
-        driver.run(tests)
-
-    def _other_files(self, invocation: Invocation, base: Side) -> tuple[Path, ...]:
-        """Return the changed files in which the base may have benchmarks, and this run has none."""
-        files = []
-        for name in self._base.changed():
-            file, old = invocation.working_tree / name, base.tree / name
-            is_test = (
-                file.suffix == ".py"
-                and file.name != "conftest.py"
-                and file.is_relative_to(invocation.rootdir)
-            )
-            if (
-                is_test
-                and file not in (invocation.files or ())
-                and old.is_file()
-                and b"mlx_benchmark" in old.read_bytes()
-            ):
-                files.append(file)
-        return tuple(files)
+    def _what_is_shared(self, base: Side, changed: list[Path]) -> Iterator[Finding]:
+        """Yield a note if the sides have the same code, or the same packages but ask for others."""
+        root = self._repository.root
+        files = [str(file) for file in changed if requirements(base.tree / file) != requirements(root / file)]
+        if files:
+            yield Finding("note", "same_packages", details=tuple(files))
+        if self._tests and self._repository.is_at(str(base.commit)):
+            yield Finding("note", "no_change")
 
     def _note_losses(self, own: Driver) -> None:
         """Name what the base measures and the change does not."""
@@ -304,6 +256,22 @@ class PairedJudge:
                     f"{evidence.id}::{name}"
                     for name in evidence.base[0].rates.keys() - evidence.now[0].rates.keys()
                 ]
-        findings += self._session.outcomes.skipped(dropped, self._session.config.rootpath)
+        findings += self._session.unmeasured.skipped(dropped)
         self._recorder.add_vanished(set(dropped) - {finding.name for finding in findings})
         self._recorder.add_findings(sorted(findings, key=lambda finding: finding.name))
+
+
+def _other_files(invocation: Invocation, base: Side, changed: list[Path]) -> Iterator[Path]:
+    """Yield the changed files in which the base may have benchmarks, and this run has none."""
+    for name in changed:
+        file, old = invocation.working_tree / name, base.tree / name
+        is_test = (
+            file.suffix == ".py" and file.name != "conftest.py" and file.is_relative_to(invocation.rootdir)
+        )
+        if (
+            is_test
+            and file not in (invocation.files or ())
+            and old.is_file()
+            and b"mlx_benchmark" in old.read_bytes()
+        ):
+            yield file

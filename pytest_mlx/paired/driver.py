@@ -6,21 +6,26 @@ import math
 import re
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from pytest_mlx.bench.environment import publishable
+from pytest_mlx.bench.vanished import is_of
+from pytest_mlx.judge.outputs import edited_tolerance
 from pytest_mlx.judge.pairs import MIN_PAIRS, compare_pairs, log_ratios
+from pytest_mlx.judge.trends import SMALLEST_WORK_STEP
 from pytest_mlx.judge.verdicts import Policy, judge, judge_outputs
 from pytest_mlx.judge.work import weights_for
 from pytest_mlx.measure.stopping import rounded
 from pytest_mlx.paired import turns
 from pytest_mlx.paired.messages import Collected, Finished, Offer, RunTest, Side
 from pytest_mlx.paired.process import SideError, WorkerProcess
+from pytest_mlx.paired.sides import Invocation
 from pytest_mlx.progress import Progress
 from pytest_mlx.report.formatting import one_line
 from pytest_mlx.results.measurement import Measurement, rate_name, to_results, workload_differences
-from pytest_mlx.results.records import Against, Finding, Result
+from pytest_mlx.results.outputs import UNCHECKED
+from pytest_mlx.results.records import Against, Finding, Result, selects
 
 # A count or a memory figure has no noise unless it depends on data that no seed reaches, so a second process
 # confirms a failure. By chance, all of one side's lie above the other's once in 12,870 at most.
@@ -35,9 +40,7 @@ class Limits:
     profile: bool = False  # whether every benchmark is profiled, and not only one that looks slower
     held_bytes: int = 0  # what this process holds of the device's memory
     fail_on: frozenset[str] = frozenset()
-    work_tolerance: float | None = None
-    tolerances: Mapping[str, float] = field(default_factory=dict)  # the base's own, where it has borrowed
-    is_confirmed: Callable[[Finding], bool] = lambda finding: finding.is_regression  # by a further pair
+    finds_steps: bool = False  # whether any change counts, either way, and not only a regression
     is_judged: Callable[[str], bool] = lambda benchmark: True
 
 
@@ -57,12 +60,7 @@ class Driver:
     """An error in a side that has borrowed its benchmarks costs only the tests concerned."""
 
     def __init__(
-        self,
-        base: Side,
-        change: Side,
-        start: Callable[[Side], WorkerProcess],
-        limits: Limits,
-        progress: Progress,
+        self, base: Side, change: Side, invocation: Invocation, limits: Limits, progress: Progress
     ) -> None:
         self.base, self.change = base, change
         self.benchmarks: dict[str, Evidence] = {}  # the change's
@@ -72,7 +70,11 @@ class Driver:
         self.skips: dict[tuple[Side, str], str | None] = {}
         self.has_crashed = False
         self.seconds_left = limits.seconds
-        self._start, self._limits, self._progress = start, limits, progress
+        self.originals = self.first[
+            base
+        ]  # whose tolerances apply; another driver's, if the base has borrowed
+        self._invocation = replace(invocation, options={**invocation.options, "count_only": not limits.timed})
+        self._limits, self._progress = limits, progress
         self._number = 1  # of the current pair
         # By side and benchmark, in the current pair: as it was offered, and once it has had its turns.
         self._offers: dict[tuple[Side, str], Measurement] = {}
@@ -87,8 +89,8 @@ class Driver:
         while True:
             self._pair(tests)
             if self._number == MIN_PAIRS:
-                deadline = time.monotonic() + self._limits.seconds
-            self.seconds_left = max(0.0, min(self._limits.seconds, deadline - time.monotonic()))
+                deadline = time.monotonic() + self.seconds_left
+            self.seconds_left = min(self.seconds_left, deadline - time.monotonic())
             self._wanted = {name: one for name, one in self._wanted.items() if self._needs_pair(one)}
             if not self._wanted:
                 return
@@ -107,15 +109,19 @@ class Driver:
         return self.benchmarks[benchmark]
 
     def judge(self, now: Sequence[Measurement], base: Sequence[Measurement]) -> list[Finding]:
-        weights = weights_for(now[0].device, self.collected[self.change].hardware)
-        return judge(
-            now, base, Policy(weights, compare_pairs, self._limits.fail_on, self._limits.work_tolerance)
-        )
+        weights = weights_for(now[0].device, self._invocation.hardware[self.change.python])
+        work_tolerance = SMALLEST_WORK_STEP if self._limits.finds_steps else None
+        return judge(now, base, Policy(weights, compare_pairs, self._limits.fail_on, work_tolerance))
 
-    def results(self, evidence: Evidence) -> list[Result]:
+    def has_regression(self, evidence: Evidence) -> bool:
+        return any(finding.is_regression for finding in self.judge(evidence.now, evidence.base))
+
+    def results(self, evidence: Evidence, notes: Iterable[Finding] = ()) -> list[Result]:
         """Return a compared benchmark's rows, with the change's turns in all pairs as its samples."""
         now, base = evidence.now, evidence.base
-        findings = self.judge(now, base)
+        findings = [*self.judge(now, base), *notes]
+        if now[0].output and base[0].output:
+            findings += edited_tolerance(now[0].output, base[0].output)
         if evidence.test in self._apart:
             findings.append(Finding("note", "apart"))
         pooled = replace(
@@ -160,13 +166,11 @@ class Driver:
         if self._limits.timed and len(evidence.now) < MIN_PAIRS:
             return True
         findings = self.judge(evidence.now, evidence.base)
-        statuses = {(finding.metric, finding.status) for finding in findings}
         # More work fails a test unless the timing rules out a slowdown, which "same" alone does not.
-        is_unproven = ("time", "same") in statuses and any(
-            one.status == "more" and one.fails for one in findings
-        )
-        return self.seconds_left > 0 and (
-            is_unproven or any(status == "inconclusive" for _, status in statuses)
+        is_same = any((one.metric, one.status) == ("time", "same") for one in findings)
+        return self.seconds_left > 0 and any(
+            one.status == "inconclusive" or (is_same and one.status == "more" and one.fails)
+            for one in findings
         )
 
     def _needs_confirming(self, evidence: Evidence) -> bool:
@@ -175,21 +179,22 @@ class Driver:
             [replace(one, samples=(), output=None) for one in side if one.work]
             for side in (evidence.now, evidence.base)
         )
-        if not any(map(self._limits.is_confirmed, self.judge(now, base))):
+        if not any(
+            one.is_step if self._limits.finds_steps else one.is_regression for one in self.judge(now, base)
+        ):
             return False
         repeats = (self.judge([one], side[:1]) for side in (now, base) for one in side[1:])
         varies = any(finding.is_step for finding in itertools.chain(*repeats))
         return len(now) < (MOST_PROCESSES if varies else PROCESSES_TO_CONFIRM)
 
-    def _needs_explaining(self, evidence: Evidence) -> bool:
+    def _needs_explaining(self, benchmark: str) -> bool:
         """Profiles take calls, so they wait for a sign of a slowdown, and a pair that can decide."""
-        now = evidence.now
-        if len(now) < MIN_PAIRS - 1 or not now[0].samples or any(one.functions is not None for one in now):
+        if self._number < MIN_PAIRS or not self._limits.timed:
             return False
-        return (
-            self._limits.profile
-            or statistics.fmean(log_ratios(now, evidence.base, "mean")) > now[0].tolerance / 2
-        )
+        now, base = self._wanted[benchmark].now, self._wanted[benchmark].base
+        if any(one.functions is not None for one in now):
+            return False
+        return self._limits.profile or statistics.fmean(log_ratios(now, base, "mean")) > now[0].tolerance / 2
 
     def _pair(self, tests: Sequence[str]) -> None:
         order = [self.change, self.base] if self._number % 2 else [self.base, self.change]
@@ -207,9 +212,8 @@ class Driver:
             base, change = (self._taken.get((side, name)) for side in (self.base, self.change))
             if base and change and self._is_comparable(name):
                 evidence.now.append(change)
-                evidence.base.append(
-                    replace(base, tolerance=self._limits.tolerances.get(name, base.tolerance))
-                )
+                own = self.originals[name].measured if name in self.originals else base
+                evidence.base.append(_with_tolerances(base, own))
             else:
                 self._find_gap(evidence)
 
@@ -242,10 +246,14 @@ class Driver:
             if not (remaining := [test for test in remaining if test not in failed]):
                 return
 
+    def _start(self, side: Side) -> WorkerProcess:
+        return WorkerProcess(side, self._invocation, self._limits.seconds, self._progress.tick)
+
     def _run_test(self, workers: list[WorkerProcess], remaining: list[str]) -> None:
         """Run the next test, and measure each benchmark at which all the workers meet."""
         test, leaving = remaining[0], workers
-        self._say(test)
+        least = f" of at least {MIN_PAIRS}" if self._limits.timed else ""
+        self._progress.note(f"pair {self._number}{least}: {one_line(test)}", at_once=not self._offers)
         while leaving:
             for worker in leaving:
                 reply = worker.ask(self._command(worker.side, remaining))
@@ -258,26 +266,24 @@ class Driver:
             if len(names) > 1:
                 raise turns.NotTogetherError
             for name in names if len(offers) == len(workers) else ():
-                if len(workers) == 1 or self._is_comparable(name):
-                    explain = name in self._wanted and self._needs_explaining(self._wanted[name])
-                    self._taken.update(
-                        {(side, name): one for side, one in turns.measure(offers, explain).items()}
-                    )
+                is_wanted = self._number == 1 or name in self._wanted
+                if is_wanted and (len(workers) == 1 or self._is_comparable(name)):
+                    self._taken |= turns.measure(offers, self._needs_explaining(name))
             for worker in workers:  # a call may have raised, and its test gone on
                 self._hear(worker, test)
             leaving = [worker for worker in workers if isinstance(worker.state, Offer)]
 
     def _command(self, side: Side, remaining: list[str]) -> RunTest:
-        test, known, unwanted = remaining[0], {}, set()
-        for name, offer in self.first[side].items() if self._number > 1 else ():
-            if is_of(test, name) and not (
-                name in self._wanted and self._needs_confirming(self._wanted[name])
-            ):
-                known[name] = offer
-                if name not in self._wanted:
-                    unwanted.add(name)
-        locate = {name: verdict for name, one in self._wanted.items() if (verdict := _unlocated(one))}
-        return RunTest(test, remaining[1] if remaining[1:] else None, known, unwanted, self._long, locate)
+        test, wanted = remaining[0], self._wanted
+        known = {
+            name: offer
+            for name, offer in self.first[side].items()
+            if self._number > 1
+            and is_of(test, name)
+            and not (name in wanted and self._needs_confirming(wanted[name]))
+        }
+        locate = {name: verdict for name, one in wanted.items() if (verdict := _unlocated(one))}
+        return RunTest(test, remaining[1] if remaining[1:] else None, known, self._long, locate)
 
     def _hear(self, worker: WorkerProcess, test: str) -> None:
         side, state = worker.side, worker.state
@@ -291,21 +297,15 @@ class Driver:
             if side == self.change and self._number == 1:
                 self.benchmarks.setdefault(benchmark, Evidence(benchmark, test))
 
-    def _say(self, test: str) -> None:
-        title = f"pair {self._number}"
-        if self._limits.timed and self._number <= MIN_PAIRS:
-            title += f" of at least {MIN_PAIRS}"
-        elif self._limits.timed:
-            title += f" (inconclusive; up to {self.seconds_left:.0f} s left)"
-        self._progress.note(f"{title}: {one_line(test)}", at_once=not self._offers)
-
     def _greet(self, worker: WorkerProcess, remaining: list[str]) -> None:
         """Wait for a worker's tests, and leave in `remaining` those that no side is known to lack."""
         self.collected[worker.side] = collected = worker.collected
         for test in remaining:
-            self.failures[worker.side, test] = collected.error_of(test)
-        known = [set(side.tests) for side in self.collected.values()]
-        remaining[:] = [test for test in remaining if all(test in side for side in known)]
+            errors = (text for node, text in collected.errors.items() if selects(node, test))
+            self.failures[worker.side, test] = next(errors, None)
+        remaining[:] = [
+            test for test in remaining if all(test in one.tests for one in self.collected.values())
+        ]
 
     def _is_comparable(self, benchmark: str) -> bool:
         base, change = (self._offers.get((side, benchmark)) for side in (self.base, self.change))
@@ -315,19 +315,22 @@ class Driver:
 
     def _find_gap(self, evidence: Evidence) -> None:
         """Note why the last pair could not compare a benchmark."""
-        test, sides = evidence.test, (self.base, self.change)
-        base, change = (self._offers.get((side, evidence.id)) for side in sides)
-        has_test = {side: side in self.collected and test in self.collected[side].tests for side in sides}
+        test = evidence.test
+        base, change = (self._offers.get((side, evidence.id)) for side in (self.base, self.change))
+        if base and change and not self._is_comparable(evidence.id):
+            evidence.gap = Finding("gate", "workload", details=workload_differences(base, change))
+            if not self.is_edited(base, change):  # so it is the device that differs
+                devices = (str(change.device), str(base.device))
+                evidence.gap = Finding(
+                    "comparison", "unknown", fails=True, why="other_device", details=devices
+                )
+            return
         base_has_failed = self.failures.get((self.base, test)) and (
             change or not self.ending(self.change, test)
         )
-        is_new = change or not self.collected or (has_test[self.change] and not has_test[self.base])
-        if base and change and base.device != change.device and not self.is_edited(base, change):
-            devices = (str(change.device), str(base.device))
-            evidence.gap = Finding("comparison", "unknown", fails=True, why="other_device", details=devices)
-        elif base and change and not self._is_comparable(evidence.id):
-            evidence.gap = Finding("gate", "workload", details=workload_differences(base, change))
-        elif is_new and not (base_has_failed or base or evidence.now):
+        having = [side for side, collected in self.collected.items() if test in collected.tests]
+        is_new = change or not self.collected or having == [self.change]
+        if is_new and not (base_has_failed or base or evidence.now):
             skipped = self.skips.get((self.base, test))
             details = (publishable(skipped, self.base.tree),) if skipped else ()
             evidence.gap = Finding("note", "base_skipped" if skipped else "absent", details=details)
@@ -336,6 +339,14 @@ class Driver:
             evidence.output = self.ending(side, test)
             error = last_error(evidence.output or "the test does not reach it", side)
             evidence.gap = Finding("note", "cannot_run", details=(side.name, error))
+
+
+def _with_tolerances(base: Measurement, own: Measurement) -> Measurement:
+    """Return it with the tolerances of the base's own benchmark, which may leave outputs unchecked."""
+    output = None
+    if base.output and own.output and own.output.tolerance != UNCHECKED:
+        output = base.output._replace(tolerance=own.output.tolerance)
+    return replace(base, tolerance=own.tolerance, output=output)
 
 
 def _unlocated(evidence: Evidence) -> str:
@@ -348,8 +359,4 @@ def last_error(output: str, side: Side) -> str:
     """Return the line of pytest's output that names the last exception; failing that, its first line."""
     errors = re.findall(r"^E +([\w.]+(?:Error|Exception)\b.*)", output, re.MULTILINE)
     lines = errors[-1:] or re.findall(r"^E +(.+)", output, re.MULTILINE) or [output]
-    return publishable(lines[0], side.tree).removesuffix(" Its output:")
-
-
-def is_of(test: str, benchmark: str) -> bool:
-    return f"{benchmark}::".startswith(f"{test}::")
+    return publishable(lines[0], side.tree)

@@ -2,7 +2,7 @@
 
 The driver sends a command and waits for its one reply, so only one worker runs at a time.
 
-    Job         -> Collected
+    Invocation  -> Collected
     RunTest     -> Offer, when the test reaches a benchmark; or Finished. Sent again, it lets the test go on.
     TakeTurn    -> Turn
     CHECK_STATE -> whether the turns so far have left work undone. Later ones include it.
@@ -14,19 +14,19 @@ answers Refused, at any point.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from pytest_mlx.results.records import METHOD, selects
+from pytest_mlx.results.records import METHOD
 
 if TYPE_CHECKING:  # MLX must not be imported before the project's conftest.py
     from pytest_mlx.hardware import HardwareInfo
     from pytest_mlx.measure.timing import Plan
     from pytest_mlx.results.measurement import Measurement
 
-PROTOCOL = f"4.{METHOD}"  # two installations can be compared only if this is equal
+PROTOCOL = f"5.{METHOD}"  # two installations can be compared only if this is equal
 # A call this slow costs more than a process, and warming up is a negligible part of it.
 SLOW_CALL_SECONDS = 1.0
 CHECK_STATE, EXPLAIN = "check state", "explain"
@@ -42,26 +42,12 @@ class Side:
     helpers: tuple[str, ...] = ()  # the modules among the benchmarks' paths that the working tree has edited
 
 
-class Job(NamedTuple):
-    side: Side
-    working_tree: Path
-    scratch: Path
-    arguments: list[str]
-    files: list[str] | None  # to collect; None to obey the arguments
-    optional: list[str]  # further files, which need not be collectable
-    options: dict[str, Any]  # in place of the side's own
-    randomly_seed: int
-    ids: Mapping[str, str]  # the working tree's test ids, by what identifies a test in any process
-    hardware: HardwareInfo | None  # None if its environment has not been probed yet
-
-
 class RunTest(NamedTuple):
     """Benchmarks are given by id."""
 
     test: str
     next_test: str | None = None  # whose fixtures stay alive
     known: Mapping[str, Offer] = {}  # from the side's earlier processes: work and memory need no repeat
-    unwanted: Collection[str] = ()
     long: Mapping[str, bool] = {}  # the first side to get there decides, so that both make as many calls
     locate: Mapping[str, str] = {}  # the verdict on each output that differs, whose place is wanted
 
@@ -89,14 +75,10 @@ class Collected(NamedTuple):
     room: Room
     hardware: HardwareInfo
     versions: dict[str, str]
-    ids: dict[str, str]  # as in Job
+    ids: dict[str, str]  # as in Invocation
     tests: tuple[str, ...]  # those with a benchmark
     selected: tuple[str, ...]  # those of them that -k, -m and the side's own settings leave
     errors: dict[str, str]  # by the id of a file or folder
-
-    def error_of(self, test: str) -> str | None:
-        """Return why a test is missing, if its file or folder could not be collected."""
-        return next((text for node, text in self.errors.items() if selects(node, test)), None)
 
 
 class Offer(NamedTuple):

@@ -1,11 +1,9 @@
 """A worker process as the coordinator sees it."""
 
 import contextlib
-import fcntl
 import functools
 import multiprocessing
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -13,20 +11,17 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
 import psutil
 
-from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.paired import launch
 from pytest_mlx.paired.messages import Collected, Finished, Offer, Refused, RunTest, Side
 from pytest_mlx.paired.sides import Invocation
 
 SHARED_RESOURCE = "If a fixture holds a port or a lock, add --mlx-against-turns=process."
 PATIENCE_SECONDS = 120.0  # a side that is idle for this long, and for the time limit, has hung
-_SCRATCH = "pytest-mlx-run-"
 _WORKING_SHARE = 0.01  # of one core; polling a lock takes less
 _POLL_SECONDS = 0.5
 _EXIT_SECONDS = 10
@@ -50,59 +45,23 @@ def scratch_folder() -> Iterator[Path]:
                 if signal.getsignal(number) == signal.SIG_DFL:
                     signal.signal(number, signal.default_int_handler)
                     stack.callback(signal.signal, number, signal.SIG_DFL)
-        _remove_abandoned_folders()
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix=_SCRATCH))
-        stack.enter_context(_locked(folder))
-        yield Path(folder).resolve()
-
-
-def _remove_abandoned_folders() -> None:
-    """A run that was killed has left its folder, and its lock has ended with it."""
-    for folder in Path(tempfile.gettempdir()).glob(f"{_SCRATCH}*"):
-        # An empty one may be about to get its lock.
-        with contextlib.suppress(OSError, StopIteration):
-            next(folder.iterdir())
-            with _locked(folder):
-                shutil.rmtree(folder)
-
-
-@contextlib.contextmanager
-def _locked(folder: str | Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield
-    finally:
-        os.close(descriptor)
-
-
-@dataclass
-class Launcher:
-    """Starts workers."""
-
-    invocation: Invocation
-    scratch: Path
-    limit_seconds: float = 0
-    while_waiting: Callable[[], None] = lambda: None
-    hardware: dict[str | None, HardwareInfo] = field(default_factory=dict)  # by interpreter, once probed
-
-    def __call__(self, side: Side) -> "WorkerProcess":
-        return WorkerProcess(side, self)
+        yield Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pytest-mlx-sides-"))).resolve()
 
 
 class WorkerProcess:
     """A context manager: on leaving it, the worker and whatever it started are gone."""
 
-    def __init__(self, side: Side, launcher: Launcher) -> None:
-        invocation, scratch = launcher.invocation, launcher.scratch / f"worker-{abs(hash(side))}"
+    def __init__(
+        self, side: Side, invocation: Invocation, limit_seconds: float, while_waiting: Callable[[], None]
+    ) -> None:
         folder = invocation.place(invocation.folder, side)
+        scratch = invocation.scratch / f"worker-{abs(hash(side))}"
         for needed in (scratch, folder, invocation.place(invocation.rootdir, side)):
             needed.mkdir(parents=True, exist_ok=True)  # the change may have added the last two
         imports = invocation.folder_first, invocation.imports(side)
-        job = invocation.job(side, scratch, launcher.hardware.get(side.python))
-        self.side, self._launcher = side, launcher
+        self.side, self._hardware, self._while_waiting = side, invocation.hardware, while_waiting
         self.state: Collected | Offer | Finished | None = None  # where it waits, by its own last word
-        self._patience_seconds = max(launcher.limit_seconds, PATIENCE_SECONDS)
+        self._patience_seconds = max(limit_seconds, PATIENCE_SECONDS)
         self._test: str | None = None
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         self._channel, theirs = multiprocessing.Pipe()
@@ -118,7 +77,7 @@ class WorkerProcess:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-        self.send(imports, job)
+        self.send(imports, (invocation, side, scratch))
 
     def __enter__(self) -> "WorkerProcess":
         return self
@@ -144,7 +103,7 @@ class WorkerProcess:
     def collected(self) -> Collected:
         """Wait for the worker's first message."""
         collected: Collected = self._reply()
-        self._launcher.hardware[self.side.python] = collected.hardware
+        self._hardware[self.side.python] = collected.hardware
         return collected
 
     def send(self, *messages: object) -> None:
@@ -165,7 +124,7 @@ class WorkerProcess:
         while not self._channel.poll(_POLL_SECONDS):
             if self._process.poll() is not None:
                 self._ended()
-            self._launcher.while_waiting()
+            self._while_waiting()
             if used is None:
                 used = self._cpu_seconds()
             elif time.monotonic() > deadline:
@@ -201,22 +160,21 @@ class WorkerProcess:
         self._wait(_EXIT_SECONDS)
         status = self._process.returncode or 0
         how = f"crashed ({signal.strsignal(-status)})" if status < 0 else f"stopped (exit status {status})"
-        self._fail(how)
+        self._fail(how, "If it needs other packages or its own build, see --mlx-against-python.")
 
     def _hung(self) -> NoReturn:
         self._process.send_signal(signal.SIGUSR1)  # it prints its stack
         self._wait(_POLL_SECONDS)
         self._fail(
             f"gave no answer and did no work for {self._patience_seconds:g} s",
-            f"{SHARED_RESOURCE} If it needs longer, raise --mlx-against-time. ",
+            f"{SHARED_RESOURCE} If it needs longer, raise --mlx-against-time.",
         )
 
-    def _fail(self, what: str, advice: str = "") -> NoReturn:
+    def _fail(self, what: str, advice: str) -> NoReturn:
         file = self._output.fileno()
         start = max(0, os.fstat(file).st_size - _OUTPUT_BYTES)
         output = os.pread(file, _OUTPUT_BYTES, start).decode(errors="replace").strip()
-        if not advice and ("ImportError" in output or "ModuleNotFoundError" in output):
-            advice = "If it needs other packages or its own build, see --mlx-against-python. "
         doing = f"running {self._test}" if self._test else "collecting its tests"
-        message = f"{self.side.name} {what} while {doing}. {advice}Its output:\n{output}"
-        raise SideError(self.side, self._test, message.strip())
+        raise SideError(
+            self.side, self._test, f"{self.side.name} {what} while {doing}.\n{advice} Its output:\n{output}"
+        )

@@ -8,8 +8,7 @@ import subprocess
 import sys
 import tomllib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from datetime import datetime
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ import pytest
 from pytest_mlx.files import BadFileError
 from pytest_mlx.hardware import HardwareInfo
 from pytest_mlx.options import INITIAL_ENVIRON, SUITE_ID, Options, get_options, is_built_in
-from pytest_mlx.paired.messages import PROTOCOL, Job, Side
+from pytest_mlx.paired.messages import PROTOCOL, Side
 from pytest_mlx.repository import GitError, Repository
 from pytest_mlx.results.records import Acceptance, parse_time
 from pytest_mlx.results.result_file import ACCEPTED, read_acceptance
@@ -44,10 +43,14 @@ class Invocation:
     arguments: tuple[str, ...]
     test_paths: Collection[str]  # those of the arguments that name tests
     environ: Mapping[str, str]  # from before the change's conftest.py, whose settings are not the base's
+    scratch: Path  # for checkouts, and for the workers' temporary files
+    hardware: dict[str | None, HardwareInfo] = field(default_factory=dict)  # by interpreter, once probed
     options: Mapping[str, Any] = field(default_factory=dict)  # in which the sides must not differ
     files: tuple[Path, ...] | None = None  # to collect; None to obey the arguments
-    optional: tuple[Path, ...] = ()  # further files, to see whether a side has benchmarks in them
-    ids: Mapping[str, str] = field(default_factory=dict)  # see Job
+    optional: tuple[Path, ...] = ()  # further files, which need not be collectable, but may hold benchmarks
+    ids: Mapping[str, str] = field(
+        default_factory=dict
+    )  # the tests' ids, by what identifies one in any process
     has_cache: bool = False  # pytest's, in which the sides must not write
     folder_first: bool = False  # on sys.path, as under `python -m pytest`
     source_folders: tuple[Path, ...] = ()  # see --mlx-against-source
@@ -72,58 +75,42 @@ class Invocation:
             paths.update([folder for folder in folders[:-1] if folder.name.lower() in _BENCHMARK_FOLDERS][:1])
         return paths
 
-    def edited_helpers(self, repository: Repository, commit: str) -> tuple[str, ...]:
+    def edited_helpers(self, commit: str) -> tuple[str, ...]:
         """Return the modules among the benchmarks' paths of which a commit has another version."""
-        files, paths = self._from_root([*(self.files or ()), *self.optional]), self.benchmark_paths()
-        helpers = []
-        for name in repository.changed(commit):
-            file = Path(name)
-            is_helper = file.suffix == ".py" and file not in files and file.name != "conftest.py"
-            # git also lists a file that was only touched.
-            if (
-                is_helper
-                and is_within(file, paths)
-                and repository.git("diff-index", "-p", commit, "--", name)
-            ):
-                helpers.append(name)
-        return tuple(helpers)
+        tests, paths = self._from_root([*(self.files or ()), *self.optional]), self.benchmark_paths()
+        return tuple(
+            str(file)
+            for file in Repository(self.working_tree).changed(commit)
+            if file.suffix == ".py"
+            and file not in tests
+            and file.name != "conftest.py"
+            and is_within(file, paths)
+        )
 
-    def with_benchmarks(self, repository: Repository, commit: str, folder: Path, name: str) -> Side:
-        """Check out a commit in a folder, with the working tree's benchmarks in place of its own."""
-        tree = folder / self.working_tree.name
-        repository.check_out(commit, tree)
-        files, paths = self._from_root(self.files or ()), self.benchmark_paths()
+    def with_benchmarks(self, side: Side) -> Side:
+        """Check out a side's commit in its tree, with the working tree's benchmarks in place of its own."""
+        assert side.commit is not None
+        repository, paths = Repository(self.working_tree), self.benchmark_paths()
+        repository.check_out(side.commit, side.tree)
         # A test file counts even if git ignores it.
-        _replace_paths(tree, paths, self.working_tree, [*repository.working_files(), *files])
-        return Side(
-            name, tree, commit, borrowed=frozenset(paths), helpers=self.edited_helpers(repository, commit)
-        )
+        files = [*repository.working_files(), *self._from_root(self.files or ())]
+        _replace_paths(side.tree, paths, self.working_tree, files)
+        return replace(side, borrowed=frozenset(paths), helpers=self.edited_helpers(side.commit))
 
-    def job(self, side: Side, scratch: Path, hardware: HardwareInfo | None) -> Job:
-        files, optional = (
-            list(filter(os.path.exists, (str(self.place(one, side)) for one in paths)))
-            for paths in (self.files or (), self.optional)
-        )
-        arguments = [
+    def test_files(self, side: Side) -> list[str]:
+        """Return those that the side has."""
+        files = (self.place(file, side) for file in (*(self.files or ()), *self.optional))
+        return [str(file) for file in files if file.exists()]
+
+    def arguments_for(self, side: Side, scratch: Path) -> list[str]:
+        return [
             f"--rootdir={self.place(self.rootdir, side)}",
             *[f"--override-ini=cache_dir={scratch / 'cache'}"] * self.has_cache,
             "--assert=plain",  # pytest's import hook would go ahead of ours
             "--capture=no",  # so that a crash leaves its output behind
-            *[*files, *optional][:1],  # by which pytest finds its settings, if the user's paths are all new
+            *self.test_files(side)[:1],  # by which pytest finds its settings, if the user's paths are all new
             *(self._argument(word, side) for word in self.arguments),
         ]
-        return Job(
-            side,
-            self.working_tree,
-            scratch,
-            arguments,
-            None if self.files is None else files,
-            optional,
-            dict(self.options),
-            self.randomly_seed,
-            self.ids,
-            hardware,
-        )
 
     def imports(self, side: Side) -> dict[str, Any]:
         """Return the arguments of a side's OwnImports."""
@@ -174,7 +161,7 @@ class Invocation:
 
 
 def invocation_of(
-    config: pytest.Config, items: Sequence[pytest.Item], working_tree: Path, device: str
+    config: pytest.Config, items: Sequence[pytest.Item], working_tree: Path, scratch: Path, device: str
 ) -> Invocation:
     """Return the command that runs these tests of the current run again."""
     options, started = get_options(config), config.invocation_params
@@ -194,10 +181,10 @@ def invocation_of(
         folder=started.dir,
         arguments=(*shared, *map(str, started.args)),
         test_paths=config.getoption("file_or_dir"),
-        environ=config.stash.get(INITIAL_ENVIRON, os.environ),
+        environ=config.stash.get(INITIAL_ENVIRON, dict(os.environ)),
+        scratch=scratch,
         options={
             "device": device,
-            "count_only": options.count_only,
             "profile": options.profile,
             "suite": "on" if any(map(is_built_in, items)) else "off",
         },
@@ -210,81 +197,48 @@ def invocation_of(
     )
 
 
-@dataclass(frozen=True)
-class Base:
-    working_tree: Path
-    repository: Repository | None
-    commit: str | None  # None if the base is the working tree in another environment
-    python: str | None
-
-    def side(self, folder: Path) -> Side:
-        """Return the base as a side. A commit is checked out in the folder."""
-        if not (self.repository and self.commit):
-            return Side(f"the base ({self.python})", self.working_tree, python=self.python)
-        tree = folder / self.working_tree.name
-        self.repository.check_out(self.commit, tree)
-        return Side(f"the base ({self.commit[:10]})", tree, self.commit, self.python)
-
-    def changed(self) -> list[str]:
-        return self.repository.changed(self.commit) if self.repository and self.commit else []
-
-    def is_the_change(self) -> bool:
-        return bool(
-            self.repository and self.commit and not self.python and self.repository.is_at(self.commit)
-        )
-
-    def new_acceptances(self, history: Path) -> Iterator[Acceptance]:
-        """Yield those that came with the change. Once one is merged, it excuses nothing more."""
-        for file in filter(Path.is_file, sorted(history.resolve().glob(f"{ACCEPTED}/[!.]*"))):
-            with contextlib.suppress(BadFileError):  # the history names it in a warning
-                acceptance = read_acceptance(file)
-                if self._lacks(acceptance, file):
-                    yield acceptance
-
-    def _lacks(self, acceptance: Acceptance, file: Path) -> bool:
-        repository, commit = self.repository, self.commit or "HEAD"
-        if repository is None:  # the base is an environment, and as old as its interpreter
-            return parse_time(acceptance.time).timestamp() >= Path(str(self.python)).lstat().st_mtime
-        if file.is_relative_to(repository.root) and not repository.answer("check-ignore", str(file)):
-            return not repository.answer(
-                "rev-parse", "--verify", f"{commit}:{file.relative_to(repository.root)}"
-            )
-        # No commit will ever hold it.
-        return parse_time(acceptance.time) >= datetime.fromisoformat(repository.describe(commit, "%cI"))
-
-
-def find_base(options: Options, rootdir: Path) -> Base:
-    repository = commit = None
+def find_base(options: Options, repository: Repository) -> Side:
+    """Return the base, whose commit is not checked out yet."""
     try:
-        found = Repository.around(rootdir)
-        found.commit("HEAD")
-        repository, commit = found, options.against and found.merge_base(options.against)
+        commit = options.against and Repository.around(repository.root).merge_base(options.against)
     except GitError as error:
-        if options.against:
-            raise pytest.UsageError(f"--mlx-against: {error}") from None
+        raise pytest.UsageError(f"--mlx-against: {error}") from None
     python = _find_interpreter(options.against_python) if options.against_python else None
-    tree = repository.root if repository else rootdir.resolve()
     for flag, paths in (("source", options.against_source), ("helpers", options.against_helpers)):
         for path in paths:
-            if not (path.exists() and path.resolve().is_relative_to(tree)):
-                raise pytest.UsageError(f"--mlx-against-{flag}: {tree} does not hold {path}")
+            if not (path.exists() and path.resolve().is_relative_to(repository.root)):
+                raise pytest.UsageError(f"--mlx-against-{flag}: {repository.root} does not hold {path}")
             if flag == "source" and not path.is_dir():
                 raise pytest.UsageError(f"--mlx-against-source: {path} is not a folder")
-    return Base(tree, repository, commit, python)
+    return Side(f"the base ({commit[:10] if commit else python})", repository.root, commit, python)
 
 
-def changed_requirements(base: Side, change: Side, changed: list[str]) -> list[str]:
-    """Return the files in which the sides ask for different packages."""
-    return [
-        name
-        for name in changed
-        if (change.tree / name).is_file()
-        and _requirements(base.tree / name) != _requirements(change.tree / name)
-    ]
+def new_acceptances(history: Path, repository: Repository, base: Side) -> Iterator[Acceptance]:
+    """Yield those that came with the change. Once one is merged, it excuses nothing more."""
+    commit = base.commit or "HEAD"
+    date = repository.answer("log", "-1", "--no-show-signature", "--format=%ct", commit, "--")
+    for file in filter(Path.is_file, sorted(history.resolve().glob(f"{ACCEPTED}/[!.]*"))):
+        with contextlib.suppress(BadFileError):  # the history names it in a warning
+            acceptance = read_acceptance(file)
+            if (
+                date
+                and file.is_relative_to(repository.root)
+                and not repository.answer("check-ignore", str(file))
+            ):
+                if not repository.answer(
+                    "rev-parse", "--verify", f"{commit}:{file.relative_to(repository.root)}"
+                ):
+                    yield acceptance
+            # No commit will ever hold it. Without git, the base is as old as its interpreter.
+            elif parse_time(acceptance.time).timestamp() >= float(
+                date or os.lstat(str(base.python)).st_mtime
+            ):
+                yield acceptance
 
 
-def _requirements(file: Path) -> object:
-    if not any(map(file.match, ("*requirements*.txt", "*.lock", "pyproject.toml"))):
+def requirements(file: Path) -> object:
+    """Return the packages that a file asks for, in any form that can be compared."""
+    if not (file.is_file() and any(map(file.match, ("*requirements*.txt", "*.lock", "pyproject.toml")))):
         return None
     text = file.read_text("utf-8-sig", "replace")
     with contextlib.suppress(ValueError):
@@ -298,17 +252,15 @@ def _find_interpreter(given: Path) -> str:
     python = given / "bin" / "python" if given.is_dir() else given
     if not python.exists():
         raise pytest.UsageError(f"--mlx-against-python: {python} does not exist")
+    command = [str(python), "-P", "-c", _CHECK]
     try:
         done = subprocess.run(
-            [python, "-P", "-c", _CHECK],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=_CHECK_SECONDS,
+            command, input="", capture_output=True, errors="replace", timeout=_CHECK_SECONDS
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise pytest.UsageError(f"--mlx-against-python: {python} does not run: {error}") from None
-    if done.returncode or done.stdout.split()[-1:] != [PROTOCOL.encode()]:
-        cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or "it gave another answer"
+    if done.stdout.split()[-1:] != [PROTOCOL]:
+        cause = done.stderr.strip().rpartition("\n")[2] or "it gave another answer"
         raise pytest.UsageError(
             f"--mlx-against-python: {python} needs MLX and the same pytest-mlx as {sys.executable}: "
             f"install them there ({cause})"

@@ -45,16 +45,16 @@ def check_room(room: Room, other_worker_bytes: int, driver_bytes: int) -> None:
         raise NotTogetherError
 
 
-def measure(offers: Offers, explain: bool) -> dict[Side, Measurement]:
-    """Return each side's measurement; none if a call raises. If the calls leave work undone, start again."""
+def measure(offers: Offers, explain: bool) -> dict[tuple[Side, str], Measurement]:
+    """Return each side's measurement, by side and id; none if a call raises."""
     plans = [offer.plan for offer in offers.values() if offer.plan]
     if not plans:
-        return {worker.side: offer.measured for worker, offer in offers.items()}
+        return {(worker.side, offer.measured.id): offer.measured for worker, offer in offers.items()}
     calls = min(plan.calls for plan in plans)
     is_short = calls * min(plan.call_seconds for plan in plans) < _LONG_TURN_SECONDS
     command = TakeTurn(calls, refill=is_short and all(offer.batchable for offer in offers.values()))
     try:
-        for _ in range(2):
+        for _ in range(2):  # again, if the calls leave work undone
             turns = _alternate(offers, command)
             checks = [_ask(worker, CHECK_STATE) for worker in offers]
             if not any(checks):
@@ -63,7 +63,7 @@ def measure(offers: Offers, explain: bool) -> dict[Side, Measurement]:
     except _CallRaisedError:
         return {}
     return {
-        worker.side: replace(
+        (worker.side, measured.id): replace(
             measured,
             samples=tuple(turn.seconds for turn in own),
             refills=tuple(turn.refill_seconds for turn in own if turn.refill_seconds),

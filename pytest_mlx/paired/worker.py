@@ -6,7 +6,7 @@ import gc
 import os
 import signal
 import sys
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
@@ -14,7 +14,8 @@ import pytest
 
 from pytest_mlx.machine.current import reuse_machine
 from pytest_mlx.options import WORKER_PLUGIN, is_benchmark, override_options
-from pytest_mlx.paired.messages import Collected, Finished, Job, Offer, Refused, RunTest
+from pytest_mlx.paired.messages import Collected, Finished, Offer, Refused, RunTest, Side
+from pytest_mlx.paired.sides import Invocation
 
 if TYPE_CHECKING:
     from pytest_mlx.bench.session import Benchmarking
@@ -34,41 +35,47 @@ _SWITCHED_OFF: dict[str, object] = {
     "benchmark_compare_fail": None,
     "benchmark_histogram": [],
 }
+_OPTIONS: dict[str, object] = {
+    **dict.fromkeys(("against", "against_python", "json", "markdown", "html", "min_efficiency", "save")),
+    "bench": True,
+    "given": True,
+    "fail_on": frozenset(),
+}
 
 
 def serve(connection: Connection, import_problem: Callable[[], str | None]) -> None:
     os.set_inheritable(connection.fileno(), False)
     faulthandler.register(signal.SIGUSR1)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
-    job: Job = connection.recv()
-    sys.exit(pytest.main(job.arguments, [Worker(job, connection, import_problem)]))
+    worker = Worker(connection, import_problem)
+    sys.exit(pytest.main(worker.invocation.arguments_for(worker.side, worker.scratch), [worker]))
 
 
 class Worker:
     __name__ = WORKER_PLUGIN
+    invocation: Invocation
+    side: Side
     command: RunTest  # the one being carried out
 
-    def __init__(self, job: Job, connection: Connection, import_problem: Callable[[], str | None]) -> None:
-        self.job, self._connection, self._import_problem = job, connection, import_problem
+    def __init__(self, connection: Connection, import_problem: Callable[[], str | None]) -> None:
+        self._connection, self._import_problem = connection, import_problem
+        self.invocation, self.side, self.scratch = connection.recv()
         self._reports: list[pytest.TestReport] = []
         self._deselected: list[pytest.Item] = []
         self._collection_errors: dict[str, str] = {}
         self._timeout: tuple[pytest.Item, object] | None = None  # pytest-timeout's, while its timer runs
-        self._paused_timeout: tuple[pytest.Item, object] | None = None
 
     @pytest.hookimpl(wrapper=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
-        job, settings = self.job, vars(config.option)
-        settings.update(_SWITCHED_OFF, basetemp=str(job.scratch / "tmp"))
+        invocation, settings = self.invocation, vars(config.option)
+        settings.update(_SWITCHED_OFF, basetemp=f"{self.scratch}/tmp")
         if settings.get("randomly_seed") in ("default", "last"):
-            settings["randomly_seed"] = job.randomly_seed
-        if job.files is not None:
-            config.args = job.files + job.optional
-        unset = dict.fromkeys(("against", "against_python", "json", "markdown", "html", "min_efficiency"))
-        override_options(config, **unset, bench=True, given=True, save=False, history=job.scratch / "history")
-        override_options(config, **job.options, fail_on=frozenset())
-        if job.hardware:
-            reuse_machine(config, job.hardware)
+            settings["randomly_seed"] = invocation.randomly_seed
+        if invocation.files is not None:
+            config.args = invocation.test_files(self.side)
+        override_options(config, **_OPTIONS, **invocation.options, history=self.scratch / "history")
+        if hardware := invocation.hardware.get(self.side.python):
+            reuse_machine(config, hardware)
         try:
             return (yield)
         finally:
@@ -90,14 +97,6 @@ class Worker:
     def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
         self._deselected += items
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_call(self) -> Generator[None, None, None]:
-        self._turns.watch()
-        try:
-            yield
-        finally:
-            self._turns.calls.stop()
-
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._reports.append(report)
 
@@ -109,17 +108,29 @@ class Worker:
     def pytest_timeout_cancel_timer(self) -> None:
         self._timeout = None
 
+    @contextlib.contextmanager
+    def timeout_paused(self) -> Iterator[None]:
+        """The wait for the other side is not the test's time."""
+        with contextlib.ExitStack() as stack:
+            if self._timeout:
+                item, settings = self._timeout
+                item.ihook.pytest_timeout_cancel_timer(item=item)
+                stack.callback(item.ihook.pytest_timeout_set_timer, item=item, settings=settings)
+            yield
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         from pytest_mlx.bench.vanished import why_skipped
         from pytest_mlx.bench.workload_identity import shared_ids
 
-        job, errors, rootdir = self.job, self._collection_errors, session.config.rootpath
-        if not job.side.borrowed and any(str(rootdir / node) not in job.optional for node in errors):
+        invocation, errors = self.invocation, self._collection_errors
+        if not self.side.borrowed and any(
+            invocation.rootdir / node not in invocation.optional for node in errors
+        ):
             raise session.Interrupted("the tests cannot be collected")
         # The change has done the selecting. The base's tests may be marked otherwise.
         found = list(filter(is_benchmark, [*session.items, *self._deselected]))
-        ids, items = shared_ids(found, job.ids, self._session.in_working_tree)
+        ids, items = shared_ids(found, invocation.ids, self._session.in_working_tree)
         selected = tuple(test for test, item in items.items() if item not in self._deselected)
         run = self._session.recorder.run
         command = self.exchange(
@@ -136,9 +147,6 @@ class Worker:
 
     def exchange(self, reply: object) -> object:
         """Send a reply, and return the next command; None once the driver has no more."""
-        if isinstance(reply, Offer) and self._timeout:  # the wait for the other side is not the test's time
-            self._paused_timeout = self._timeout
-            self._timeout[0].config.hook.pytest_timeout_cancel_timer(item=self._timeout[0])
         problem = self._import_problem() if isinstance(reply, Collected | Offer | Finished) else None
         self._send(Refused(problem) if problem else reply)
         try:
@@ -147,10 +155,6 @@ class Worker:
             return None
         if isinstance(command, RunTest):
             self.command = command
-            if self._paused_timeout and not isinstance(reply, Finished):
-                item, settings = self._paused_timeout
-                item.config.hook.pytest_timeout_set_timer(item=item, settings=settings)
-            self._paused_timeout = None
         return command
 
     def _send(self, reply: object) -> None:

@@ -1,11 +1,13 @@
 """What a call has computed, as far as a comparison needs it. It goes between processes, and into no file."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from pytest_mlx.counting.work import Site
 
 RETURNED = "output"  # begins the path of each part that is returned; the others are state
+UNCHECKED = math.inf  # stands for output_tolerance=None
 
 
 class Part(NamedTuple):
@@ -27,7 +29,7 @@ class Output(NamedTuple):
     inputs: Mapping[str, int] = {}  # checksums, by path
     dtypes: frozenset[str] = frozenset()
     operations: int = 0
-    tolerance: float | None = None  # the option output_tolerance
+    tolerance: float | None = None  # the option output_tolerance; None for what rounding explains
     error: str = ""  # why it could not be read
     # These two take a further call, which is made only once a difference has been found.
     modules: Mapping[

@@ -5,7 +5,6 @@ import importlib.metadata
 import inspect
 import math
 import numbers
-import re
 
 import pytest
 from packaging.specifiers import SpecifierSet
@@ -125,13 +124,12 @@ class _Markers:
         note = "" if self.hardware.virtual else ", which may be virtual"
         return f"needs bare metal; this is {self.name}{note}"
 
-    def mlx_xfail(self, *arguments: object, **keywords: object) -> str | None:
-        conditions = {name: value for name, value in keywords.items() if name not in XFAIL_OPTIONS}
-        return self.mlx_skipif(*arguments, **conditions)
+    def mlx_xfail(self, **keywords: object) -> str | None:
+        return self.mlx_skipif(
+            **{name: value for name, value in keywords.items() if name not in XFAIL_OPTIONS}
+        )
 
-    def mlx_skipif(self, *arguments: object, **conditions: object) -> str | None:
-        if arguments:
-            raise ValueError(f'it takes only keywords, such as chip="M1*", not {arguments[0]!r:.40}')
+    def mlx_skipif(self, **conditions: object) -> str | None:
         matches = {}
         # Through all of them: a malformed condition is an error even after one that does not match.
         for keyword, value in sorted(conditions.items()):
@@ -179,17 +177,12 @@ def _satisfies(version: str | None, spec: object) -> bool:
     """Match as pip does, except that a build from source, like 0.33.0.dev1, counts as its release."""
     if spec is None:
         return True
-    if not isinstance(spec, str):
-        raise ValueError(f'a version specifier is text such as ">=26.2", not {spec!r:.40}')
-    text = spec.strip()
-    if re.fullmatch(r"[0-9]+(\.[0-9]+)*", text):
-        raise ValueError(f'"{text}" is ambiguous: write ">={text}" or "=={text}.*"')
     specifier = None
     with contextlib.suppress(ValueError):
-        specifier = SpecifierSet(text)
+        specifier = SpecifierSet(str(spec))
     if not specifier:
         raise ValueError(
-            f'{text!r:.40} is not a version specifier such as ">=26.2", "==15.*" or ">=0.31,<0.33"'
+            f'{spec!r:.40} is not a version specifier such as ">=26.2", "==15.*" or ">=0.31,<0.33"'
         )
     try:
         return Version(version or "").base_version in specifier

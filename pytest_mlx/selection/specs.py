@@ -111,8 +111,8 @@ def _parse_clause(text: str, chips: ChipTable) -> _Clause:
         family, generation, tier = wildcard.groups("")
         clause = _Clause(sign, family.upper(), int(generation or 0), tier.capitalize() or None)
     if clause is None or (clause.tier or "") not in known_tiers(chips):
-        hint = suggestion(name, chips, sign) or f"; specs look like {_FORMS}"
-        raise ValueError(f"{text.strip()!r} is not a chip spec{hint}")
+        hint = suggestion(name, chips, sign)
+        raise ValueError(f"{text.strip()!r} is not a chip spec such as {_FORMS}{hint}")
     if sign not in _BOUNDS:
         return clause
     if clause.family != "M" or not clause.generation:

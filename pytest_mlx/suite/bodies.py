@@ -54,18 +54,17 @@ class Floors(NamedTuple):
 
 def find_floors(hardware: HardwareInfo, device: str, peak: Peak | None, asked: float | None) -> Floors:
     if peak is None:
-        return Floors(None, why_none="this machine's peak is unknown (--mlx-peak-bandwidth sets it)")
+        return Floors(
+            None, why_none="the run is simulated, or the peak is unknown (--mlx-peak-bandwidth sets it)"
+        )
     if asked == 0:
         return Floors(peak, why_none="--mlx-min-efficiency is 0")
     if device == "gpu" and hardware.virtual is False:
         best = asked or BEST_FLOOR
         return Floors(peak, best, min(KERNEL_FLOOR, best * KERNEL_FLOOR / BEST_FLOOR))
-    if asked:
-        return Floors(peak, asked)
-    what = "a virtual machine" if hardware.virtual else "possibly a virtual machine"
-    if device == "cpu":
-        what = "a CPU"
-    return Floors(peak, why_none=f"this is {what} (--mlx-min-efficiency sets one)")
+    return Floors(
+        peak, asked, why_none="this is a CPU, or may be a virtual machine (--mlx-min-efficiency sets one)"
+    )
 
 
 def describe_bandwidth(floors: Floors, best: tuple[str, float] | None, passed: bool | None) -> str:
@@ -77,7 +76,8 @@ def describe_bandwidth(floors: Floors, best: tuple[str, float] | None, passed: b
     if peak and peak.floor_gbs != peak.gbs:
         found += f"; the bin is uncertain, so floors use {peak.floor_gbs:g} GB/s"
     if floors.best is None or passed is None:
-        return f"{found}. No minimum is enforced: {floors.why_none or 'test_best_bandwidth did not run'}"
+        why = "test_best_bandwidth did not run" if floors.best else floors.why_none
+        return f"{found}. No minimum is enforced: {why}"
     return f"{found}: {'passes' if passed else 'FAILS'} the floor of {percent(floors.best)}"
 
 
@@ -110,10 +110,8 @@ class Suite:
         self._ceilings = session.ceilings(self._target)
         self._passed: bool | None = None
         self._impossible = False
-        options, peak = session.options, session.peak(self._target)
-        self.floors = find_floors(session.hardware, self._target.name, peak, options.min_efficiency)
-        if options.simulate is not None:
-            self.floors = self.floors._replace(why_none="this run is simulated")
+        peak, asked = session.peak(self._target), session.options.min_efficiency
+        self.floors = find_floors(session.hardware, self._target.name, peak, asked)
 
     def run_case(self, case: SuiteCase, item: pytest.Item, fixture: Any) -> None:
         pytest_benchmark.claim(fixture)
@@ -152,7 +150,6 @@ class Suite:
         recorder, name = self._session.recorder, f"the best kernel, {best[0]},"
         failures = bandwidth_limit(name, best[1], self.floors.best, self.floors.peak)
         self._passed = not failures
-        recorder.judged_without_result = True
         self._describe()
         if failures:
             lines = explain([*failures, *slow_conditions(recorder.run.conditions)])

@@ -237,7 +237,7 @@ def test_a_given_tolerance_replaces_the_rounding(kind, tolerance, status):
 @pytest.mark.parametrize(("typed", "value"), [(0.05, 0.05), (" 5 % ", 0.05), ("1e-3", 0.001), (0, 0)])
 def test_output_tolerance_as_it_is_typed(typed, value):
     options = BenchmarkOptions().updated({"output_tolerance": None}).updated({"output_tolerance": typed})
-    assert (options.output_tolerance, options.checks_output) == (value, True)
+    assert options.output_tolerance == value
 
 
 @pytest.mark.parametrize(("typed", "cause"), [(5, "ambiguous"), (-1, "negative"), (True, "not a number")])

@@ -9,7 +9,7 @@ import xml.etree.ElementTree as ET
 import pytest
 
 from pytest_mlx.paired.messages import Side
-from pytest_mlx.paired.sides import Base, Invocation
+from pytest_mlx.paired.sides import Invocation, new_acceptances
 from pytest_mlx.repository import Repository
 from tests.paired.sources import AGAINST, FAST, SLOW, STEP
 from tests.projects import HEADER
@@ -91,8 +91,8 @@ def test_path_arguments_lead_to_the_sides_own_files_except_for_data(tmp_path):
         f"--models={working}/models": f"--models={working}/models",
         "-k weights": "-k weights",
     }
-    job = Invocation(working, working, working, tuple(expected), (), {}).job(base, tmp_path, None)
-    assert job.arguments[-len(expected) :] == list(expected.values())
+    invocation = Invocation(working, working, working, tuple(expected), (), {}, tmp_path)
+    assert invocation.arguments_for(base, tmp_path)[-len(expected) :] == list(expected.values())
 
 
 def test_a_value_that_names_a_new_file_and_a_subtest_with_a_long_path_are_paired(project, git):
@@ -214,8 +214,8 @@ def test_an_acceptance_holds_until_the_base_has_it_and_the_change_is_saved(proje
     assert result["seconds"] >= 0.03
     assert len(result["acceptances"]) == 1
 
-    merged = Base(git.folder, Repository(git.folder), git.commit(), None)
-    assert list(merged.new_acceptances(git.folder / ".mlx-bench")) == []
+    merged = Side("the base", git.folder, git.commit())
+    assert list(new_acceptances(git.folder / ".mlx-bench", Repository(git.folder), merged)) == []
 
 
 def test_what_does_not_fit_twice_takes_turns_by_process(project, git, tmp_path):

@@ -27,6 +27,7 @@ from pytest_mlx.paired.messages import (
     TakeTurn,
     Turn,
 )
+from pytest_mlx.paired.sides import Invocation
 from pytest_mlx.report.wording import worded
 from pytest_mlx.results.measurement import Measurement
 from tests.judge.series import MAC
@@ -95,10 +96,12 @@ def compare(monkeypatch):
         monkeypatch.setattr(Worker, "timed", limits.get("timed", True), raising=False)
         scripts, numbers = {BASE: base, CHANGE: change}, {BASE: itertools.count(), CHANGE: itertools.count()}
 
-        def start(side):
+        def start(side, *_):
             return contextlib.nullcontext(Worker(side, scripts[side], next(numbers[side]), clock))
 
-        pairs = Driver(BASE, CHANGE, start, Limits(seconds, **limits), progress.Progress(said.append))
+        monkeypatch.setattr(driver, "WorkerProcess", start)
+        invocation = Invocation(Path(), Path(), Path(), (), (), {}, Path(), {None: MAC})
+        pairs = Driver(BASE, CHANGE, invocation, Limits(seconds, **limits), progress.Progress(said.append))
         pairs.run(["test"])
         evidence = pairs.evidence("test", "test")
         run.seconds, run.said, run.evidence, run.pairs = clock.now, said, evidence, len(evidence.now)
@@ -128,7 +131,7 @@ def test_further_pairs_run_until_there_is_a_verdict_or_the_time_is_up(compare):
     cut_short = compare(Script(), noisy(0.01, 0.1), seconds=2.5 * pair_seconds)
     assert (cut_short.verdict, compare.pairs) == ("inconclusive", MIN_PAIRS + 3)
     assert compare.said[1].startswith("  pair 2 of at least 4: test, after ")
-    assert compare.said[-1].startswith("  pair 7 (inconclusive; up to ")
+    assert compare.said[-1].startswith("  pair 7 of at least 4: ")
 
     assert compare(Script(), noisy(0.01, 0.1)).verdict == "same"
     assert compare.pairs > MIN_PAIRS + 3

@@ -95,6 +95,34 @@ def test_every_verdict_on_outputs(project, git):
     assert "WORDS" not in report + (project.path / "result.json").read_text(encoding="utf-8")
 
 
+def test_a_change_cannot_weaken_the_check_of_its_outputs(project, git):
+    test = "{}\ndef test_{}(mlx_benchmark):\n    mlx_benchmark(library.{}, mx.arange(-8, 8))\n"
+    option = "@pytest.mark.mlx_benchmark(output_tolerance={})".format
+    cases = {
+        "ended": ("root", "", option(None)),
+        "widened": ("scale", option(0.01), option(0.9)),
+        "integers": ("shift", "", option(0.9)),
+        "narrowed": ("scale", option(0.9), option(0.01)),
+        "unchecked": ("root", option(None), option(None)),
+    }
+
+    def files(side, root, number):
+        library = f"import mlx.core as mx\nroot = lambda x: mx.{root}(x)\n"
+        library += f"scale = lambda x: x * {number}.0\nshift = lambda x: x + {number}\n"
+        tests = (test.format(options[side], name, fn) for name, (fn, *options) in cases.items())
+        return {"library.py": library, "test_it.py": f"{HEADER}import library\n{''.join(tests)}"}
+
+    git.commit(files(0, "exp", 2))
+    git.write(files(1, "log", 3))
+    run = project.bench(*COUNTED, "--mlx-markdown=report.md")
+    verdicts = [run.results[f"test_{name}"]["output_verdict"] for name in cases]
+    assert verdicts == ["broken", "changed", "changed", "changed", None]
+    report = (project.path / "report.md").read_text(encoding="utf-8")
+    for words in ("from the default to None", "from 0.01 to 0.9", "from the default to 0.9"):
+        assert f"was changed {words}; the stricter applies" in report
+    assert run.results["test_unchecked"]["reason"] is None
+
+
 def test_a_timed_run_fails_on_a_changed_output_if_asked(project, git):
     git.commit({"library.py": BASE, "test_it.py": TESTS})
     git.write({"library.py": CHANGE})

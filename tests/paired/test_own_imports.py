@@ -78,7 +78,14 @@ class Layout:
     def run(self, side, code=USE, own_environment=False):
         tree = self.base if side == "base" else self.working
         invocation = Invocation(
-            self.working, self.project, self.working, (), (), {}, source_folders=self.source_folders
+            self.working,
+            self.project,
+            self.working,
+            (),
+            (),
+            {},
+            self.base,
+            source_folders=self.source_folders,
         )
         settings = invocation.imports(Side(side, tree, python="python" if own_environment else None))
         command = [sys.executable, "-ISBc", SCRIPT, launch.__file__, self.site, json.dumps(settings), code]
@@ -147,14 +154,6 @@ def test_a_script_may_share_its_name_with_a_library(tmp_path):
     for tree in (layout.working, layout.base):
         (tree / "random.py").write_text(f"# {tree}")
     assert layout.run("base", "import random; found = random.__name__") == ("random", None)
-
-
-@pytest.mark.parametrize(("how", "stale"), [("wheel", True), ("path", False)])
-def test_the_users_own_process_notices_a_stale_install(tmp_path, how, stale):
-    layout = Layout(tmp_path)
-    layout.install(how)
-    code = "sys.meta_path.remove(imports); import model.layers; found = bool(imports.stale())"
-    assert layout.run("change", code)[0] is stale
 
 
 def test_a_main_module_in_the_working_tree_is_not_the_projects_code(tmp_path):

@@ -1,4 +1,6 @@
+import os
 import shlex
+from pathlib import Path
 
 import pytest
 
@@ -25,12 +27,20 @@ def test_a_checkout_is_whole_and_changes_nothing_in_the_repository(git, tmp_path
     repository = Repository.around(git.folder / "src")
     assert not repository.is_at("HEAD")
     repository.check_out(base, tmp_path / "base")
-    assert "src/a.py" in repository.changed(base)
+    assert Path("src/a.py") in repository.changed(base)
     sources = {
         name: text for name, text in contents(tmp_path / "base").items() if not name.startswith(".git")
     }
     assert sources == dict.fromkeys(["tests/é.py", "src/a.py", "third party/inner.py"], b"old")
     assert contents(git.folder) == before
+
+
+def test_a_file_that_was_only_touched_has_not_changed(git):
+    base = git.commit({"touched.py": "same", "a\tb.py": "old", "gone.py": "old"})
+    git.write({"a\tb.py": "new"})
+    os.utime(git.folder / "touched.py", (1, 1))
+    (git.folder / "gone.py").unlink()
+    assert Repository(git.folder).changed(base) == [Path("a\tb.py"), Path("gone.py")]
 
 
 def test_the_base_is_where_the_branches_parted(git):
@@ -47,12 +57,12 @@ def test_a_shallow_clone_is_told_what_to_fetch_and_that_works(git, tmp_path):
     git.commit({"mine": ""})
     git("clone", "--depth=1", "--branch=change", git.folder.as_uri(), tmp_path / "clone")
     clone = Repository(tmp_path / "clone")
-    with pytest.raises(GitError, match=r"'origin/main' is not in this shallow clone\. Run `git fetch"):
+    with pytest.raises(GitError, match=r"'origin/main' in this shallow clone\. Run `git fetch"):
         clone.merge_base("origin/main")
     clone.git("fetch", "--depth=1", "origin", "main:refs/remotes/origin/main")
     with pytest.raises(GitError, match="did you mean origin/main"):
         clone.merge_base("main")
-    with pytest.raises(GitError, match="the merge base with 'origin/main' is not in this shallow") as error:
+    with pytest.raises(GitError, match="no commit in common in this shallow") as error:
         clone.merge_base("origin/main")
     clone.git(*str(error.value).split("`")[1].replace("'", "").split()[1:])
     assert clone.merge_base("origin/main") == fork

@@ -45,11 +45,11 @@ def test_lists_mean_any_and_booleans_any_version():
     ("marker", "cause"),
     [
         (skipif(reason="why"), "at least one of chip"),
-        (skipif(True, reason="why"), "only keywords"),
+        (skipif(True, reason="why"), "too many positional"),
         (skipif(chips="M1"), "'chips' is not one of"),
         (skipif(chip="M1", strict=True), "'strict' is not one of"),
         (skipif(chip=[]), "chip: .*must be text"),
-        (skipif(chip="M9", macos="26"), "macos: .*ambiguous"),
+        (skipif(chip="M9", macos="26"), "macos: .*not a version specifier"),
         (skipif(virtual="no"), "virtual: must be True or False"),
         (pytest.mark.mlx_xfail(device="metal"), "device: 'metal' is not one of gpu, cpu"),
     ],
