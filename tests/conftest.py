@@ -1,6 +1,7 @@
 import os
 from pathlib import Path
 
+import numpy  # noqa: F401  # pytester unloads what a test imports first, and NumPy cannot be loaded twice
 import pytest
 
 from tests.projects import Project

@@ -5,6 +5,7 @@ import inspect
 import math
 from collections.abc import Generator, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 from unittest import TestCase
 
@@ -86,6 +87,10 @@ class Estimator:
             lacks=tuple(name for name in workload.rates if name not in rates),
         )
         return replace(counted, work=replace(work, estimate=found), memory=memory)
+
+    def pytest_configure(self, config: pytest.Config) -> None:
+        if folder := config.getoption("basetemp"):
+            self._hollow.scratch_folders.append(Path(folder).resolve())
 
     @pytest.hookimpl(trylast=True)  # once unittest's methods have the fixture
     def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:

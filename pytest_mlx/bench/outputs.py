@@ -7,7 +7,7 @@ import re
 import sys
 import zlib
 from array import ArrayType
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable
 from types import FrameType, ModuleType
 from typing import Any
@@ -32,6 +32,7 @@ from pytest_mlx.results.outputs import RETURNED, Output, Part, Parts
 from pytest_mlx.results.records import DIFFERENT, Finding
 
 _SAMPLE, _EXACT_SAMPLE = 1021, 65536  # the second is longer, to show where tokens part
+_FILL = -9984  # -10,000 in bfloat16
 _CHUNK = 2**18
 _SIGNS = np.random.RandomState(0).choice([-1.0, 1.0], 2 * _CHUNK)
 _MOST_PARTS, _MOST_MODULE_CALLS = 50_000, 2000
@@ -61,7 +62,7 @@ def first_output(
     if default_device_name() == "gpu" and os.environ.get("MLX_ENABLE_TF32") != "0":
         dtypes |= {"float16"}  # TF32 has as many digits
     try:
-        output = Output(_parts({RETURNED: first.output, **state}), inputs, dtypes, work.operations, tolerance)
+        output = Output(_parts({RETURNED: first.output, **state}), inputs, dtypes, tolerance)
     except Exception as error:  # the function has worked, so this is not the user's failure
         output = Output(tolerance=tolerance, error=f"{error!r:.80}")
     if start and not start.obstacle():
@@ -203,7 +204,7 @@ def _part(value: Any) -> Part | None:
     if isinstance(value, str | bytes) and not (os.path.isabs(value) and os.path.exists(value)):  # noqa: PTH110, PTH117
         array = np.array(list(value if isinstance(value, bytes) else map(ord, value)), int)
     elif isinstance(value, _NUMBER) or (
-        type(value) is list and all(isinstance(one, _NUMBER) for one in value)
+        type(value) in (list, deque) and all(isinstance(one, _NUMBER) for one in value)
     ):
         array = np.array(value)
     if not (isinstance(array, mx.array) or (isinstance(array, np.ndarray) and array.dtype.kind in "biufc")):
@@ -218,7 +219,7 @@ def _part(value: Any) -> Part | None:
         if isinstance(chunk, mx.array):
             chunk = chunk.astype(mx.float32) if chunk.dtype == mx.bfloat16 else chunk  # NumPy lacks it
             mx.eval(chunk)  # here an error is raised; in NumPy's conversion it could end the process
-        values = np.asarray(chunk) * _SIGNS[shift : shift + chunk.size]
+        values = _without_fill(np.asarray(chunk)) * _SIGNS[shift : shift + chunk.size]
         if not np.isfinite(values).all():
             nans, infinities = nans + int(np.isnan(values).sum()), infinities + int(np.isinf(values).sum())
             values = np.nan_to_num(values, posinf=0, neginf=0)
@@ -226,3 +227,12 @@ def _part(value: Any) -> Part | None:
     return Part(
         array.shape, nans, infinities, ArrayType("d", sample.tobytes()), is_exact, isinstance(value, float)
     )
+
+
+def _without_fill(values: np.ndarray) -> np.ndarray:
+    """A mask's fill, such as -1e9, would hide any error in the values beside it."""
+    if values.dtype.kind == "f":
+        is_fill = np.isfinite(values) & (values <= _FILL)
+        if is_fill.any() and 0 < np.abs(values[~is_fill]).max(initial=0) < -_FILL / 10:
+            return np.where(is_fill, 0, values)
+    return values

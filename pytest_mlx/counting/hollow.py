@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import mlx.core as mx
 
@@ -37,6 +38,7 @@ from pytest_mlx.measure.intercept import (
 __tracebackhide__ = True
 _REAL = -1
 _SMALL_BYTES, _MOST_READ_BYTES = 2**20, 2**30
+_MOST_VIEWS = 4  # in a row
 _CHOICES = {id(mx.argmax), id(mx.array.argmax), id(mx.random.categorical)}
 _VIEWS = VIEWS - {"Depends"}  # which stands for a kernel
 _SLICING = frozenset({"Slice", "Contiguous", "StopGradient"})
@@ -58,12 +60,13 @@ class _Buffer:
 class _Record(weakref.ref[mx.array]):
     """What is known of an array. It lives for as long as MLX would hold that: in Python, or in a graph."""
 
-    __slots__ = ("buffer", "guess", "inputs", "key")
+    __slots__ = ("buffer", "copy", "guess", "inputs", "key")
     __hash__, __eq__ = object.__hash__, object.__eq__
     key: int
     guess: int  # the number that stands for its values, or _REAL
     inputs: list["_Record"]
     buffer: _Buffer | None
+    copy: mx.array | None  # while it is pending: a view may keep its buffer after Python has dropped it
 
 
 @dataclass
@@ -80,6 +83,7 @@ class _Thread(threading.local):
 class Hollow:
     def __init__(self) -> None:
         self.reads: dict[str, None] = {}  # the lines that have read a made-up value
+        self.scratch_folders: list[Path] = []  # the only ones in which such values may be saved
         self._records: dict[int, _Record] = {}  # by the array's id
         self._pending: dict[int, _Record] = {}
         self._buffers = weakref.WeakSet[_Buffer]()
@@ -88,8 +92,10 @@ class Hollow:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        with intercepted(self._hook), evaluating_buffers():
-            yield
+        with tempfile.TemporaryDirectory() as folder, mock.patch("tempfile.tempdir", folder):
+            self.scratch_folders.append(Path(folder).resolve())
+            with intercepted(self._hook), evaluating_buffers():
+                yield
         settled.clear()
 
     def have_values(self, arrays: list[mx.array]) -> bool:
@@ -103,8 +109,8 @@ class Hollow:
         arrays = leaves([args, kwargs] if kwargs else args)
         if name := EVALUATING.get(id(function)):
             self._evaluate(arrays)
-            if name not in ("eval", "async_eval") or any(one is FOR_BUFFER for one in args):
-                self._check_read(arrays, args[0] if name.startswith("save") else None)
+            if name not in ("eval", "async_eval", "__repr__") or any(one is FOR_BUFFER for one in args):
+                self._check_read(arrays, kwargs.get("file") or args[0] if name.startswith("save") else None)
             return call(function, *args, **kwargs)
         if is_transform(function):
             return self._transformed(call, function, args, kwargs)
@@ -170,6 +176,7 @@ class Hollow:
     def _add(self, array: mx.array, guess: int, inputs: list[_Record]) -> None:
         record = _Record(array, self._forget)
         record.key, record.guess, record.inputs, record.buffer = id(array), guess, inputs, None
+        record.copy = hidden_copy(array)
         self._records[record.key] = self._pending[record.key] = record
         for inside in self._thread.tracing:
             inside.guess = max(inside.guess, guess)
@@ -184,15 +191,16 @@ class Hollow:
             if (record := todo.pop()) not in held:
                 held.add(record)
                 todo += record.inputs
-        return sum(record.buffer.nbytes for record in held if record.buffer)
+        return sum(buffer.nbytes for buffer in {record.buffer for record in held} if buffer)
 
     def _check_read(self, arrays: list[mx.array], file: Any) -> None:
         if self.have_values(arrays):
             return
         if sum(one.nbytes for one in arrays) > _MOST_READ_BYTES:
             raise NotComputedError("it reads over 1 GiB of arrays that an estimate does not compute")
-        temporary = Path(tempfile.gettempdir()).resolve()
-        if file and not Path(str(getattr(file, "name", file))).resolve().is_relative_to(temporary):
+        if file and set(
+            Path(str(file if isinstance(file, str | Path) else getattr(file, "name", ""))).resolve().parents
+        ).isdisjoint(self.scratch_folders):
             raise NotComputedError(f"it would save arrays that an estimate does not compute to {file}")
         self.reads[LineTracer().here().line] = None
 
@@ -206,10 +214,18 @@ class Hollow:
             return
         call_function(mx.eval, list(mx.random.state))  # type: ignore[call-overload]
         arrays = [*roots, *(array for one in list(self._pending.values()) if (array := one()) is not None)]
-        records, graph = list(map(self._record, arrays)), Listing(arrays).graph(kernels=False)
+        records = list(map(self._record, arrays))
+        bases = {base: base.copy for record in records for base in _sources(record) if base.copy is not None}
+        graph = Listing([*arrays, *bases.values()]).graph(kernels=False)
+        known = dict(zip(graph.roots, [*records, *bases], strict=True))
+        del graph.roots[len(arrays) :]
         for node in graph.nodes:
             if node.name == "Depends" and len(node.inputs) == 1:
                 node.name = "Contiguous"  # whose stand-in it is
+        # Of the arrays that share a buffer, the first gives its size.
+        owners = {
+            graph.origin(name, _VIEWS): known[name] for name in reversed(graph.producers) if name in known
+        }
         named = dict(zip(records, zip(arrays, graph.roots, strict=True), strict=True))
         done = graph.given | graph.outputs_for(graph.roots[: len(roots)])
         # A cache keeps a slice of each step for the next. It costs nothing, and would chain all their graphs.
@@ -225,7 +241,7 @@ class Hollow:
             settled.extend(map(hidden_copy, roots))
         else:
             settled.clear()
-        owners, values = {name: record for record, (_, name) in named.items()}, []
+        values = []
         for record, (array, name) in named.items():
             if name in done or name not in graph.producers:
                 self._pending.pop(record.key, None)
@@ -236,6 +252,9 @@ class Hollow:
                 if not is_counted and record.guess != _REAL:
                     _assign(array, call_function(mx.full, array.shape, 0, array.dtype))
         call_function(mx.eval, values)
+        for record in (*records, *bases):
+            if self._pending.get(record.key) is not record:
+                record.copy = None
 
     def _finished(
         self, array: mx.array, record: _Record, base: str, graph: Graph, owners: dict[str, _Record]
@@ -248,16 +267,23 @@ class Hollow:
         _assign(array, call_function(mx.broadcast_to, value, array.shape))
         if base not in graph.producers:  # an older array, which its inputs keep
             return array
-        if owners.setdefault(base, record) is record:
-            record.buffer, record.inputs = _Buffer(array.nbytes), []
-            self._buffers.add(record.buffer)
-        else:
-            record.inputs = [owners[base]]
+        owner, record.inputs = owners[base], []
+        if owner.buffer is None:
+            owner.buffer, owner.inputs = _Buffer((array if owner.copy is None else owner.copy).nbytes), []
+            self._buffers.add(owner.buffer)
+        record.buffer = owner.buffer
         return array
 
 
 def _assign(array: mx.array, value: mx.array) -> None:
     call_method(mx.array.__setitem__, array, (), value)
+
+
+def _sources(record: _Record) -> Iterator[_Record]:
+    """Yield the arrays that this one may be a view of."""
+    for _ in range(_MOST_VIEWS):
+        if record.inputs:
+            yield (record := record.inputs[0])
 
 
 def _highest(records: list[_Record]) -> int:

@@ -1,15 +1,14 @@
 """Whether two sides compute the same, by the relative RMS error of each array."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from pytest_mlx.results.outputs import RETURNED, UNCHECKED, Output, Part, Parts
 from pytest_mlx.results.records import Cause, Finding
 
-# What one operation may add to the error. In float32 the order of a long sum matters more than one rounding.
-_ROUNDING = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 2**-14}
-_MOST_OPERATIONS = 4096  # a longer call repeats steps, whose errors do not pile up
+# Six roundings, since exp() and long chains enlarge one. In float32 the order of a long sum matters more.
+_ROUNDING = {"bfloat16": 6 * 2**-7, "float16": 6 * 2**-10, "float32": 6 * 2**-14}
 _MOST_GAIN = 4  # how many times a module may enlarge its arguments' error
 
 
@@ -18,8 +17,11 @@ def compare_outputs(now: Sequence[Output], base: Sequence[Output], is_edited: bo
     after, before, again = now[0], base[0], base[-1]
     if after.error or before.error:
         return _unknown("unreadable", after.error or before.error)
-    for path, part in before.parts.items():
-        if all(_is_broken(after.parts.get(path, part), one.parts.get(path, part)) for one in base):
+    for path, part in after.parts.items():
+        # Where the base has no such part, a NaN is new unless the base has one anywhere.
+        if all(
+            _is_broken(part, [one.parts[path]] if path in one.parts else one.parts.values()) for one in base
+        ):
             sites = [site for key, site in now[-1].non_finite.items() if key not in again.non_finite]
             causes = tuple(Cause("broken", *site[:3], source=site.source) for site in sites[:1])
             return Finding("output", "broken", fails=True, details=(path,), causes=causes)
@@ -30,10 +32,14 @@ def compare_outputs(now: Sequence[Output], base: Sequence[Output], is_edited: bo
             # A Python float that does not repeat is taken for a clock.
             if not (part.may_be_clock and again.parts.get(path, part) != part):
                 paths.append(path)
+        elif (
+            path in after.inputs and path in before.inputs and (path in after.parts) != (path in before.parts)
+        ):
+            paths.append(path)  # only one side updates it
         elif path in before.parts:  # state is the code's own affair, so it counts where both lay it out alike
             is_alike = path in after.parts and after.parts[path].shape == part.shape
             (paths if is_alike else lost).append(path)
-    rounding = rounding_error(after.dtypes | before.dtypes, max(after.operations, before.operations))
+    rounding = max(_ROUNDING.get(dtype, 0) for dtype in {"float32", *after.dtypes, *before.dtypes})
     # The stricter applies, so that a change cannot widen its own.
     tolerance = min(rounding if one.tolerance is None else one.tolerance for one in (after, before))
     finding = _compare(after, before, paths, tolerance)
@@ -63,12 +69,6 @@ def edited_tolerance(after: Output, before: Output) -> list[Finding]:
     )
     text = f"its output_tolerance was changed from {base} to {now}; the stricter applies"
     return [Finding("gate", "output_tolerance", details=(text,))]
-
-
-def rounding_error(dtypes: frozenset[str], operations: int) -> float:
-    """Return what rounding explains. Its errors are independent, so they grow as the root of their number."""
-    rounding = max(_ROUNDING.get(dtype, 0) for dtype in {"float32", *dtypes})
-    return rounding * (1 + math.sqrt(min(operations, _MOST_OPERATIONS)) / 8)
 
 
 def relative_error(part: Part, other: Part) -> float:
@@ -118,8 +118,10 @@ def _largest_error(found: Parts, expected: Parts) -> float:
     return max((relative_error(part, expected.get(path, part)) for path, part in found.items()), default=0)
 
 
-def _is_broken(part: Part, base: Part) -> bool:
-    return not base.nans and bool(part.nans or (part.infinities and not base.infinities))
+def _is_broken(part: Part, base: Collection[Part]) -> bool:
+    if any(one.nans for one in base):
+        return False
+    return bool(part.nans or (part.infinities and len(base) == 1 and not any(one.infinities for one in base)))
 
 
 def _unknown(why: str, *details: str) -> Finding:

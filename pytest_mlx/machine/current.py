@@ -68,7 +68,9 @@ def machine(config: pytest.Config) -> HardwareInfo:
 
 def estimate_for(config: pytest.Config, hardware: HardwareInfo) -> None:
     """Select tests for it. Its model tells it from the real machine, whose history must stay apart."""
-    config.stash[_SIMULATED] = replace(hardware, model=ESTIMATED)
+    config.stash[_SIMULATED] = replace(
+        hardware, model=ESTIMATED, mlx_version=real_machine(config).mlx_version
+    )
 
 
 def machine_if_used(config: pytest.Config) -> HardwareInfo | None:

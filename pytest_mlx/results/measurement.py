@@ -10,7 +10,7 @@ from pytest_mlx.measure.memory_use import MemoryUse
 from pytest_mlx.measure.stopping import relative_spread
 from pytest_mlx.profiling.profile import FunctionTime, Profile
 from pytest_mlx.results.outputs import Output
-from pytest_mlx.results.records import Anchor, Finding, Past, Result
+from pytest_mlx.results.records import MEMORY, Anchor, Finding, Past, Result
 
 
 @dataclass(frozen=True)
@@ -161,6 +161,11 @@ def _with_estimate(result: Result, work: Work, memory: MemoryUse) -> Result:
     assert work.estimate is not None
     found, findings = with_memory(work.estimate, work, memory.total_bytes), list(result.findings)
     if found.seconds is None:
+        # All that is known of its memory is a lower bound.
+        result = replace(result, peak_memory_bytes=None, total_memory_bytes=None)
+        findings = [one for one in findings if one.metric not in MEMORY]
+        if (memory.total_bytes or 0) > found.limit_bytes:
+            found = replace(found, fits=False, memory_bytes=memory.total_bytes)
         findings.append(Finding("estimate", "unknown", why="not_estimated", details=work.missing))
     elif work.missing:
         findings.append(Finding("note", "partly_known", details=work.missing))

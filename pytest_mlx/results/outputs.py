@@ -28,7 +28,6 @@ class Output(NamedTuple):
     parts: Mapping[str, Part] = {}
     inputs: Mapping[str, int] = {}  # checksums, by path
     dtypes: frozenset[str] = frozenset()
-    operations: int = 0
     tolerance: float | None = None  # the option output_tolerance; None for what rounding explains
     error: str = ""  # why it could not be read
     # These two take a further call, which is made only once a difference has been found.

@@ -155,7 +155,7 @@ def test_state_that_is_updated_in_place_is_compared():
 
     assert verdict(write(1), write(1), cache).status == "same"
     assert verdict(write(1), write(2), cache).details[0] == "argument 0.keys"
-    assert verdict(write(1), lambda cache: None, cache).why == "other_state"
+    assert verdict(write(1), lambda cache: None, cache).status == "changed"
     assert (
         verdict(lambda cache: 1, lambda cache: cache.update(mask=-mx.inf + mx.ones(2)) or 1, cache).status
         == "same"
@@ -264,3 +264,38 @@ def test_a_generation_of_mlx_lm_is_compared_without_its_clocks():
     greedy, contrary = responses(lambda x: x.argmax(-1)), responses(lambda x: x.argmin(-1))
     assert compare_outputs(*([read(greedy, arguments, None, "")] for _ in range(2))).status == "same"
     assert describe(verdict(greedy, contrary, arguments)).endswith("part at output.0.token")
+
+
+def test_a_masks_fill_hides_no_error_beside_it():
+    def masked(sign):
+        return lambda x: mx.where(x > 2, -1e9, sign * x)
+
+    assert [verdict(masked(1), masked(sign), large).status for sign in (1, -1)] == ["same", "changed"]
+
+
+def test_a_nan_is_broken_also_in_a_new_place():
+    assert verdict(lambda x: x + 0, lambda x: (x * mx.nan, None), large).status == "broken"
+
+
+@pytest.mark.parametrize("dropped", [False, True])
+def test_an_update_that_only_one_side_makes_is_a_change(dropped):
+    def updating(x):
+        x[0] = 1
+        return mx.ones(1)
+
+    sides = (updating, lambda x: mx.ones(1))
+    assert verdict(*(sides if dropped else sides[::-1]), large).status == "changed"
+
+
+@pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16])
+def test_a_fused_kernel_alone_is_no_change(dtype):
+    def by_hand(q, k, v):
+        return mx.softmax(q * 0.1 @ k.swapaxes(-1, -2), axis=-1) @ v
+
+    def fused(q, k, v):
+        return mx.fast.scaled_dot_product_attention(q, k, v, scale=0.1)
+
+    assert (
+        verdict(by_hand, fused, lambda: [mx.random.normal((1, 1, 64, 64), dtype) for _ in "qkv"]).status
+        == "same"
+    )

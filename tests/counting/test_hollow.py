@@ -104,3 +104,21 @@ def test_a_compiled_step_holds_only_its_newest_state(weights):
         mx.eval(state)
         in_use.append(mx.get_active_memory() // weights.nbytes)
     assert in_use[1] == in_use[3]
+
+
+@pytest.mark.parametrize(
+    ("keep", "matrices"),
+    [
+        (lambda w: mx.split(w * 2, 4), 1),
+        (lambda w: (w * 2)[:1], 1),
+        (lambda w: mx.broadcast_to(w.sum(), w.shape), 0),
+    ],
+    ids=["split", "slice", "broadcast"],
+)
+def test_views_hold_the_buffer_of_an_array_that_python_has_dropped(weights, keep, matrices):
+    mx.eval(weights)
+    before = mx.get_active_memory()
+    mx.eval(views := keep(weights))
+    assert round((mx.get_active_memory() - before) / weights.nbytes, 2) == matrices
+    del views
+    assert mx.get_active_memory() - before < 1024

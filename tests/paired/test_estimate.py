@@ -151,8 +151,9 @@ def test_nothing_that_an_estimate_lacks_passes_in_silence(project):
             mlx_benchmark.named("first")(mx.exp, weights())
             mx.no_such_function()
 
-        def test_save(mlx_benchmark):
-            mx.save(os.path.join(os.path.dirname(mx.__file__), "missing", "weights"), weights())
+        def test_save(mlx_benchmark, tmp_path):
+            mx.save(tmp_path / "scratch.npy", mx.ones(2**20))
+            mx.save(file="golden.npy", arr=mx.ones(2**20))
 
         @pytest.mark.mlx_benchmark
         class TestCase(unittest.TestCase):
@@ -170,7 +171,8 @@ def test_nothing_that_an_estimate_lacks_passes_in_silence(project):
         assert results[f"test_rate[{how}]"]["estimate"]["lacks"] == ["kept", "plain"]
     assert "were not computed" in results["test_read_before"]["reason"]
     assert "AttributeError" in results["test_crash_between"]["failure"]
-    assert "it would save arrays" in results["test_save"]["failure"]
+    assert results["test_save"]["failure"].endswith("does not compute to golden.npy")
+    assert not (project.path / "golden.npy").exists()
     assert results["TestCase::test_check"]["estimate"]["fits"]
 
 
