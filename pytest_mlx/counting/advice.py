@@ -14,7 +14,7 @@ from pytest_mlx.measure.graph import Graph, Node
 
 _MESSAGES = {
     "promotion": "float32 begins here and spreads, so later layers convert their weights at each call. "
-    "Cast it to the weights' type, here or where it meets the activations.",
+    "Cast it to the weights' type where it meets the activations.",
     "conversion": "Weights are converted or dequantized at each call. "
     "Convert them once, as they load, or use mx.quantized_matmul.",
     "attention": "This attention writes out its scores. Use mx.fast.scaled_dot_product_attention.",
@@ -24,7 +24,7 @@ _MESSAGES = {
     "Allocate it ahead, assign to a slice, and keep no other reference to it.",
     "gather": "An expert is read again for each row. Sort the rows by expert, and pass sorted_indices=True.",
     "wait": "Python waits here {} times while nothing else is queued. "
-    "Keep the value in an array, or queue the next step with mx.async_eval first.",
+    "Read the value once, keep it in an array, or first queue the next step with mx.async_eval.",
     "trace": "A compiled function is traced again at each call. "
     "Compile it once, and pass what changes as arrays of one shape.",
 }
