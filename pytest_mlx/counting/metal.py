@@ -5,8 +5,10 @@ and is marked so that it is read as the kernel.
 """
 
 import contextlib
+import sys
 import threading
 from collections.abc import Callable, Iterator
+from traceback import walk_stack
 from typing import Any
 
 import mlx.core as mx
@@ -33,7 +35,7 @@ _KERNELS = {
 }
 _PROMOTING = ("RMSNorm", "LayerNorm", "ScaledDotProductAttention")  # they convert their operands first
 # The head sizes of queries and values that Metal's attention fuses, from MLX's
-# backend/metal/scaled_dot_product_attention.cpp. tests/counting/test_metal.py checks them on a Mac.
+# backend/metal/scaled_dot_product_attention.cpp. tests/counting/test_metal_on_gpu.py checks them on a Mac.
 _FEW_QUERIES, _MOST_GROUPED_QUERIES, _QUERIES_FOR_NAX = 8, 32, 1024
 _FUSED_FOR_FEW = {(64, 64), (96, 64), (96, 96), (128, 128), (192, 128), (256, 256)}
 _FUSED_FOR_MANY = {(64, 64), (72, 72), (80, 80), (96, 64), (96, 96), (128, 128)}
@@ -104,6 +106,10 @@ class MetalGraph:
             and self.weights is METAL
             and (function is mx.metal.is_available or (function is mx.Device.__eq__ and args[-1] is mx.gpu))
         ):
+            # MLX's own loss asks in order to use a kernel that a CPU has as a chain.
+            callers = (frame.f_globals.get("__name__") for frame, _ in walk_stack(sys._getframe()))
+            if "mlx.nn.losses" in callers:
+                return True
             self.refused[LineTracer().here().line] = None
         return result
 

@@ -1,7 +1,7 @@
 """Whether two sides compute the same, by the relative RMS error of each array."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from pytest_mlx.results.outputs import RETURNED, UNCHECKED, Output, Part, Parts
@@ -18,10 +18,7 @@ def compare_outputs(now: Sequence[Output], base: Sequence[Output], is_edited: bo
     if after.error or before.error:
         return _unknown("unreadable", after.error or before.error)
     for path, part in after.parts.items():
-        # Where the base has no such part, a NaN is new unless the base has one anywhere.
-        if all(
-            _is_broken(part, [one.parts[path]] if path in one.parts else one.parts.values()) for one in base
-        ):
+        if all(_is_broken(part, one.parts, path) for one in base):
             sites = [site for key, site in now[-1].non_finite.items() if key not in again.non_finite]
             causes = tuple(Cause("broken", *site[:3], source=site.source) for site in sites[:1])
             return Finding("output", "broken", fails=True, details=(path,), causes=causes)
@@ -118,10 +115,10 @@ def _largest_error(found: Parts, expected: Parts) -> float:
     return max((relative_error(part, expected.get(path, part)) for path, part in found.items()), default=0)
 
 
-def _is_broken(part: Part, base: Collection[Part]) -> bool:
-    if any(one.nans for one in base):
-        return False
-    return bool(part.nans or (part.infinities and len(base) == 1 and not any(one.infinities for one in base)))
+def _is_broken(part: Part, base: Parts, path: str) -> bool:
+    if path not in base:  # then a NaN is new unless the base has one anywhere
+        return bool(part.nans) and not any(one.nans for one in base.values())
+    return not base[path].nans and bool(part.nans or (part.infinities and not base[path].infinities))
 
 
 def _unknown(why: str, *details: str) -> Finding:

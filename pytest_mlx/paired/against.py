@@ -16,6 +16,7 @@ from pytest_mlx.bench.workload_identity import shared_ids
 from pytest_mlx.counting.work import Work
 from pytest_mlx.options import is_benchmark, is_built_in
 from pytest_mlx.paired.driver import Driver, Evidence, Limits
+from pytest_mlx.paired.launch import OwnImports
 from pytest_mlx.paired.messages import Side
 from pytest_mlx.paired.process import SHARED_RESOURCE, SideError, scratch_folder
 from pytest_mlx.paired.sides import Invocation, find_base, invocation_of, new_acceptances, requirements
@@ -70,6 +71,7 @@ class PairedJudge:
             pytest.fail(
                 "cannot be compared: a test must ask for mlx_benchmark by argument or marker", pytrace=False
             )
+        self._check_install()
         driver, evidence = self._standing(benchmark.counted.id, benchmark.item.nodeid)
         if evidence.gap or self._accepted(evidence.id):
             results = self._uncompared(benchmark, driver, evidence)
@@ -158,6 +160,16 @@ class PairedJudge:
         evidence = self._standing(case.id, case.item.nodeid)[1]
         return None if evidence.gap else evidence.now[0].work
 
+    def _check_install(self) -> None:
+        if stale := self._imports.stale():
+            message = (
+                f"{stale} differs from the working tree's. The comparison used the working tree, "
+                "but the tests themselves ran this copy: install the project again, or editable"
+            )
+            if self._options.save:
+                pytest.fail(f"not saved: {message}", pytrace=False)
+            self._recorder.warn(message)
+
     def _is_paired(self, item: pytest.Item) -> bool:
         return self._base.python is not None or not is_built_in(item)
 
@@ -182,6 +194,7 @@ class PairedJudge:
             change = replace(change, helpers=invocation.edited_helpers(commit))
             if not base.python:
                 self._recorder.add_findings(self._what_is_shared(base, changed))
+        self._imports = OwnImports(**invocation.imports(change))
 
         limits = Limits(
             options.against_time,

@@ -55,6 +55,7 @@ class OwnImports:
         self._origins: dict[str, list[str]] = {}  # where Python had found each package that was redirected
         self._checked: set[str] = set()
         self._refusal: str | None = None
+        self._stale: Path | None = None
 
     def install(self) -> None:
         # A folder that only the working tree has may hold a build's links to the sources.
@@ -91,18 +92,30 @@ class OwnImports:
 
     def problem(self) -> str | None:
         """Return why the code that has been imported so far is not this side's own, if it is not."""
-        for name, module in list(sys.modules.items()):
-            # multiprocessing gives the main module a second name.
-            if name in self._checked or name.partition(".")[0] in (*self._shared, "__main__", "__mp_main__"):
-                continue
-            self._checked.add(name)
-            file = inspect.getattr_static(module, "__file__", None)  # plain access would load a lazy module
-            if isinstance(file, str) and (self._own(file, name) or self._is_another_copy(name, _real(file))):
+        for name, file in self._newly_loaded():
+            if self._own(file, name) or self._is_another_copy(name, file):
                 self._refusal = (
                     f"it imported {name} from {file}, which is not its own code. Install the project from "
                     f"this checkout; or name its source folders with --mlx-against-source; or {_ADVICE}"
                 )
         return self._refusal
+
+    def stale(self) -> Path | None:
+        """In a process without this finder, return an installed file that it runs in place of a newer one."""
+        for name, file in self._newly_loaded():
+            if (own := self._own(file, name)) and own.suffix == ".py" and _text(own) != _text(file):
+                self._stale = file
+        return self._stale
+
+    def _newly_loaded(self) -> Iterator[tuple[str, Path]]:
+        for name, module in list(sys.modules.items()):
+            # multiprocessing gives the main module a second name.
+            if name in self._checked or name.partition(".")[0] in (*self._shared, "__main__", "__mp_main__"):
+                continue
+            self._checked.add(name)
+            # Plain attribute access would load a lazy module.
+            if isinstance(file := inspect.getattr_static(module, "__file__", None), str):
+                yield name, _real(file)
 
     def _own(self, path: str | Path, module: str = "") -> Path | None:
         """Return this side's version of a path in the working tree or in an installed copy of the project."""

@@ -1,9 +1,11 @@
 """A worker process as the coordinator sees it."""
 
 import contextlib
+import fcntl
 import functools
 import multiprocessing
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -22,6 +24,7 @@ from pytest_mlx.paired.sides import Invocation
 
 SHARED_RESOURCE = "If a fixture holds a port or a lock, add --mlx-against-turns=process."
 PATIENCE_SECONDS = 120.0  # a side that is idle for this long, and for the time limit, has hung
+_SCRATCH = "pytest-mlx-run-"
 _WORKING_SHARE = 0.01  # of one core; polling a lock takes less
 _POLL_SECONDS = 0.5
 _EXIT_SECONDS = 10
@@ -45,7 +48,30 @@ def scratch_folder() -> Iterator[Path]:
                 if signal.getsignal(number) == signal.SIG_DFL:
                     signal.signal(number, signal.default_int_handler)
                     stack.callback(signal.signal, number, signal.SIG_DFL)
-        yield Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pytest-mlx-sides-"))).resolve()
+        _remove_abandoned_folders()
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix=_SCRATCH))
+        stack.enter_context(_locked(folder))
+        yield Path(folder).resolve()
+
+
+def _remove_abandoned_folders() -> None:
+    """A run that was killed has left its folder, and its lock has ended with it."""
+    for folder in Path(tempfile.gettempdir()).glob(f"{_SCRATCH}*"):
+        # An empty one may be about to get its lock.
+        with contextlib.suppress(OSError, StopIteration):
+            next(folder.iterdir())
+            with _locked(folder):
+                shutil.rmtree(folder)
+
+
+@contextlib.contextmanager
+def _locked(folder: str | Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 class WorkerProcess:

@@ -7,6 +7,7 @@ import pytest
 
 from pytest_mlx import count_work
 from pytest_mlx.bench.edits import with_edits
+from pytest_mlx.counting import count
 from pytest_mlx.judge.pairs import compare_pairs
 from pytest_mlx.judge.verdicts import Policy, judge
 from pytest_mlx.judge.work import weights_for
@@ -57,7 +58,8 @@ def shifted(x):
     ],
     ids=["the line itself", "its caller", "what feeds it", "the caller's Python", "a constant"],
 )
-def test_the_first_line_named_is_the_edit_and_not_a_harmless_one(tmp_path, old, new, line):
+def test_the_first_line_named_is_the_edit_and_not_a_harmless_one(tmp_path, monkeypatch, old, new, line):
+    monkeypatch.setattr(count, "cpu_named", True)  # on Metal, arrays this small cost next to nothing
     git, file = Git(tmp_path), tmp_path / f"model_{line}.py"
     base = git.commit({file.name: MODEL})
 

@@ -172,10 +172,6 @@ def llama_call(step_name):
 def test_a_llama_has_the_real_graph(step_name):
     build = partial(llama_call, step_name)
     marked, real = count_marked(build), count_real(build)
-    if "CrossEntropy" in real.by_operation and "LogSumExp" in marked.by_operation:
-        for name in ("RMSNorm", "RMSNormVJP", "RoPE", ATTENTION, f"{ATTENTION}VJP", "Matmul"):
-            assert kernels(marked).get(name) == kernels(real).get(name)
-        pytest.xfail("nn.losses.cross_entropy takes its CPU branch")
     assert_alike(marked, real)
 
 

@@ -8,6 +8,7 @@ import time
 
 import pytest
 
+from pytest_mlx.paired.process import scratch_folder
 from tests.paired.sources import AGAINST, FAST, STEP
 from tests.projects import HEADER, QUICK
 
@@ -91,6 +92,23 @@ def test_it(mlx_benchmark, server):
         assert run.wait(60) == pytest.ExitCode.INTERRUPTED
     assert (tmp_path / "stopped").exists()
     assert leftovers() == []
+
+
+def test_a_killed_runs_folder_is_removed_by_the_next_and_a_live_ones_is_not(leftovers):
+    code = (
+        "from pytest_mlx.paired.process import *\nwith scratch_folder() as it:\n"
+        "    (it / 'base').mkdir(), print(flush=True), input()"
+    )
+    with subprocess.Popen(
+        [sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as other:
+        other.stdout.readline()
+        with scratch_folder():
+            assert len(leftovers()) == 2
+        other.kill()
+    assert len(leftovers()) == 1
+    with scratch_folder():
+        assert len(leftovers()) == 1
 
 
 def test_a_full_disk_is_one_line(project, git):

@@ -111,7 +111,7 @@ def test_a_change_cannot_weaken_its_own_gate_unseen(project, git):
     head = f"{HEADER}import library\n"
     raises = "def test_raises(mlx_benchmark):\n    mlx_benchmark(library.last_rows, mx.ones(8))\n"
     loads = "def test_loads(mlx_benchmark):\n    mlx_benchmark(library.last_rows, library.weights())\n"
-    tests = "".join(test.format(name, 2**19) for name in names)
+    tests = "".join(test.format(name, 2**23 if name == "shrunk" else 2**19) for name in names)
     git.commit({"library.py": CHEAP, "test_it.py": head + tests + loads, "test_whole.py": STEP})
     marks = ["skip(reason='flaky')", "slow", "mlx_benchmark(tolerance=10_000)"]
     tests = "".join(

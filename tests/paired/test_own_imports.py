@@ -156,6 +156,14 @@ def test_a_script_may_share_its_name_with_a_library(tmp_path):
     assert layout.run("base", "import random; found = random.__name__") == ("random", None)
 
 
+@pytest.mark.parametrize(("how", "stale"), [("wheel", True), ("path", False)])
+def test_the_users_own_process_notices_a_stale_install(tmp_path, how, stale):
+    layout = Layout(tmp_path)
+    layout.install(how)
+    code = "sys.meta_path.remove(imports); import model.layers; found = bool(imports.stale())"
+    assert layout.run("change", code)[0] is stale
+
+
 def test_a_main_module_in_the_working_tree_is_not_the_projects_code(tmp_path):
     layout = Layout(tmp_path)
     code = f"import sys; sys.modules['__main__'].__file__ = {str(layout.package / 'layers.py')!r}"
