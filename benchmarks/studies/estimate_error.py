@@ -12,7 +12,6 @@ geometric mean is taken. Where it gives no lengths, the prompt has 64 tokens and
 
 import gc
 import pickle
-import statistics
 import sys
 import tempfile
 from dataclasses import dataclass, replace
@@ -38,9 +37,14 @@ ESTIMATORS = {False: Estimator(mac("M4 Max")), True: Estimator(mac("M5 Max"))}
 with ESTIMATORS[False].active():  # mlx-lm makes its Metal kernels as it loads
     from benchmarks.studies.published_models import PublishedRun, build, checkpoint, runs
 
-CONSTANTS = """
-    BANDWIDTH_SHARE FLOPS_SHARE KERNEL_SECONDS SLOWER_KERNEL_START EMULATED_BFLOAT16 IN_FLIGHT_BYTES
-""".split()
+CONSTANTS = [
+    "BANDWIDTH_SHARE",
+    "FLOPS_SHARE",
+    "KERNEL_SECONDS",
+    "SLOWER_KERNEL_START",
+    "EMULATED_BFLOAT16",
+    "IN_FLIGHT_BYTES",
+]
 TARGETS = {"generation_tps": 0.15, "prompt_tps": 0.25, "peak_gb": 0.10}
 TOKENS, WORST_ROWS = 4, 6
 USUAL_PROMPT_TOKENS, USUAL_TOKENS = 64, 256
@@ -86,7 +90,7 @@ class Counted:
 
     def ratios(self):
         """Return each published figure's estimate over it."""
-        prompt_tps, generation_tps = map(statistics.geometric_mean, zip(*map(self.rates, self.machines)))
+        prompt_tps, generation_tps = np.exp(np.log(list(map(self.rates, self.machines))).mean(axis=0))
         peak_gb = estimate.with_memory(self.work.estimate, self.work, self.total_bytes).memory_bytes / 1e9
         found = {"generation_tps": generation_tps, "prompt_tps": prompt_tps, "peak_gb": peak_gb}
         return {name: found[name] / getattr(self.run, name) for name in found if getattr(self.run, name)}
