@@ -107,6 +107,8 @@ class Hollow:
 
     def _hook(self, call: Any, function: Any, args: Any, kwargs: Any) -> Any:
         arrays = leaves([args, kwargs] if kwargs else args)
+        if function is mx.array.__deepcopy__:
+            del arrays[1:]  # its memo has all that has been copied so far
         if name := EVALUATING.get(id(function)):
             self._evaluate(arrays)
             if name not in ("eval", "async_eval", "__repr__") or any(one is FOR_BUFFER for one in args):

@@ -31,6 +31,11 @@ def test_a_helper_object_passes_on_whether_its_array_has_values(weights, use):
     assert use(mx.ones(4)).sum().item() > 0
 
 
+def test_a_copy_of_a_cache_keeps_its_small_values(weights):
+    _, padding = copy.deepcopy([weights, mx.array([3, 0]) + 1])
+    assert padding.tolist() == [4, 1]
+
+
 def custom_kernel(x):
     kernel = mx.fast.metal_kernel(name="scan", input_names=["x"], output_names=["y", "state"], source="")
     return kernel(inputs=[x], output_shapes=[x.shape] * 2, output_dtypes=[x.dtype] * 2, grid=(1, 1, 1))
