@@ -163,7 +163,8 @@ def vision_tower(name, small=False, whole=False):
         whole,
     )
     sizes = config.backbone_config if name == "sam3" else config
-    patch, side = getattr(sizes, "patch_size", 16), 8 if small else 32
+    patch = getattr(sizes, "patch_size", 16)
+    side = min(8, 192 // patch) if small else 32
     if name == "sam3" and not whole:
         sizes.num_hidden_layers, sizes.window_size = LAYERS, min(side, sizes.window_size)
     if small and getattr(sizes, "image_size", 0) > side * patch:

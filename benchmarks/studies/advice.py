@@ -44,8 +44,14 @@ from pytest_mlx.results.records import Result
 
 PACKAGES = ("mlx_lm", "mlx_vlm", "mlx_audio", "mlx_embeddings")
 SHOWN = 3
-# The drawn pieces in mlx-vlm, less one on Metal's choice of kernels, which another GPU cannot judge.
-TIMED = [line for line in EDITS if line.startswith("mlx_vlm") and "fastvlm" not in line]
+# The drawn pieces in mlx-vlm, less two copies of one wait, and one that only Metal can judge.
+TIMED = [
+    "mlx_vlm/models/sam3/position.py:131",
+    "mlx_vlm/models/kimi_k25/vision.py:232",
+    "mlx_vlm/models/step3p7/vision.py:30",
+    "mlx_vlm/models/qwen2_vl/vision.py:143",
+    "mlx_vlm/models/qwen3_omni_moe/vision.py:143",
+]
 
 
 def forget_packages():
@@ -149,8 +155,7 @@ def time_in_turns(line, small):
             sides.append(Workload(*zoo.vision_tower(line.split("/")[2], small, whole=not small)))
             sides[-1].first_call()
     found, _ = compare(*sides, StoppingRule(max_seconds=0.01 if small else 4))
-    times = f"{1e3 * sides[0].call_seconds:.1f} to {1e3 * sides[1].call_seconds:.1f} ms in the last turn"
-    print(f"{line}: {found.speedup:.2f}x ({found.low:.2f} to {found.high:.2f}); {times}", flush=True)
+    print(f"{line}: {found.speedup:.2f}x ({found.low:.2f} to {found.high:.2f})", flush=True)
 
 
 def main():
