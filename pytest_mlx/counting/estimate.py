@@ -16,7 +16,7 @@ KERNEL_SECONDS = 2.2e-6  # from the end of one kernel to the start of the next
 SLOWER_KERNEL_START = 1.7  # so many times as long on an M1 or M2, and again across an Ultra's two dies
 EMULATED_BFLOAT16 = 1.75  # an M1 or M2 has no bfloat16, and takes so many times as long for it
 IN_FLIGHT_BYTES = 650_000_000  # MLX queues ahead of the GPU, and allocates as it queues
-ERROR_RANGE = (0.8, 1.25)  # measured over estimated time, for 8 in 10 of the runs that were held out
+ERROR_RANGE = (0.9, 1.5)  # measured over estimated time, for 8 in 10 of the runs that were held out
 _FLOAT32_ON_MATRIX_UNITS = 2
 
 
