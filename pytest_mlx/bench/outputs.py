@@ -213,26 +213,32 @@ def _part(value: Any) -> Part | None:
     is_exact = not re.search("float|complex", str(array.dtype))
     flat = array.reshape(-1)
     width = min(flat.size, _EXACT_SAMPLE if is_exact else _SAMPLE)
-    sample, nans, infinities = np.zeros(width), 0, 0
+    sample, nans, infinities, fills = np.zeros(width), 0, 0, 0
     for shift, start in enumerate(range(0, flat.size, _CHUNK)):
         chunk = flat[start : start + _CHUNK]
         if isinstance(chunk, mx.array):
             chunk = chunk.astype(mx.float32) if chunk.dtype == mx.bfloat16 else chunk  # NumPy lacks it
             mx.eval(chunk)  # here an error is raised; in NumPy's conversion it could end the process
-        values = _without_fill(np.asarray(chunk)) * _SIGNS[shift : shift + chunk.size]
+        values = np.asarray(chunk) * 1.0
+        is_fill = _is_fill(values)
+        fills += int(is_fill.sum())
+        values = np.where(is_fill, 0, values) * _SIGNS[shift : shift + chunk.size]
         if not np.isfinite(values).all():
             nans, infinities = nans + int(np.isnan(values).sum()), infinities + int(np.isinf(values).sum())
             values = np.nan_to_num(values, posinf=0, neginf=0)
         sample = sample + np.pad(values, (0, -chunk.size % width)).reshape(-1, width).sum(0)
     return Part(
-        array.shape, nans, infinities, ArrayType("d", sample.tobytes()), is_exact, isinstance(value, float)
+        array.shape,
+        nans,
+        infinities,
+        ArrayType("d", sample.tobytes()),
+        is_exact,
+        isinstance(value, float),
+        fills,
     )
 
 
-def _without_fill(values: np.ndarray) -> np.ndarray:
+def _is_fill(values: np.ndarray) -> np.ndarray:
     """A mask's fill, such as -1e9, would hide any error in the values beside it."""
-    if values.dtype.kind == "f":
-        is_fill = np.isfinite(values) & (values <= _FILL)
-        if is_fill.any() and 0 < np.abs(values[~is_fill]).max(initial=0) < -_FILL / 10:
-            return np.where(is_fill, 0, values)
-    return values
+    is_fill = np.isfinite(values) & (values.real <= _FILL)
+    return is_fill & (is_fill.any() and 0 < np.abs(values[~is_fill]).max(initial=0) < -_FILL / 10)  # type: ignore[no-any-return]

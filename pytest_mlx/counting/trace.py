@@ -283,15 +283,9 @@ class Trace:
             made = (mark.array for name, mark in marks if listed.producers[name].name not in VIEWS)
             self.workload.check_room(max((array.nbytes for array in made), default=0))
         dtypes = {name: dtype_name(mark.array.dtype) for name, mark in marks}
-        # A snapshot may hold what the call has dropped. A long call has no time for the search.
-        held = self._inputs if self.workload.unsampled else by_id(self.workload.reach().arrays())
-        dropped = Counter(
-            spec for key, spec in self._specs.items() if key not in self._inputs or key not in held
-        )
-        dropped.update(spec for reference, spec in self._known.values() if reference() is None)
         self.workload.synchronize()
         risen_bytes = mx.get_active_memory() - self._first_bytes
-        step = Step(listed, self.lines.follow(marks), dtypes, risen_bytes, dropped)
+        step = Step(listed, self.lines.follow(marks), dtypes, risen_bytes, self._dropped())
         if self._shapes:
             try:
                 step.exported = self._export(listed, arrays)
@@ -299,6 +293,20 @@ class Trace:
                 step.exported = str(error)
                 self._refused.add(error.kind if isinstance(error, RefusedError) else "")
         return step
+
+    def _dropped(self) -> Counter[Spec]:
+        """Return the arrays that Python has let go since the call began, or since the last evaluation."""
+        held = by_id(self.workload.reach().arrays())  # not all that are alive: a snapshot may hold more
+        kept = {key for key in self._inputs if key in held}
+        dropped = Counter(spec for key, spec in self._specs.items() if key not in kept)
+        for key, (reference, spec) in self._known.items():
+            if reference() is None:
+                dropped[spec] += 1
+            else:
+                kept.add(key)
+        # A compiled function replaces even the state that it leaves alone, such as frozen weights.
+        renewed = computed_arrays([one for key, one in held.items() if key not in kept])
+        return dropped - Counter((one.shape, one.dtype) for one in renewed)
 
     def _export(self, listed: Graph, arrays: list[mx.array]) -> Graph:
         if UPDATES.isdisjoint(node.kind for node in listed.nodes):

@@ -64,13 +64,12 @@ def edited_tolerance(after: Output, before: Output) -> list[Finding]:
     now, base = (
         {None: "the default", UNCHECKED: "None"}.get(one.tolerance, one.tolerance) for one in (after, before)
     )
-    text = f"its output_tolerance was changed from {base} to {now}; the stricter applies"
-    return [Finding("gate", "output_tolerance", details=(text,))]
+    return [Finding("gate", "output_tolerance", details=(str(base), str(now)))]
 
 
 def relative_error(part: Part, other: Part) -> float:
     """Return the RMS of the difference over that of the larger side; 1 if they cannot be subtracted."""
-    if part[:3] != other[:3] or len(part.sample) != len(other.sample):
+    if len({(one.shape, one.nans, one.infinities + one.fills, len(one.sample)) for one in (part, other)}) > 1:
         return 1.0
     difference = math.dist(part.sample, other.sample)
     return difference and difference / max(math.hypot(*part.sample), math.hypot(*other.sample))
@@ -118,7 +117,8 @@ def _largest_error(found: Parts, expected: Parts) -> float:
 def _is_broken(part: Part, base: Parts, path: str) -> bool:
     if path not in base:  # then a NaN is new unless the base has one anywhere
         return bool(part.nans) and not any(one.nans for one in base.values())
-    return not base[path].nans and bool(part.nans or (part.infinities and not base[path].infinities))
+    old = base[path]
+    return not old.nans and bool(part.nans or (part.infinities and not old.infinities + old.fills))
 
 
 def _unknown(why: str, *details: str) -> Finding:

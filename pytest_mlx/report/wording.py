@@ -58,6 +58,7 @@ _SENTENCES = {
     "skipped": "the baseline has it, and this run skipped it ({0})",
     "deselected": "the base selects it, and the change does not",
     "dropped": "no longer in the project",
+    "output_tolerance": "its output_tolerance was changed from {0} to {1}; the stricter applies",
     "workload": "its workload was changed, so it is not compared with the baseline's: {all}",
     "shrunk": "its own code was edited, and asks for less work than it did",
     "not_estimated": "it cannot be estimated, because {all}",

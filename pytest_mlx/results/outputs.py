@@ -19,6 +19,7 @@ class Part(NamedTuple):
     sample: Sequence[float]  # of bounded length, yet every finite element contributes
     is_exact: bool  # as integers and text are
     may_be_clock: bool
+    fills: int = 0  # of a mask, such as -1e9, which stand for infinities
 
 
 Parts = Mapping[str, Part]  # by path, like "output.0.logits"

@@ -267,10 +267,11 @@ def test_a_generation_of_mlx_lm_is_compared_without_its_clocks():
 
 
 def test_a_masks_fill_hides_no_error_beside_it():
-    def masked(sign):
-        return lambda x: mx.where(x > 2, -1e9, sign * x)
+    def masked(sign=1, fill=-1e9, over=3):
+        return lambda x: mx.where(x > over, fill, sign * x).astype(mx.bfloat16)
 
-    assert [verdict(masked(1), masked(sign), large).status for sign in (1, -1)] == ["same", "changed"]
+    others = (masked(fill=-mx.inf), masked(sign=-1), masked(over=3.9))
+    assert [verdict(masked(), other, large).status for other in others] == ["same", "changed", "changed"]
 
 
 def test_a_nan_is_broken_also_in_a_new_place():

@@ -200,3 +200,14 @@ def test_the_lines_that_asked_for_metal_are_named():
 
     (line,) = count_work(choose, normal(4)).no_metal
     assert line.endswith(f"test_metal.py:{choose.__code__.co_firstlineno + 1}")
+
+
+def test_state_that_a_compiled_function_leaves_alone_is_not_freed():
+    state = {"frozen": [mx.ones((64, 64)) for _ in range(8)], "trained": mx.ones((64, 64))}
+
+    def step():
+        kept = [mx.cumsum(state["trained"] @ one, 0) for one in state["frozen"]]
+        state["trained"] = mx.stack(kept).sum(0)
+
+    compiled = mx.compile(step, inputs=state, outputs=state)
+    assert benchmarked(compiled)[1].peak_bytes == pytest.approx(benchmarked(step)[1].peak_bytes, rel=0.1)
