@@ -87,7 +87,8 @@ def estimate(work: Work, machine: Machine, rates: dict[str, list[float]]) -> Est
 
 def with_memory(found: Estimate, work: Work, total_bytes: int | None) -> Estimate:
     """Add the memory that it needs, and where that fits. `total_bytes` is the least: see MemoryUse."""
-    if found.seconds is None or total_bytes is None:
+    # Without a time, the total lacks the call's own arrays, and so can only show that it does not fit.
+    if total_bytes is None or (found.seconds is None and total_bytes <= found.limit_bytes):
         return found
     needed = total_bytes + min(IN_FLIGHT_BYTES, work.bytes)
 

@@ -164,8 +164,6 @@ def _with_estimate(result: Result, work: Work, memory: MemoryUse) -> Result:
         # All that is known of its memory is a lower bound.
         result = replace(result, peak_memory_bytes=None, total_memory_bytes=None)
         findings = [one for one in findings if one.metric not in MEMORY]
-        if (memory.total_bytes or 0) > found.limit_bytes:
-            found = replace(found, fits=False, memory_bytes=memory.total_bytes)
         findings.append(Finding("estimate", "unknown", why="not_estimated", details=work.missing))
     elif work.missing:
         findings.append(Finding("note", "partly_known", details=work.missing))
