@@ -1,4 +1,4 @@
-"""How the advice study follows each piece that seed 1 draws: patterns in the piece's file, and replacements.
+"""How the advice study follows a piece: patterns in the piece's file, and replacements.
 
 The lines are those of mlx-lm 0.32.2, mlx-vlm 0.8.6, mlx-audio 0.6.5 and mlx-embeddings 0.1.1.
 """
@@ -89,6 +89,18 @@ EDITS = {
     "mlx_audio/stt/models/granite_speech5_ctc/granite_speech5.py:159": [
         ("probs @ value", f"{_HERE}.attention(query, key, value, self.scale, position_bias)")
     ],
+    "mlx_vlm/models/jina_vlm/vision.py:96": [("x = attn @ v", f"x = {_HERE}.attention(q, k, v, self.scale)")],
+    "mlx_audio/stt/models/lasr_ctc/lasr.py:169": [
+        ("w @ v", f"{_HERE}.attention(q, k, v, self.scaling, mask)")
+    ],
+    "mlx_audio/stt/models/moonshine/moonshine.py:27": _cast_tables("q_embed =", "q"),
+    "mlx_audio/stt/models/qwen2_audio/qwen2_audio.py:130": [
+        (r"(embed_positions\[:T\])", r"\1.astype(x.dtype)")
+    ],
+    "mlx_audio/stt/models/vibevoice_asr/audio_encoder.py:582": [
+        (r"(layers\[i\]\(x\))\s+mx\.eval\(x\)", r"\1")
+    ],
+    "mlx_audio/stt/models/vibevoice_asr/audio_encoder.py:585": [(r"(block\(x\))\s+mx\.eval\(x\)", r"\1")],
     "mlx_audio/stt/models/moonshine/moonshine.py:146": _PAD,
     "mlx_vlm/models/fastvlm/vision.py:70": _PAD,
     "mlx_lm/models/base.py:132": [(r"mx\.fast\.scaled_dot_product_attention\(", f"{_HERE}.split_attention(")],

@@ -44,7 +44,7 @@ from pytest_mlx.results.records import Result
 
 PACKAGES = ("mlx_lm", "mlx_vlm", "mlx_audio", "mlx_embeddings")
 SHOWN = 3
-# The drawn pieces in mlx-vlm, less two copies of one wait, and one that only Metal can judge.
+# Pieces in mlx-vlm whose saving does not depend on which kernels Metal has.
 TIMED = [
     "mlx_vlm/models/sam3/position.py:131",
     "mlx_vlm/models/kimi_k25/vision.py:232",
