@@ -119,6 +119,10 @@ class MetalGraph:
         return vars(self._thread).setdefault("transforms", [])  # type: ignore[no-any-return]
 
     def _kernel(self, kind: str, call: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        options, kwargs = (
+            kwargs,
+            {name: one for name, one in kwargs.items() if name != "force_fused"},
+        )  # a CPU cannot
         result = call(function, *args, **kwargs)  # first, for MLX's own errors
         given = [*args, *kwargs.values()]
         operands, dtype = leaves(given), leaves(result)[0].dtype
@@ -127,7 +131,7 @@ class MetalGraph:
         if kind == "ScaledDotProductAttention":
             q, k, v = named = [*args, *(kwargs[name] for name in "qkv"[len(args) :])]
             operands = leaves([named, kwargs.get("mask"), kwargs.get("sinks")])
-            if why := why_unfused(q, k, v, kwargs, any(map(is_gradient, self._transforms)), self._nax):
+            if why := why_unfused(q, k, v, options, any(map(is_gradient, self._transforms)), self._nax):
                 self.unfused[LineTracer().here().line] = why
                 return result
         converted = operands

@@ -117,7 +117,7 @@ def _work(now: Side, base: Side, policy: Policy, tolerance: float, time: Finding
     if finding.status in ("more", "less") or finding.fails or (is_slower and finding.status == "same"):
         finding = replace(finding, causes=lines.work_causes(finding, policy.weights))
 
-    if finding.status in ("same", "less") and now[0].first_work:
+    if finding.status in ("same", "less") and now[0].first_work and not any(one.fails for one in rates):
         after, before = (
             [replace(one, work=one.first_work) for one in side if one.work] for side in (now, base)
         )

@@ -152,7 +152,7 @@ def plain(lines: Lines) -> list[str]:
 
 def worded(result: Result) -> Result:
     """Return a result with the keys that follow from its findings. Call it once, when they are complete."""
-    is_slower = any(finding.status == "slower" and finding.interval for finding in result.findings)
+    is_slower = any(finding.status == "slower" and finding.metric in COMPARED for finding in result.findings)
     findings = tuple(_with_words(finding, is_slower) for finding in result.findings)
     by_metric = {finding.metric: finding for finding in findings}
     nothing = Finding("", "")

@@ -98,6 +98,7 @@ def test_a_kernel_is_not_fused_with_its_neighbours(transform):
         (16, 2, 80, {}, True),
         (16, 2, 56, {}, False),
         (16, 2, 256, {"mask": "causal"}, False),
+        (16, 2, 256, {"force_fused": True}, True),
         (1, 2, 256, {}, True),
         (1, 2, 80, {}, False),
         (8, 4, 64, {}, True),

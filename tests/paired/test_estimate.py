@@ -199,6 +199,7 @@ def test_slower_decoding_fails_behind_a_long_prompt(project, git):
         assert (run.ret, result["work_verdict"], result["output_verdict"]) == (1, "same", None)
         assert "generation is slower" in result["failure"]
         assert "prompt" not in result["failure"]
+        assert result["causes"][0]["path"] == "library.py"
         report = (project.path / "report.md").read_text()
         assert f" to {result['estimate']['rates']['generation']:.2f} tokens/s (estimated); needs" in report
 
