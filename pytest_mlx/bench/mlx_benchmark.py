@@ -22,6 +22,7 @@ from pytest_mlx.bench.recorder import READS_TIMINGS
 from pytest_mlx.bench.session import Benchmarking
 from pytest_mlx.bench.workload_identity import identify, own_code
 from pytest_mlx.compat import pytest_benchmark, skip_at_test
+from pytest_mlx.counting.advice import with_unread_state
 from pytest_mlx.counting.count import LOOP_WAITS, count_first_call, count_workload
 from pytest_mlx.counting.snapshot import Snapshot
 from pytest_mlx.judge.limits import memory_limit
@@ -33,6 +34,7 @@ from pytest_mlx.measure.device import CannotMeasureError, measuring_on
 from pytest_mlx.measure.memory import clear_caches, measure_memory, peak_of
 from pytest_mlx.measure.stopping import StoppingRule
 from pytest_mlx.measure.workload import RateError, Workload
+from pytest_mlx.profiling.run import find_unread_state
 from pytest_mlx.progress import in_terminal
 from pytest_mlx.report.formatting import one_line
 from pytest_mlx.report.wording import describe, worded
@@ -223,9 +225,13 @@ class MLXBenchmark:
 
     def _count(self, benchmark: Benchmark) -> Measurement:
         counted, workload, work = benchmark.counted, benchmark.workload, self._session.known_work(self._case)
-        if self._session.estimator and not work:
-            return self._session.estimator.measure(counted, workload)
-        work = work or count_workload(workload)
+        if not work:
+            if self._session.estimator:
+                counted = self._session.estimator.measure(counted, workload)
+            work = counted.work or count_workload(workload)
+            # One graph cannot tell such state from a cache, and a loop is too dear to call twice more.
+            if workload.has_state and work.knows("bytes") and not work.waits:
+                work = with_unread_state(work, find_unread_state(workload))
         seconds = weights_for(counted.device, self._session.hardware).of_work(work)
         workload.long = work.waits >= LOOP_WAITS or seconds >= _LONG_CALL_SECONDS
         if work.weights and work.knows("bytes"):

@@ -3,13 +3,14 @@
 import math
 from collections import Counter
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
 
 from pytest_mlx.counting.costs import Cost
 from pytest_mlx.counting.metal import MetalGraph, why_unfused
-from pytest_mlx.counting.work import METAL, VIEWS, Advice, LineWork, Work
+from pytest_mlx.counting.work import METAL, VIEWS, Advice, LineWork, Site, Work
 from pytest_mlx.measure.graph import Graph, Node
 
 _MESSAGES = {
@@ -25,6 +26,8 @@ _MESSAGES = {
     "gather": "An expert is read again for each row. Sort the rows by expert, and pass sorted_indices=True.",
     "wait": "Python waits here {} times while nothing else is queued. "
     "Read the value once, keep it in an array, or first queue the next step with mx.async_eval.",
+    "unread": "No output reads this state, so unless it is evaluated its graph grows with each call. "
+    "Drop it, or work it out only when it is asked for.",
     "trace": "A compiled function is traced again at each call. "
     "Compile it once, and pass what changes as arrays of one shape.",
 }
@@ -146,3 +149,12 @@ def advise(work: Work, mistakes: list[Mistake]) -> tuple[Advice, ...]:
         for (kind, key), share in shares.most_common()
         if share > 0 and key in work.by_line and work.knows("bytes")
     )
+
+
+def with_unread_state(work: Work, sites: list[Site]) -> Work:
+    """Add advice on these lines, whose state no later call reads."""
+    lines: list[Mistake] = [
+        ("unread", key, "", work.by_line[key]) for site in sites if (key := site.key) in work.by_line
+    ]
+    advice = [*work.advice, *(one for one in advise(work, lines) if one.kind == "unread")]
+    return replace(work, advice=tuple(sorted(advice, key=lambda one: -one.saving)))

@@ -196,9 +196,11 @@ class _Matcher:
         if not marked:
             return None
         operands = [marked[position] for position in sorted(marked) if position != RESULT]
+        # Inside a compiled function, only the stand-in has the kernel's line.
+        origin = self._exported.producers[twins[0]].origin if twins else node.origin
         if node.name == kernel:
             self._pair(node.inputs, operands)
-            return replace(node, inputs=operands, outputs=[marked.get(RESULT) or twins[0]])
+            return replace(node, inputs=operands, outputs=[marked.get(RESULT) or twins[0]], origin=origin)
         if RESULT not in marked or len(operands) < len(node.outputs):
             raise MismatchError
         # A VJP takes the kernel's operands first and the result's gradient last.
@@ -206,7 +208,8 @@ class _Matcher:
         for forward in map(self._listed.producers.get, node.inputs[len(operands) : -1]):
             if forward and forward.name == kernel:
                 self._forward_passes[forward] = marked
-        return replace(node, inputs=[*operands, marked[RESULT]], outputs=operands[: len(node.outputs)])
+        inputs = [*operands, marked[RESULT]]
+        return replace(node, inputs=inputs, outputs=operands[: len(node.outputs)], origin=origin)
 
     def _region(self, node: Node) -> Node:
         """A region's label lists its operations depth first, and its inputs come in the same order."""

@@ -296,7 +296,10 @@ class Trace:
 
     def _dropped(self) -> Counter[Spec]:
         """Return the arrays that Python has let go since the call began, or since the last evaluation."""
-        held = by_id(self.workload.reach().arrays())  # not all that are alive: a snapshot may hold more
+        held = dict(self._inputs)
+        # The search is slow. The first is for what only a snapshot still holds.
+        if len(self.evaluations) == 1 or len(held) < len(self._specs):
+            held = by_id(self.workload.reach().arrays())
         kept = {key for key in self._inputs if key in held}
         dropped = Counter(spec for key, spec in self._specs.items() if key not in kept)
         for key, (reference, spec) in self._known.items():

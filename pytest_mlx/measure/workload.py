@@ -88,6 +88,10 @@ class Workload:
         return not (self.setup or self._flush)
 
     @property
+    def has_state(self) -> bool:
+        return self._state.exists
+
+    @property
     def arguments(self) -> dict[str, object]:
         return {str(position): one for position, one in enumerate(self._args)} | self._kwargs
 

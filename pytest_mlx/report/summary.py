@@ -202,14 +202,14 @@ def _notes(run: Run) -> Iterator[str | None]:
         yield f"Changed since the baseline: {'; '.join(changed)}."
     conditions = {
         "The machine is simulated: times are those of the real one.": hardware.simulated and is_timed,
-        "Times, rates and memory are estimated from the graph, and no output was checked.": hardware.model
+        "Times, rates and memory are estimated from the graph, and no output or min_efficiency was checked.": hardware.model
         == ESTIMATED,
         "The chip's bin is uncertain: shares of peak are of the highest.": hardware.bandwidth_uncertain,
         "The machine ran on battery.": hardware.power_source == "battery",
         "Low-power mode was on.": hardware.low_power_mode,
         "The run was cut off, so results are missing.": not run.complete,
         "Nothing was timed: no time, rate or min_efficiency was checked.": (
-            not is_timed and any(result.work for result in results)
+            not is_timed and any(result.work and not result.estimate for result in results)
         ),
         "Work and peak memory are those of Metal's graph, not of this CPU's.": any(
             result.work and result.work.weights == METAL for result in results

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from pytest_mlx.measure.device import default_device_name
+
 LIBRARY = """
 import mlx.core as mx
 
@@ -44,7 +46,7 @@ def test_a_failure_against_the_history_names_the_line_or_the_function(run, monke
     _, saved = run("--mlx-save")
     assert saved["profile"] is None
 
-    outcome, _ = run("--mlx-count-only", planted="y = mx.sort(y)")
+    outcome, _ = run("--mlx-count-only", f"--mlx-device={default_device_name()}", planted="y = mx.sort(y)")
     outcome.stdout.fnmatch_lines(
         ["*more work: +*", "*% more work at src/package/steps.py:9, in step", "*y = mx.sort(y)*new: 1 Sort"],
         consecutive=True,
@@ -59,4 +61,4 @@ def test_a_failure_against_the_history_names_the_line_or_the_function(run, monke
 
 def test_the_flag_needs_timing(pytester):
     outcome = pytester.runpytest_subprocess("--mlx-profile")
-    outcome.stderr.fnmatch_lines(["*--mlx-profile needs timed benchmarks*"])
+    outcome.stderr.fnmatch_lines(["*--mlx-profile needs --mlx-estimate, or --mlx-bench without*"])

@@ -204,3 +204,18 @@ def test_a_count_without_shapes_gives_none(tmp_path):
     )
     assert not work.knows("bytes")
     assert not work.advice
+
+
+def test_state_that_no_output_reads_gets_advice_and_a_cache_does_not(project):
+    project.write("""
+        def step(state, x):
+            state["cache"] = state["cache"] @ x
+            state["statistics"] = state["statistics"] + x @ x
+            return state["cache"].sum()
+
+        def test_it(mlx_benchmark):
+            x = mx.eye(256)
+            mlx_benchmark(step, {"cache": x + 1, "statistics": x + 2}, x)
+    """)
+    (piece,) = project.record("--mlx-count-only").results["test_it"]["advice"]
+    assert (piece["kind"], piece["source"].startswith('state["statistics"]')) == ("unread", True)
