@@ -202,7 +202,7 @@ def _notes(run: Run) -> Iterator[str | None]:
         yield f"Changed since the baseline: {'; '.join(changed)}."
     conditions = {
         "The machine is simulated: times are those of the real one.": hardware.simulated and is_timed,
-        "Times, rates and memory are estimated from the graph, and no output or min_efficiency was checked.": hardware.model
+        "All figures are estimated from the graph. No output or min_efficiency was checked.": hardware.model
         == ESTIMATED,
         "The chip's bin is uncertain: shares of peak are of the highest.": hardware.bandwidth_uncertain,
         "The machine ran on battery.": hardware.power_source == "battery",

@@ -85,8 +85,8 @@ def _differences(before: Work, after: Work) -> Iterator[str]:
             changed[name] = was, now
     if after.waits != before.waits:
         yield f"{counted(after.waits, 'wait')} for MLX (mx.eval, .item() or the like), was {before.waits:,}"
-    elif (overlapped := after.terms.get("overlapped", 0)) != (was := before.terms.get("overlapped", 0)):
-        yield f"{counted(overlapped, 'wait')} behind mx.async_eval, was {was:,}"
+    elif (overlapped := after.terms.get("overlapped", 0)) != (earlier := before.terms.get("overlapped", 0)):
+        yield f"{counted(overlapped, 'wait')} behind mx.async_eval, was {earlier:,}"
     if after.terms.get("traced", 0) > before.terms.get("traced", 0):
         yield "mx.compile traces more at each call"
     regions_before, regions = changed.get("Compiled", (_NONE, _NONE))
