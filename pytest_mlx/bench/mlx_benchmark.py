@@ -231,7 +231,7 @@ class MLXBenchmark:
             work = counted.work or count_workload(workload)
             # One graph cannot tell such state from a cache, and a loop is too dear to call twice more.
             if workload.has_state and work.knows("bytes") and not work.waits:
-                work = with_unread_state(work, find_unread_state(workload))
+                work = with_unread_state(work, find_unread_state(workload, whole_lines=True))
         seconds = weights_for(counted.device, self._session.hardware).of_work(work)
         workload.long = work.waits >= LOOP_WAITS or seconds >= _LONG_CALL_SECONDS
         if work.weights and work.knows("bytes"):

@@ -50,6 +50,7 @@ class View:
         nodes = [node for node in graph.nodes if node.origin]
         forward = [node for node in nodes if node.origin.role != "backward"]
         self.trains = forward != nodes
+        self.reads = Counter([*graph.roots, *(name for node in forward for name in node.inputs)])
         for node in forward:
             for rule in _RULES:
                 rule(self, node)
@@ -102,7 +103,9 @@ def _attention(view: View, node: Node) -> None:
         why, is_fast = why_unfused(q, v, v, {}, view.trains, False), softmax.origin is node.origin
         if is_fast and MetalGraph.active:  # which has seen the mask and the heads too
             why = MetalGraph.active.unfused.get(node.origin.line)
-        if is_fast == bool(why):
+        # The kernel gives neither its scores nor their softmax to another reader.
+        is_shared = any(view.reads[one.outputs[0]] > 1 for one in (*after[1:], *steps, product))
+        if is_fast == bool(why) and (is_fast or not is_shared):
             view.add("unfused" if why else "attention", softmax, steps + after[1:], view.moved[softmax], why)
 
 

@@ -55,11 +55,15 @@ def _macs() -> list[Machine]:
 
 
 @functools.cache
+def _fastest() -> dict[str, Machine]:
+    macs = sorted(_macs(), key=lambda mac: (mac.hardware.chip, mac.hardware.gpu_cores))
+    return {mac.hardware.chip_name: mac for mac in macs if mac.tflops}
+
+
+@functools.cache
 def chip_table() -> list[Weights]:
     """Return the weights of each chip's fastest bin, by the chip's name."""
-    macs = sorted(_macs(), key=lambda mac: (mac.hardware.chip, mac.hardware.gpu_cores))
-    fastest = {mac.hardware.chip_name: mac for mac in macs if mac.tflops}
-    return [weights_of(replace(mac, name=name)) for name, mac in fastest.items()]
+    return [weights_of(replace(mac, name=name)) for name, mac in _fastest().items()]
 
 
 def estimate(work: Work, machine: Machine, rates: dict[str, list[float]]) -> Estimate:
@@ -96,7 +100,12 @@ def with_memory(found: Estimate, work: Work, total_bytes: int | None) -> Estimat
         return needed <= machine.limit_bytes and work.largest_bytes <= (machine.buffer_bytes or needed)
 
     fitting = list(filter(holds, _macs()))
-    least_gb = {mac.hardware.chip_name: mac.hardware.total_memory_gb for mac in reversed(fitting)}
+    least_gb = {
+        name: mac.hardware.total_memory_gb
+        for mac in reversed(fitting)
+        for name, top in _fastest().items()  # the bin whose time the row shows
+        if (mac.hardware.chip_name, mac.tflops, mac.bandwidth_gbs) == (name, top.tflops, top.bandwidth_gbs)
+    }
     return replace(
         found,
         memory_bytes=needed,

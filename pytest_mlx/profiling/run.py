@@ -276,16 +276,18 @@ class _ModuleFinder:
         return self._paths[id(root)][1].get(id(module)) or type(module).__name__
 
 
-def find_unread_state(workload: Workload) -> list[Site]:
+def find_unread_state(workload: Workload, whole_lines: bool = False) -> list[Site]:
     """Return the lines whose arrays a call keeps, and which the next call neither evaluates nor drops.
 
     A benchmark evaluates such state. In a user's loop, its graph grows with each call.
+    `whole_lines` leaves out a line of which an output needs any part, such as an optimizer's update.
     """
-    tracer, evaluations = LineTracer(), itertools.count()
+    tracer, evaluations, needed = LineTracer(), itertools.count(), set[str]()
 
     @contextlib.contextmanager
     def reading(arrays: list[mx.array], waits: bool) -> Iterator[None]:
-        tracer.read(arrays)
+        listed, _ = tracer.read(arrays)
+        needed.update(node.origin.line for node in listed.nodes if whole_lines)
         if next(evaluations) * len(tracer.marks) > _OPERATIONS_OF_A_LOOP**2:  # each reads all the marks
             tracer.stop()
         yield
@@ -304,4 +306,6 @@ def find_unread_state(workload: Workload) -> list[Site]:
         arrays = call()
         unread = [mark for mark in tracer.marks if id(mark) in kept]
     evaluate([*arrays, *(mark.array for mark in unread)])
-    return list(dict.fromkeys(mark.origin.sites[0] for mark in unread))
+    if whole_lines and not needed:  # with no output, the state is what the call is for
+        return []
+    return list(dict.fromkeys(mark.origin.sites[0] for mark in unread if mark.origin.line not in needed))

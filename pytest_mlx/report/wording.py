@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from pytest_mlx.counting.work import FIGURES
+from pytest_mlx.counting.work import FIGURES, Advice, Work
 from pytest_mlx.report import work_text
 from pytest_mlx.report.estimate_text import describe_fit
 from pytest_mlx.report.formatting import (
@@ -150,6 +150,13 @@ def plain(lines: Lines) -> list[str]:
     return text
 
 
+def _places(work: Work | None, advice: Advice) -> set[tuple[str, ...]]:
+    """A mistake stays the same one if its line is moved, or edited within its function."""
+    line = work.by_line.get(advice.line) if work else None
+    function = (advice.line.rpartition(":")[0], line.function) if line else (advice.source,)
+    return {(advice.kind, advice.source), (advice.kind, *function)}
+
+
 def worded(result: Result) -> Result:
     """Return a result with the keys that follow from its findings. Call it once, when they are complete."""
     is_slower = any(finding.status == "slower" and finding.metric in COMPARED for finding in result.findings)
@@ -161,9 +168,9 @@ def worded(result: Result) -> Result:
     counts = next((finding.counts for finding in result.findings if finding.metric == "work"), None)
     base_peak = by_metric.get("peak_memory", nothing).base
     is_compared = counts is not None and work.status != "unknown"
-    known = {(one.kind, one.source) for one in counts[0].advice} if counts else set()
+    known = {key for one in counts[0].advice for key in _places(counts[0], one)} if counts else set()
     advice = [
-        replace(one, introduced=is_compared and (one.kind, one.source) not in known)
+        replace(one, introduced=is_compared and known.isdisjoint(_places(result.work, one)))
         for one in (result.work.advice if result.work else ())
         if one.saving >= _LEAST_SAVING
     ]

@@ -30,7 +30,7 @@ def test_a_rate_comes_from_the_same_few_calls_and_has_its_own_verdict(project):
         ["*first call * s, counting * s, memory * s, timing * s*", "* images/s*", "*50.0*/s*"]
     )
 
-    counted = project.bench("--mlx-count-only")
+    counted = project.bench("--mlx-count-only", f"--mlx-device={call['device']}")
     assert list(counted.results) == ["test_generate"]
     assert counted.results["test_generate"]["work_verdict"] == "same"
 

@@ -105,7 +105,7 @@ def test_the_limits_and_every_threads_scheduling_are_restored_after_an_error():
 
 
 def test_input_memory_tells_a_model_from_its_quantized_form():
-    model, x = nn.Sequential(nn.Linear(256, 256, bias=False)), mx.ones(256)
+    model, x = nn.Sequential(nn.Linear(256, 256, bias=False)), mx.ones((1, 256))
     assert measure_memory(started(model, x)).input_bytes == 4 * (256 * 256 + 256)
     nn.quantize(model, bits=4)
     assert measure_memory(started(lambda: model(x))).input_bytes < 256 * 256
