@@ -27,7 +27,7 @@ jobs:
       - name: Estimate the full-size model
         uses: OWNER/pytest-mlx@main
         with: { estimate: M3 Max 64GB }
-      - name: Check the outputs of the tiny one # skips tests marked requires_chip("M3 Max")
+      - name: Check the outputs of the tiny one # needs a benchmark without requires_chip("M3 Max")
         if: ${{ !cancelled() }}
         uses: OWNER/pytest-mlx@main
         with: { count-only: true } # to fail on any changed output, add args: --mlx-fail-on=changed

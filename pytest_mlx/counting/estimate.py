@@ -56,7 +56,7 @@ def _macs() -> list[Machine]:
 
 @functools.cache
 def _fastest() -> dict[str, Machine]:
-    macs = sorted(_macs(), key=lambda mac: (mac.hardware.chip, mac.hardware.gpu_cores))
+    macs = sorted(_macs(), key=lambda mac: (mac.hardware.chip_name.split()[0], mac.tflops or 0))
     return {mac.hardware.chip_name: mac for mac in macs if mac.tflops}
 
 

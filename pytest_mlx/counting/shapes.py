@@ -69,6 +69,7 @@ def export(
         roots, inputs = [next(names) for _ in arrays], [next(names) for _ in given]
         exported = Graph(nodes, roots, specs, frozenset(inputs), frozenset(names)).with_kernels()
         _copy_names(listed, exported)
+        exported.given = exported.given.union(inputs)
     except Exception as error:  # the API is experimental: a change to it must cost only the count
         if refusal := _REFUSAL.search(str(error)):
             raise RefusedError(kind_of(refusal[1])) from None

@@ -32,6 +32,7 @@ Columns = dict[str, list[str]]  # the cells under each heading
 Lines = Iterator[tuple[str, str | None]]  # each with its colour
 _GAP = "  "
 _LEAST_NAME_WIDTH = 16
+_MOST_CHIP_TABLES = 3
 _PROFILE_ROWS = 5
 _WIDTH = 80  # of prose
 _TITLES = {
@@ -102,7 +103,7 @@ def summary_lines(run: Run, width: int, verbose: bool) -> Lines:
         if result.estimate:
             yield f"estimate of {one_line(result.id)} on {one_line(result.estimate.machine)}", "bold"
             yield from _prose(describe_estimate(result, ranges=True), "  ")
-            if result.estimate.chips:
+            if result.estimate.chips and (verbose or len(run.results) <= _MOST_CHIP_TABLES):
                 (heading, chips), *speeds = chip_columns(result.estimate).items()
                 yield from ((row, None) for row in _lay_out({heading: chips}, dict(speeds), {}, None))
         if result.profile:

@@ -99,7 +99,7 @@ def test_a_rate_without_a_clock(mlx_benchmark):
     assert estimate["seconds"] == pytest.approx(4096 / rates["prompt"] + 4 / rates["generation"], rel=0.01)
     assert 0.6 < rates["generation"] * WEIGHT_BYTES / (400 * GB) < 1  # of the chip's bandwidth
     seconds, on_m3_max, least_gb = estimate["chips"]["M3 Max"]
-    assert (seconds, on_m3_max, least_gb) == (estimate["seconds"], rates, 36)
+    assert (seconds, on_m3_max, least_gb) == (estimate["seconds"], rates, 48)
     assert estimate["chips"]["M1"][1]["generation"] < rates["generation"] / 4
     assert estimate["chips"]["M1"][2] is None
 
@@ -109,7 +109,7 @@ def test_a_rate_without_a_clock(mlx_benchmark):
     assert run.results["test_a_rate_without_a_clock"]["estimate"]["rates"] == {}
     run.stdout.fnmatch_lines(["*no estimate for the rate fixed*"])
     run.stdout.fnmatch_lines(["*read values that were not computed*", "*library.py:25*"])
-    run.stdout.fnmatch_lines(["  M3 Max * from 36 GB", "profile of *", "*(estimated)*", "*~* library.py:17*"])
+    run.stdout.fnmatch_lines(["  M3 Max * from 48 GB", "profile of *", "*(estimated)*", "*~* library.py:17*"])
     assert "tokens/s (estimated); needs" in (project.path / "report.md").read_text()
 
 
