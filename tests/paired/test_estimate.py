@@ -235,6 +235,7 @@ def test_without_the_flag_arrays_that_cannot_fit_get_an_error(project):
     ("arguments", "error"),
     [
         (["--mlx-estimate=M3 Max 7GB"], "*--mlx-estimate: no Mac is sold as*"),
+        (["--mlx-estimate=cuda"], "*'cuda' is not a machine*"),
         (["--mlx-estimate=M1", "--mlx-device=cpu"], "*cannot be used with --mlx-device=cpu*"),
     ],
 )

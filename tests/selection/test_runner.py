@@ -6,8 +6,6 @@ from xml.etree import ElementTree
 
 import pytest
 
-from pytest_mlx.machine.current import simulated_machine
-
 MACHINES = Path(__file__).parents[1] / "data" / "machines"
 SHOW = """
     def test_show(hardware, hardware_profile):
@@ -64,12 +62,6 @@ def test_markers_see_the_configuration_that_was_named(pytester, machine, passed)
     """)
     reports, _, failures = pytester.inline_run(f"--mlx-simulate={machine}").listoutcomes()
     assert ([report.nodeid.partition("::test_")[2] for report in reports], failures) == (passed, [])
-
-
-def test_the_simulated_machine_needs_its_rates(pytester):
-    assert simulated_machine(pytester.parseconfig("--mlx-simulate=M3 Max")).name == "M3 Max 30-core 36GB"
-    with pytest.raises(pytest.UsageError, match="'cuda' is not a machine"):
-        simulated_machine(pytester.parseconfig("--mlx-simulate=cuda"))
 
 
 def test_a_quiet_run_simulated_by_the_environment_still_says_so(pytester, monkeypatch):
