@@ -14,6 +14,7 @@ from pytest_mlx.measure.graph import Graph, Node, dtype_name
 
 # Stored with each count. Raise it when a change here gives the same graph other figures.
 RULES_VERSION = 3
+_SPARE_BYTES = 16384  # mx.contiguous copies a slice of a buffer that is larger by more, so as to free that
 _RESHAPES = "Reshape Flatten Unflatten ExpandDims Squeeze"
 
 
@@ -253,6 +254,8 @@ def _operands(graph: Graph) -> dict[str, Operand]:
     for node in graph.nodes:
         for position, name in enumerate(node.outputs if node.inputs else ()):
             source, shape = found[node.inputs[position if node.name == "Depends" else 0]], found[name].shape
+            if node.name == "Contiguous" and found[source.base].nbytes > source.nbytes + _SPARE_BYTES:
+                continue
             if name not in graph.given and (strides := _view_strides(node, source, shape)) is not None:
                 found[name] = source._replace(shape=shape, dtype=found[name].dtype, strides=strides)
     return found

@@ -176,3 +176,9 @@ def test_changed_rules_have_a_new_version():
     digest = hashlib.sha256(repr(figures).encode()).hexdigest()[:12]
     assert (RULES_VERSION, digest) == (3, "f5dbc6477c63"), "raise RULES_VERSION, then put both here"
     assert count_work(mx.sort, ones(4)).rules == RULES_VERSION
+
+
+def test_contiguous_copies_a_slice_that_would_keep_a_large_buffer():
+    x = ones(256, 256)
+    whole, row = count_work(lambda: mx.contiguous(-x)), count_work(lambda: mx.contiguous((-x)[:1]))
+    assert [work.by_operation["Contiguous"].bytes for work in (whole, row)] == [0, 2 * 256 * x.itemsize]

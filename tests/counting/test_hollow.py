@@ -116,9 +116,10 @@ def test_a_compiled_step_holds_only_its_newest_state(weights):
     [
         (lambda w: mx.split(w * 2, 4), 1),
         (lambda w: (w * 2)[:1], 1),
+        (lambda w: mx.contiguous((w * 2)[:1]), 0),
         (lambda w: mx.broadcast_to(w.sum(), w.shape), 0),
     ],
-    ids=["split", "slice", "broadcast"],
+    ids=["split", "slice", "copied slice", "broadcast"],
 )
 def test_views_hold_the_buffer_of_an_array_that_python_has_dropped(weights, keep, matrices):
     mx.eval(weights)
