@@ -1,6 +1,7 @@
 """--mlx-estimate: running the benchmarks as another machine would, without computing their large arrays."""
 
 import contextlib
+import gc
 import inspect
 import math
 from collections.abc import Generator, Iterator
@@ -26,6 +27,8 @@ from pytest_mlx.measure.workload import Workload
 from pytest_mlx.options import is_benchmark
 from pytest_mlx.results.measurement import Measurement
 
+_OBJECTS_A_COLLECTION = 100_000
+
 
 class Estimator:
     def __init__(self, machine: Machine) -> None:
@@ -39,7 +42,12 @@ class Estimator:
         """Enter it before the project is imported, since modules ask for Metal as they load."""
         graph = MetalGraph(self._weights, bool(self._machine.hardware.nax), self._hollow.have_values)
         answers = answering_for(self._machine, self._hollow.make_up)
-        with answers, graph.building(), self._hollow.active(), self._clock.installed():
+        with contextlib.ExitStack() as stack:
+            # Reading graphs makes millions of objects, and few cycles.
+            stack.callback(gc.set_threshold, *gc.get_threshold())
+            gc.set_threshold(_OBJECTS_A_COLLECTION)
+            for context in (answers, graph.building(), self._hollow.active(), self._clock.installed()):
+                stack.enter_context(context)
             yield
 
     @contextlib.contextmanager

@@ -104,7 +104,7 @@ def _located(output: Output, workload: Workload, verdict: str) -> Output:
 
     def check(call: Any, function: Any, args: Any, kwargs: Any) -> Any:
         nonlocal is_checking
-        result = call(function, *args, **kwargs)
+        result = call(function, args, kwargs)
         if verdict == "broken" and not is_checking:
             is_checking = True
             with contextlib.suppress(ValueError, RuntimeError):  # mx.vmap's arrays have no values

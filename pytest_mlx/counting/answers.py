@@ -8,8 +8,8 @@ import mlx.core as mx
 
 from pytest_mlx.hardware.info import GIB
 from pytest_mlx.hardware.machines import Machine
-from pytest_mlx.measure.intercept import intercepted, leaves
-from pytest_mlx.measure.kernel_marks import tagged
+from pytest_mlx.measure.intercept import call_function, intercepted, leaves
+from pytest_mlx.measure.kernel_marks import FILLER, tagged
 
 __tracebackhide__ = True
 _FUNCTION, _CPU, _GPU = type(mx.add), mx.Device(mx.cpu), mx.Device(mx.gpu)
@@ -37,7 +37,10 @@ def answering_for(machine: Machine, make_up: Callable[..., None] = lambda *_: No
     def custom_kernel(*, inputs: list[Any], output_shapes: Any, output_dtypes: Any, **_: object) -> Any:
         """Its source cannot run here, so only what it reads and writes is known."""
         operands = leaves(inputs)
-        outputs = tagged("CustomKernel", list(map(mx.zeros, output_shapes, output_dtypes)), operands, False)
+        forms = zip(output_shapes, output_dtypes, strict=True)
+        outputs = tagged(
+            "CustomKernel", [call_function(mx.full, shape, FILLER, dtype) for shape, dtype in forms], operands
+        )
         make_up(outputs, operands)
         return list(map(mx.stop_gradient, outputs))  # an ordinary call, which gives the kernel a line
 
@@ -56,10 +59,10 @@ def answering_for(machine: Machine, make_up: Callable[..., None] = lambda *_: No
 
     def hook(call: Any, function: Any, args: Any, kwargs: Any) -> Any:
         if type(function) is not _FUNCTION or (args and type(args[0]) is mx.array and "stream" not in kwargs):
-            return call(function, *args, **kwargs)
+            return call(function, args, kwargs)
         if function in answers:
             return answers[function](*args, **kwargs)
-        return call(function, *map(_on_cpu, args), **{name: _on_cpu(one) for name, one in kwargs.items()})
+        return call(function, map(_on_cpu, args), {name: _on_cpu(one) for name, one in kwargs.items()})
 
     with mx.stream(_CPU), intercepted(hook):
         yield

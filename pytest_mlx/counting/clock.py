@@ -93,7 +93,7 @@ class Clock:
         def advance(call: Any, function: Any, args: Any, kwargs: Any) -> Any:
             nonlocal queued
             if id(function) not in EVALUATING or threading.get_ident() in observing:
-                return call(function, *args, **kwargs)
+                return call(function, args, kwargs)
             work = next(remaining, evaluations[-1])
             seconds = np.array([weights.of_line(work) for weights in machines])
             # The newest work runs on until more follows it, or a wait empties the queue.
@@ -101,7 +101,7 @@ class Clock:
                 self._seconds, queued = self._seconds + queued + seconds, 0 * queued
             elif work.operations:
                 self._seconds, queued = self._seconds + queued, seconds
-            return call(function, *args, **kwargs)
+            return call(function, args, kwargs)
 
         self._seconds, self._pace = np.zeros(len(machines)), pace
         try:

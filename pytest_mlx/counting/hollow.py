@@ -6,6 +6,7 @@ type, loses its graph, and holds one made-up number. Small arrays get their real
 
 import contextlib
 import gc
+import operator
 import tempfile
 import threading
 import weakref
@@ -38,6 +39,7 @@ from pytest_mlx.measure.intercept import (
 __tracebackhide__ = True
 _REAL = -1
 _SMALL_BYTES, _MOST_READ_BYTES = 2**20, 2**30
+_GUESS = operator.attrgetter("guess")
 _MOST_VIEWS = 4  # in a row
 _CHOICES = {id(mx.argmax), id(mx.array.argmax), id(mx.random.categorical)}
 _VIEWS = VIEWS - {"Depends", "Contiguous"}  # one stands for a kernel, and the other frees a slice's base
@@ -106,17 +108,17 @@ class Hollow:
             self._add(array, 0, list(map(self._record, operands)))
 
     def _hook(self, call: Any, function: Any, args: Any, kwargs: Any) -> Any:
-        arrays = leaves([args, kwargs] if kwargs else args)
+        arrays = leaves([*args, *kwargs.values()])
         if function is mx.array.__deepcopy__:
             del arrays[1:]  # its memo has all that has been copied so far
         if name := EVALUATING.get(id(function)):
             self._evaluate(arrays)
             if name not in ("eval", "async_eval", "__repr__") or any(one is FOR_BUFFER for one in args):
                 self._check_read(arrays, kwargs.get("file") or args[0] if name.startswith("save") else None)
-            return call(function, *args, **kwargs)
+            return call(function, args, kwargs)
         if is_transform(function):
             return self._transformed(call, function, args, kwargs)
-        result = call(function, *args, **kwargs)
+        result = call(function, args, kwargs)
         hidden = self._hidden.get(id(args[0]), 0) if args and type(args[0]) in _HOLDERS else _REAL
         if made := made_by(function, args, result):
             self._note(function, arrays, made, hidden)
@@ -150,7 +152,7 @@ class Hollow:
         inputs = list(map(self._record, given))
         self._thread.tracing.append(inside := _Transformation(_highest(inputs), inputs))
         try:
-            result = call(function, *args, **kwargs)
+            result = call(function, args, kwargs)
         finally:
             self._thread.tracing.pop()
         guess = self._hidden[id(function)] = max(inside.guess, self._hidden.get(id(function), _REAL))
@@ -289,7 +291,7 @@ def _sources(record: _Record) -> Iterator[_Record]:
 
 
 def _highest(records: list[_Record]) -> int:
-    return max([record.guess for record in records], default=_REAL)
+    return max(map(_GUESS, records), default=_REAL)
 
 
 def _dependent(graph: Graph, names: frozenset[str]) -> set[str]:

@@ -37,6 +37,8 @@ _SOURCE_CHARACTERS = 100
 _MLX, _PLUGIN = Path(mx.__file__).resolve().parent, Path(__file__).resolve().parents[1]
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 _INSTALLED = frozenset({"site-packages", "dist-packages"})
+_INVOKE = Workload.invoke.__code__
+_sites: dict[object, tuple[Site, object]] = {}  # each with its code, held to keep its id
 
 
 class Origin(NamedTuple):
@@ -150,7 +152,7 @@ class LineTracer:
 
     def _hook(self, call: Any, function: Any, args: Any, kwargs: Any) -> Any:
         marks = len(self.marks)
-        result = call(function, *args, **kwargs)
+        result = call(function, args, kwargs)
         if self.is_paused or not self.is_active or threading.get_ident() in observing:
             return result
         arrays = made_by(function, args, result)
@@ -193,18 +195,20 @@ def _stack() -> tuple[Site, ...]:
     A function that has none, such as a layer of mlx.nn, gets the line that measures it.
     """
     frame: FrameType | None = sys._getframe()
-    sites, is_inside = list[Site](), True
+    sites, is_inside = [], True
     while frame and (is_inside or not sites):
         code = frame.f_code
         if not is_passed_over(code.co_filename):
-            sites.append(site_at(code.co_filename, frame.f_lineno, code.co_qualname))
-        elif code is Workload.invoke.__code__:
+            # Python takes long to find a frame's line.
+            if (place := (id(code), frame.f_lasti)) not in _sites:
+                _sites[place] = site_at(code.co_filename, frame.f_lineno, code.co_qualname), code
+            sites.append(_sites[place][0])
+        elif code is _INVOKE:
             is_inside = False
         frame = frame.f_back
     return tuple(sites) or (Site("<unknown>", 0, "", ""),)
 
 
-@functools.lru_cache(maxsize=10_000)
 def site_at(filename: str, line: int, qualified_name: str) -> Site:
     source = linecache.getline(filename, line).strip()[:_SOURCE_CHARACTERS]
     # A comprehension has a frame of its own in some Python versions only.

@@ -5,6 +5,7 @@ and is marked so that it is read as the kernel.
 """
 
 import contextlib
+import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -12,12 +13,20 @@ from traceback import walk_stack
 from typing import Any
 
 import mlx.core as mx
+from mlx.utils import tree_map
 from packaging.version import Version
 
 from pytest_mlx.counting.lines import LineTracer
 from pytest_mlx.counting.work import METAL, Weights
-from pytest_mlx.measure.intercept import intercepted, is_gradient, is_transform, leaves
-from pytest_mlx.measure.kernel_marks import RESULT, bracketed, tagged
+from pytest_mlx.measure.intercept import (
+    call_function,
+    hidden_copy,
+    intercepted,
+    is_gradient,
+    is_transform,
+    leaves,
+)
+from pytest_mlx.measure.kernel_marks import FILLER, RESULT, bracketed, tagged
 
 __tracebackhide__ = True
 _KERNELS = {
@@ -81,6 +90,7 @@ class MetalGraph:
         self.refused: dict[str, None] = {}  # the lines that asked for Metal, and were told no
         self.unfused: dict[str, str] = {}  # why, by the line of an attention
         self._thread = threading.local()
+        self._blanks: dict[object, Any] = {}  # the results of kernels that have no values, by their arguments
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
@@ -97,10 +107,10 @@ class MetalGraph:
         if is_transform(function):
             self._transforms.append(function)
             try:
-                return call(function, *args, **kwargs)
+                return call(function, args, kwargs)
             finally:
                 self._transforms.pop()
-        result = call(function, *args, **kwargs)
+        result = call(function, args, kwargs)
         if (
             result is False
             and self.weights is METAL
@@ -119,33 +129,54 @@ class MetalGraph:
         return vars(self._thread).setdefault("transforms", [])  # type: ignore[no-any-return]
 
     def _kernel(self, kind: str, call: Any, function: Any, args: Any, kwargs: Any) -> Any:
-        options, kwargs = (
-            kwargs,
-            {name: one for name, one in kwargs.items() if name != "force_fused"},
-        )  # a CPU cannot
-        result = call(function, *args, **kwargs)  # first, for MLX's own errors
-        given = [*args, *kwargs.values()]
-        operands, dtype = leaves(given), leaves(result)[0].dtype
         if kwargs.get("stream") is mx.cpu:
-            return result
+            return call(function, args, kwargs)
+        options, kwargs = kwargs, dict(kwargs)
+        kwargs.pop("force_fused", None)  # a CPU cannot
+        given = [*args, *kwargs.values()]
+        operands = leaves(given)
+        is_hollow = not (self._transforms or self._have_values(operands))
+        # The chain is built first, for MLX's own errors. If no values are needed, one serves all the layers.
+        key = is_hollow and (id(function), *options, *map(_form, [*args, *options.values()]))
+        result = self._blanks.get(key)
+        if result is None:
+            result = call(function, args, kwargs)
         if kind == "ScaledDotProductAttention":
             q, k, v = named = [*args, *(kwargs[name] for name in "qkv"[len(args) :])]
             operands = leaves([named, kwargs.get("mask"), kwargs.get("sinks")])
             if why := why_unfused(q, k, v, options, any(map(is_gradient, self._transforms)), self._nax):
                 self.unfused[LineTracer().here().line] = why
                 return result
+        if is_hollow and key not in self._blanks:
+            result = self._blanks[key] = tree_map(_blank, result)
         converted = operands
         if kind in _PROMOTING:
-            converted = [one if one.dtype == mx.bool_ else one.astype(dtype) for one in operands]
+            dtype = result.dtype
+            converted = [one if one.dtype in (dtype, mx.bool_) else one.astype(dtype) for one in operands]
         if not self._transforms:
-            return tagged(kind, result, converted, self._have_values(operands))
-
+            return tagged(kind, result, converted)
         marked = [bracketed(one, position) for position, one in enumerate(converted)]
         for position, one in enumerate(given):
             if isinstance(one, mx.array):
                 given[position] = marked.pop(index := list(map(id, operands)).index(id(one)))
                 del operands[index]
-        result = call(function, *given[: len(args)], **dict(zip(kwargs, given[len(args) :], strict=True)))
+        result = call(function, given[: len(args)], dict(zip(kwargs, given[len(args) :], strict=True)))
         if isinstance(result, mx.array):
             return bracketed(result, RESULT, kind)
         return [bracketed(one, RESULT, kind) for one in result]
+
+
+def _form(argument: object) -> object:
+    return (argument.shape, argument.dtype) if isinstance(argument, mx.array) else repr(argument)
+
+
+def _blank(like: mx.array) -> mx.array:
+    """Return an evaluated array of that form, which takes no memory and is no call's state."""
+    array = call_function(mx.broadcast_to, _filler(like.dtype), like.shape)
+    call_function(mx.eval, array)
+    return hidden_copy(array)
+
+
+@functools.cache
+def _filler(dtype: mx.Dtype) -> mx.array:
+    return hidden_copy(call_function(mx.full, (), FILLER, dtype))

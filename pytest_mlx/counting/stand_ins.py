@@ -49,7 +49,7 @@ def exportable(kinds: Collection[str]) -> Iterator[None]:
             return stand_ins[function](*args, **kwargs)
         if function is mx.fast.scaled_dot_product_attention and _needs_plain_attention(kinds, kwargs):
             return _attention(*args, **kwargs)
-        return call(function, *args, **kwargs)
+        return call(function, args, kwargs)
 
     was_compiling = _is_compiling()
     mx.disable_compile()

@@ -154,13 +154,13 @@ class Trace:
     def _note_traces(self, call: Any, function: Any, args: Any, kwargs: Any) -> Any:
         """A compiled function that calls into MLX is being traced. Under a gradient, it is not compiled."""
         if not is_transform(function):
-            result = call(function, *args, **kwargs)
+            result = call(function, args, kwargs)
             self._calls += type(result) is mx.array
             return result
         calls, is_outermost = self._calls, not self._transforms
         self._transforms += 1
         try:
-            return call(function, *args, **kwargs)
+            return call(function, args, kwargs)
         finally:
             self._transforms -= 1
             is_mapped = int in map(type, gc.get_referents(function))  # mx.vmap holds its axes
@@ -277,6 +277,8 @@ class Trace:
         return True
 
     def _step(self, arrays: list[mx.array]) -> Step:
+        if self.workload.size > LONG_CALL_OPERATIONS and not self.like:
+            gc.collect()  # or the peak would depend on when it last ran by itself
         listed, marks = self.lines.read(arrays, self._given)
         listed.specs = {name: (one.shape, one.dtype) for name, one in zip(listed.roots, arrays, strict=True)}
         if self._limit:  # the first call

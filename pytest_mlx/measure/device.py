@@ -103,7 +103,7 @@ def refusing_over(target: Target) -> Iterator[None]:
             arrays = leaves([args, kwargs])
             if sum(one.nbytes for one in arrays) > _LARGEST_ARRAY_BYTES["cpu"]:
                 target.check_room(sum({id(one): one.nbytes for one in pending_arrays(arrays)}.values()))
-        return call(function, *args, **kwargs)
+        return call(function, args, kwargs)
 
     with intercepted(hook):
         yield

@@ -17,7 +17,7 @@ from typing import Any
 import mlx.core as mx
 
 __tracebackhide__ = True
-# Gets the call that it replaces, then MLX's function, its arguments and its keyword arguments.
+# Gets the call that it replaces, then what that takes: MLX's function, its arguments and its keywords.
 Hook = Callable[[Callable[..., Any], Any, tuple[Any, ...], dict[str, Any]], Any]
 # Gets the arrays, and whether the caller waits for them. The evaluation takes place inside the context.
 Observer = Callable[[list[mx.array], bool], contextlib.AbstractContextManager[None]]
@@ -29,6 +29,11 @@ _TYPES = (type(mx.add), _METHOD, _BOUND_METHOD, TRANSFORMED)
 # They call a method or a function of MLX's unseen.
 call_method: Callable[..., Any] = _METHOD.__call__
 call_function: Callable[..., Any] = type(mx.add).__call__
+ORIGINALS = {
+    _METHOD: call_method,
+    type(mx.add): call_function,
+    TRANSFORMED: functools.partial(call_method, vars(TRANSFORMED)["__call__"]),
+}
 _COPY, _INIT, _SET_ITEM = mx.array.__copy__, mx.array.__init__, mx.array.__setitem__
 _hide_from_collector = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_GC_UnTrack", ctypes.pythonapi))
 _POINTER_BYTES = ctypes.sizeof(ctypes.c_void_p)
@@ -45,6 +50,8 @@ EVALUATING = {id((vars(mx) | vars(mx.array)).get(name)): name for name in _EVALU
 FOR_BUFFER = "for its buffer"  # beside an array that mx.eval gets because NumPy is about to read it
 # Half of all calls ask for these, which no hook needs to see.
 _DESCRIBING = {id(vars(mx.array)[name].fget) for name in ("shape", "dtype", "ndim", "size", "nbytes")}
+_DESCRIBING |= {id(mx.Dtype.__eq__), id(mx.Dtype.__hash__)}
+_CONTAINERS = (dict, list, tuple)
 _LOOK_SECONDS, _MOST_LOOKS = 0.2, 150  # of a thread that is held back
 observing: set[int] = set()  # the threads that are inside an observer, whose calls are ours
 
@@ -79,28 +86,30 @@ def is_gradient(function: object) -> bool:
 def intercepted(hook: Hook) -> Iterator[None]:
     """Make each call into MLX, on any thread, through `hook`. Do nothing unless can_intercept()."""
     with contextlib.ExitStack() as stack:
-        if can_intercept():
+        if can_intercept() and not _calls[1:]:
             # Python skips `__call__` for a type that supports vectorcall, and mx.array() skips `__init__`.
             for kind in (*_TYPES, type(mx.array)):
                 stack.callback(_set_flags, kind, kind.__flags__)
                 _set_flags(kind, 0)
             for kind in _TYPES:
-                original = vars(kind)["__call__"]
-                stack.callback(setattr, kind, "__call__", original)
-                kind.__call__ = _unbound if kind is _BOUND_METHOD else _hooked(hook, original)  # type: ignore[method-assign]
+                stack.callback(setattr, kind, "__call__", vars(kind)["__call__"])
+                kind.__call__ = _unbound if kind is _BOUND_METHOD else _hooked  # type: ignore[method-assign]
+        _calls.append(functools.partial(hook, _calls[-1]))
+        stack.callback(_calls.pop)
         yield
 
 
-def _hooked(hook: Hook, original: Any) -> Callable[..., Any]:
-    if type(original) is _METHOD:
-        original = functools.partial(call_method, original)
+def _unhooked(function: Any, args: Any, kwargs: Any) -> Any:
+    return ORIGINALS[type(function)](function, *args, **kwargs)
 
-    def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if id(function) in _DESCRIBING:
-            return call_method(function, *args)
-        return hook(original, function, args, kwargs)
 
-    return call
+_calls: list[Callable[..., Any]] = [_unhooked]  # each passes one hook more than that before it
+
+
+def _hooked(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if id(function) in _DESCRIBING:
+        return call_method(function, *args)
+    return _calls[-1](function, args, kwargs)
 
 
 def _unbound(method: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -122,11 +131,11 @@ def observed(observer: Observer) -> Iterator[None]:
 
     def hook(call: Any, function: Any, args: Any, kwargs: Any) -> Any:
         if id(function) not in EVALUATING or threading.get_ident() in observing:
-            return call(function, *args, **kwargs)
+            return call(function, args, kwargs)
         observing.add(threading.get_ident())
         try:
             with observer(leaves([args, kwargs]), EVALUATING[id(function)] != "async_eval"):
-                return call(function, *args, **kwargs)
+                return call(function, args, kwargs)
         finally:
             observing.remove(threading.get_ident())
 
@@ -184,11 +193,11 @@ class OlderThreads:
             for _ in range(_MOST_LOOKS):
                 used = time.process_time()
                 if self.released.wait(_LOOK_SECONDS):
-                    return call(function, *args, **kwargs)
+                    return call(function, args, kwargs)
                 if time.process_time() - used < _LOOK_SECONDS / 10 and observing <= {threading.get_ident()}:
                     break
             self._awaited = True
-        return call(function, *args, **kwargs)
+        return call(function, args, kwargs)
 
 
 def leaves(tree: object) -> list[mx.array]:
@@ -196,10 +205,10 @@ def leaves(tree: object) -> list[mx.array]:
     if isinstance(tree, mx.array):
         return [tree]
     found = []
-    if isinstance(tree, (dict, list, tuple)):
+    if isinstance(tree, _CONTAINERS):
         for part in tree.values() if isinstance(tree, dict) else tree:
-            if type(part) is mx.array:
+            if isinstance(part, mx.array):
                 found.append(part)
-            elif type(part) is not int:
+            elif isinstance(part, _CONTAINERS):
                 found += leaves(part)
     return found

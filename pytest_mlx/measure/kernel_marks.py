@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 RESULT = 8  # operands are marked by their position, which is lower
 _LEAST_REPEATS = 2
-_FILLER = 113  # no operand is filled with it, so MLX never merges the two
+FILLER = 113  # for a result without values. No operand is filled with it, so MLX never merges the two
 kinds: list[str] = []  # those that have been marked
 
 
@@ -26,11 +26,9 @@ def _number(kind: str) -> int:
     return kinds.index(kind)
 
 
-def tagged(kind: str, result: Any, operands: list[mx.array], keep_values: bool) -> Any:
+def tagged(kind: str, result: Any, operands: list[mx.array]) -> Any:
     """Return `result`, an array or a list of them, as that of one kernel."""
     arrays = leaves(result)
-    if not keep_values:
-        arrays = [call_function(mx.full, one.shape, _FILLER, one.dtype) for one in arrays]
     arrays = call_function(mx.depends, arrays, operands + arrays[:1] * (_LEAST_REPEATS + _number(kind)))
     return arrays[0] if isinstance(result, mx.array) else arrays
 

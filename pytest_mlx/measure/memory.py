@@ -157,7 +157,7 @@ class _Reads:
 
     def note_slice(self, call: Any, function: Any, args: Any, kwargs: Any) -> Any:
         """Of a table that an earlier test has grown, only the slice that is read is this call's."""
-        result = call(function, *args, **kwargs)
+        result = call(function, args, kwargs)
         if function is mx.array.__getitem__ and (key := id(args[0])) in self._unread and key not in imported:
             self._slice_bytes[key] = max(result.nbytes, self._slice_bytes.get(key, 0))
         return result

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import mlx.core as mx
 
 from pytest_mlx.counting.lines import is_ours, is_passed_over, site_at
-from pytest_mlx.measure.intercept import intercepted, observed, observing
+from pytest_mlx.measure.intercept import ORIGINALS, intercepted, observed, observing
 from pytest_mlx.measure.state import evaluate
 from pytest_mlx.measure.stopping import rounded
 from pytest_mlx.measure.workload import Workload, now
@@ -106,13 +106,13 @@ def _profile_call(workload: Workload) -> tuple[dict[CodeType, float], float, flo
 
 def _sort_call(call: Any, function: Any, args: Any, kwargs: Any) -> Any:
     if threading.get_ident() in observing:
-        return call(function, *args, **kwargs)
-    return _build(call, function, args, kwargs)
+        return call(function, args, kwargs)
+    return _build(function, args, kwargs)
 
 
-def _build(call: Any, function: Any, args: Any, kwargs: Any) -> Any:
+def _build(function: Any, args: Any, kwargs: Any) -> Any:
     """cProfile does not see MLX's functions, so their time is this one's own."""
-    return call(function, *args, **kwargs)
+    return ORIGINALS[type(function)](function, *args, **kwargs)
 
 
 def _own_seconds(entries: list[Any]) -> dict[CodeType, float]:

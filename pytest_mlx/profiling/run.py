@@ -134,7 +134,7 @@ def _split_call(workload: Workload) -> tuple[float, float]:
     def counting(call: Any, function: Any, args: Any, kwargs: Any) -> Any:
         nonlocal calls
         calls += 1
-        return call(function, *args, **kwargs)
+        return call(function, args, kwargs)
 
     plain = _seconds_of_a_call_into_mlx()
     with intercepted(counting), observed(clock):
