@@ -61,7 +61,10 @@ class Clock:
         for name in _CLOCKS:
             for suffix, scale in (("", 1), ("_ns", 1e9)):
                 stand_ins[name + suffix] = self._reader(getattr(time, name + suffix), scale)
-        with mock.patch.multiple(time, **stand_ins):  # type: ignore[call-overload]
+        with (
+            mock.patch.multiple(time, **stand_ins),  # type: ignore[call-overload]
+            mock.patch("timeit.default_timer", stand_ins["perf_counter"]),
+        ):
             yield
 
     def _sleep(self, real: Callable[[float], None], seconds: float) -> None:

@@ -99,7 +99,7 @@ def _count_compiled(workload: Workload, listing: Trace) -> tuple[Work, Work]:
     counts = []
     for _ in range(2):
         workload.prepare("counting")
-        work, state = _count_call(workload)
+        work, state = _count_call(workload, listing)
         evaluate(list(state.values()))
         counts.append(work)
     return counts[0], counts[1]
@@ -119,11 +119,14 @@ def _next_call(
     return trace
 
 
-def _count_call(workload: Workload) -> tuple[Work, WeakArrays]:
+def _count_call(workload: Workload, earlier: Trace | None = None) -> tuple[Work, WeakArrays]:
     """Return a call's work, and its pending state. A second call, for shapes, starts alike and is undone."""
     before = Snapshot(workload.passed())
     real = Trace(workload)
     state = WeakArrays(by_id(real.run().arrays))
+    for index, step in earlier.steps.items() if earlier else ():
+        if own := real.steps.get(index):  # whose memory includes the old state that the snapshot holds
+            own.risen_bytes = step.risen_bytes
     if not real.needs_second_call:
         return tally(real), state
     if obstacle := before.obstacle():

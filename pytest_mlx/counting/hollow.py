@@ -43,6 +43,7 @@ _GUESS = operator.attrgetter("guess")
 _MOST_VIEWS = 4  # in a row
 _CHOICES = {id(mx.argmax), id(mx.array.argmax), id(mx.random.categorical)}
 _VIEWS = VIEWS - {"Depends", "Contiguous"}  # one stands for a kernel, and the other frees a slice's base
+_IN_ORDER = _VIEWS - {"Transpose", "Broadcast"}  # a reshape of those two copies
 _SLICING = frozenset({"Slice", "Contiguous", "StopGradient"})
 _HOLDERS = (type(iter(mx.array([0]))), type(mx.array(0).at))  # each hides an array from its methods' hooks
 _INDEX_TYPES = (mx.uint32, mx.int32, mx.int64)
@@ -111,6 +112,8 @@ class Hollow:
         arrays = leaves([*args, *kwargs.values()])
         if function is mx.array.__deepcopy__:
             del arrays[1:]  # its memo has all that has been copied so far
+        elif function is mx.array.__setitem__ and _overwrites(arrays, args[2]):
+            del arrays[0]  # nothing is left of its old value
         if name := EVALUATING.get(id(function)):
             self._evaluate(arrays)
             if name not in ("eval", "async_eval", "__repr__") or any(one is FOR_BUFFER for one in args):
@@ -226,6 +229,10 @@ class Hollow:
         for node in graph.nodes:
             if node.name == "Depends" and len(node.inputs) == 1:
                 node.name = "Contiguous"  # whose stand-in it is
+            elif node.name in ("Reshape", "Flatten"):
+                source = graph.producers.get(graph.origin(node.inputs[0], _IN_ORDER))
+                if source and source.name in _VIEWS:  # as in mx.repeat
+                    node.name = "a copy"
         # Of the arrays that share a buffer, the first gives its size.
         owners = {
             graph.origin(name, _VIEWS): known[name] for name in reversed(graph.producers) if name in known
@@ -277,6 +284,10 @@ class Hollow:
             self._buffers.add(owner.buffer)
         record.buffer = owner.buffer
         return array
+
+
+def _overwrites(arrays: list[mx.array], value: object) -> bool:
+    return len(arrays) == 2 and arrays[1] is value and arrays[0].shape == arrays[1].shape
 
 
 def _assign(array: mx.array, value: mx.array) -> None:

@@ -32,6 +32,7 @@ from pytest_mlx.measure.graph import (
     computed_arrays,
     dtype_name,
     pending_arrays,
+    settled,
 )
 from pytest_mlx.measure.intercept import (
     OlderThreads,
@@ -94,6 +95,7 @@ class Trace:
         self._lock, self._older = threading.Lock(), OlderThreads()
         inputs = workload.reach().arrays()
         self._inputs, self._given = WeakArrays(by_id(inputs)), _pending_inputs(inputs)
+        settled.clear()  # of an earlier call, whose compiled graph the export would refuse
         self._specs = {id(one): (one.shape, one.dtype) for one in inputs}
         self._known: dict[int, tuple[weakref.ref[mx.array], Spec]] = {}  # at the last evaluation, by id
         workload.synchronize()

@@ -2,6 +2,7 @@
 
 import copy
 import time
+import timeit
 from pathlib import Path
 
 import mlx.core as mx
@@ -118,8 +119,11 @@ def test_a_compiled_step_holds_only_its_newest_state(weights):
         (lambda w: (w * 2)[:1], 1),
         (lambda w: mx.contiguous((w * 2)[:1]), 0),
         (lambda w: mx.broadcast_to(w.sum(), w.shape), 0),
+        (lambda w: w.reshape(-1), 0),
+        (lambda w: w.T.reshape(-1), 1),
+        (lambda w: mx.repeat(w, 4, axis=0), 4),
     ],
-    ids=["split", "slice", "copied slice", "broadcast"],
+    ids=["split", "slice", "copied slice", "broadcast", "reshape", "copying reshape", "repeat"],
 )
 def test_views_hold_the_buffer_of_an_array_that_python_has_dropped(weights, keep, matrices):
     mx.eval(weights)
@@ -128,3 +132,34 @@ def test_views_hold_the_buffer_of_an_array_that_python_has_dropped(weights, keep
     assert round((mx.get_active_memory() - before) / weights.nbytes, 2) == matrices
     del views
     assert mx.get_active_memory() - before < 1024
+
+
+def test_an_array_that_is_overwritten_whole_lets_go_of_its_old_value(weights):
+    mx.eval(weights, other := weights + 1)
+    before = mx.get_active_memory()
+    other[:] = weights
+    mx.eval(other)
+    assert round((before - mx.get_active_memory()) / weights.nbytes, 2) == 1
+
+
+def test_kernels_with_arguments_of_one_form_are_counted_apart(weights):
+    def norms():
+        return [mx.fast.rms_norm(x, None, 1e-5) for x in (weights, weights * 2, weights[:512])]
+
+    counted = count_work(norms).by_operation["RMSNorm"]
+    assert (counted.calls, counted.bytes) == (3, 2 * 2.5 * weights.nbytes)
+    with pytest.raises(ValueError, match="rms_norm"):
+        mx.fast.rms_norm(weights, mx.ones(3), 1e-5)
+
+
+def test_attention_that_was_once_forced_is_not_fused_otherwise(weights):
+    x = weights.reshape(1, 4, 1024, 256)
+    for is_forced in (True, False, True):
+        work = count_work(mx.fast.scaled_dot_product_attention, x, x, x, scale=1.0, force_fused=is_forced)
+        assert ("Softmax" in work.by_operation) != is_forced
+
+
+def test_timeit_has_the_same_clock():
+    clock = Clock()
+    with clock.installed(), clock.replay([], [METAL]):
+        assert timeit.default_timer() < time.perf_counter() < 1e-6

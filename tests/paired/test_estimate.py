@@ -243,3 +243,63 @@ def test_a_bad_request_is_refused(project, arguments, error):
     run = project.run(*arguments)
     assert run.ret == pytest.ExitCode.USAGE_ERROR
     run.stderr.fnmatch_lines([error])
+
+
+MEMORY_TESTS = """
+import mlx.core as mx, pytest
+from mlx import nn, optimizers
+
+def matrix():
+    return mx.ones((1024, 1024))
+
+def test_step_whose_loss_is_not_evaluated(mlx_benchmark):
+    model, optimizer = nn.Sequential(nn.Linear(1024, 1024), nn.Linear(1024, 1024)), optimizers.Adam(1e-3)
+    state = [model.state, optimizer.state]
+
+    def train(x):
+        loss, gradients = nn.value_and_grad(model, lambda: model(x).square().mean())()
+        optimizer.update(model, gradients)
+        return loss
+
+    def step(x, compiled=mx.compile(train, inputs=state, outputs=state)):
+        loss = compiled(x)
+        mx.eval(state)
+        return loss
+
+    mlx_benchmark(step, mx.ones((2, 1024)))
+
+@pytest.mark.parametrize("activation", [mx.sigmoid, nn.silu], ids=["plain", "compiled"])
+def test_work_that_varies(mlx_benchmark, activation):
+    state = {"cache": matrix(), "rows": 1}
+
+    def step(x):
+        rows = state["rows"] = state["rows"] % 7 + 1
+        state["cache"][:rows] = activation(x[:rows])
+        mx.eval(state["cache"])
+        return (state["cache"] * 2).sum()
+
+    mlx_benchmark(step, matrix())
+
+def test_loop_that_leaves_cycles(mlx_benchmark):
+    def loop(x):
+        for step in range(330):
+            cycle = [x + step]
+            cycle.append(cycle)
+            mx.eval(cycle[0])
+
+    mlx_benchmark(loop, matrix())
+"""
+
+
+def test_an_estimate_needs_the_memory_of_a_run_that_computes(project, git):
+    git.write({"test_it.py": MEMORY_TESTS})
+    counted, estimated = (
+        {
+            name: [round(result[f"{figure}_memory_bytes"] / 2**20) for figure in ("peak", "total")]
+            for name, result in project.record(flag).results.items()
+        }
+        for flag in ("--mlx-count-only", M3_MAX)
+    )
+    assert estimated == counted
+    assert counted["test_work_that_varies[compiled]"] == counted["test_work_that_varies[plain]"] == [4, 12]
+    assert counted["test_loop_that_leaves_cycles"][0] == 4
