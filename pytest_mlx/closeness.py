@@ -113,9 +113,7 @@ def _array(value: Any) -> _Array | None:
         return _Array(np.asarray(value), value.dtype.name)
     if _is_plain(value):
         values = np.array(value, object)  # NumPy's own types could round them
-        if not any(
-            isinstance(part, list | tuple) for part in values.flat
-        ):  # as those of unequal lengths stay
+        if not any(isinstance(part, list | tuple) for part in values.flat):  # ragged lists stay lists
             return _Array(values, None)
     return None
 

@@ -23,7 +23,7 @@ def warnings_for(benchmark: Benchmark, result: Result) -> Iterator[str | None]:
         yield unseen_work(benchmark, result.peak_memory_bytes or 0)
     for finding in result.findings:
         if finding.status == "unevaluated":
-            yield (f"{describe(finding)}. Have the function return or evaluate the arrays that it updates.")
+            yield f"{describe(finding)}. Have the function return or evaluate the arrays that it updates."
     if result.leak_bytes_per_call:
         yield (
             f"{describe_leak(result.leak_bytes_per_call)}. "

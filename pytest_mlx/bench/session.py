@@ -102,9 +102,8 @@ class Benchmarking:
         )
 
     def pytest_collection_finish(self) -> None:
-        if (
-            self.measuring
-        ):  # the conditions are read before the machine is busy, and the history before it grows
+        # The conditions are read before the machine is busy, and the history before it grows.
+        if self.measuring:
             _ = self.recorder.run, self._known_ids
 
     @pytest.hookimpl(tryfirst=True)  # before the recorder writes

@@ -35,9 +35,8 @@ SLOW_SPELL_ROOM = 1.1
 def compare_saved(virtual: bool | None, now: Side, base: Side, tolerance: float) -> Change:
     """Compare the fastest round with those of the saved runs. Noise only adds time, so it varies least."""
     statistic = "fastest"
-    if any(
-        len(one.samples) == 1 for one in (*now, *base)
-    ):  # pytest-benchmark's files may have only the median
+    # pytest-benchmark's files may have only the median.
+    if any(len(one.samples) == 1 for one in (*now, *base)):
         statistic = "median"
         now, base = ([_median_only(one) for one in side] for side in (now, base))
     runs, anchor = time_anchor(base, tolerance)

@@ -70,9 +70,8 @@ class Driver:
         self.skips: dict[tuple[Side, str], str | None] = {}
         self.has_crashed = False
         self.seconds_left = limits.seconds
-        self.originals = self.first[
-            base
-        ]  # whose tolerances apply; another driver's, if the base has borrowed
+        # Their tolerances apply. They are another driver's, if the base has borrowed.
+        self.originals = self.first[base]
         self._invocation = replace(invocation, options={**invocation.options, "count_only": not limits.timed})
         self._limits, self._progress = limits, progress
         self._number = 1  # of the current pair

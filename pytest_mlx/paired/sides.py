@@ -48,9 +48,7 @@ class Invocation:
     options: Mapping[str, Any] = field(default_factory=dict)  # in which the sides must not differ
     files: tuple[Path, ...] | None = None  # to collect; None to obey the arguments
     optional: tuple[Path, ...] = ()  # further files, which need not be collectable, but may hold benchmarks
-    ids: Mapping[str, str] = field(
-        default_factory=dict
-    )  # the tests' ids, by what identifies one in any process
+    ids: Mapping[str, str] = field(default_factory=dict)  # the tests', by what identifies one in any process
     has_cache: bool = False  # pytest's, in which the sides must not write
     folder_first: bool = False  # on sys.path, as under `python -m pytest`
     source_folders: tuple[Path, ...] = ()  # see --mlx-against-source
@@ -220,19 +218,14 @@ def new_acceptances(history: Path, repository: Repository, base: Side) -> Iterat
     for file in filter(Path.is_file, sorted(history.resolve().glob(f"{ACCEPTED}/[!.]*"))):
         with contextlib.suppress(BadFileError):  # the history names it in a warning
             acceptance = read_acceptance(file)
-            if (
-                date
-                and file.is_relative_to(repository.root)
-                and not repository.answer("check-ignore", str(file))
-            ):
-                if not repository.answer(
-                    "rev-parse", "--verify", f"{commit}:{file.relative_to(repository.root)}"
-                ):
-                    yield acceptance
-            # No commit will ever hold it. Without git, the base is as old as its interpreter.
-            elif parse_time(acceptance.time).timestamp() >= float(
-                date or os.lstat(str(base.python)).st_mtime
-            ):
+            is_ignored = repository.answer("check-ignore", str(file))
+            if date and file.is_relative_to(repository.root) and not is_ignored:
+                name = file.relative_to(repository.root)
+                is_new = not repository.answer("rev-parse", "--verify", f"{commit}:{name}")
+            else:  # no commit will ever hold it. Without git, the base is as old as its interpreter.
+                base_time = float(date or os.lstat(str(base.python)).st_mtime)
+                is_new = parse_time(acceptance.time).timestamp() >= base_time
+            if is_new:
                 yield acceptance
 
 

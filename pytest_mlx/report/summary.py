@@ -200,10 +200,10 @@ def _notes(run: Run) -> Iterator[str | None]:
         text for one in findings if one.metric in wording.DIFFERENCES for text in one.details
     ):
         yield f"Changed since the baseline: {'; '.join(changed)}."
+    is_estimated = hardware.model == ESTIMATED
     conditions = {
         "The machine is simulated: times are those of the real one.": hardware.simulated and is_timed,
-        "All figures are estimated from the graph. No output or min_efficiency was checked.": hardware.model
-        == ESTIMATED,
+        "All figures are estimated from the graph. No output or min_efficiency was checked.": is_estimated,
         "The chip's bin is uncertain: shares of peak are of the highest.": hardware.bandwidth_uncertain,
         "The machine ran on battery.": hardware.power_source == "battery",
         "Low-power mode was on.": hardware.low_power_mode,

@@ -14,6 +14,7 @@ from pytest_mlx.profiling.profile import Profile
 from pytest_mlx.report import profile_text, summary, wording, work_text
 from pytest_mlx.report.estimate_text import chip_columns, describe_estimate
 from pytest_mlx.report.formatting import (
+    Columns,
     binding_limit,
     duration,
     memory_figures,
@@ -28,7 +29,6 @@ from pytest_mlx.report.formatting import (
 from pytest_mlx.report.sweeps import split_sweeps
 from pytest_mlx.results.records import Result, Run
 
-Columns = dict[str, list[str]]  # the cells under each heading
 Lines = Iterator[tuple[str, str | None]]  # each with its colour
 _GAP = "  "
 _LEAST_NAME_WIDTH = 16

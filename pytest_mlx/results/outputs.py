@@ -32,7 +32,5 @@ class Output(NamedTuple):
     tolerance: float | None = None  # the option output_tolerance; None for what rounding explains
     error: str = ""  # why it could not be read
     # These two take a further call, which is made only once a difference has been found.
-    modules: Mapping[
-        tuple[str, int], tuple[Parts, Parts]
-    ] = {}  # each call's arguments and result, as it ended
+    modules: Mapping[tuple[str, int], tuple[Parts, Parts]] = {}  # each call's arguments and result
     non_finite: Mapping[object, Site] = {}  # by what is alike on both sides if the line has only moved

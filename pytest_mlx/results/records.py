@@ -17,14 +17,8 @@ IMPOSSIBLE_SHARE = 1.05  # an efficiency above this is a measuring error
 # The metrics that are compared with a baseline, and the statuses of those that differ from it.
 TIMES = ("time", "rate")
 MEMORY = ("peak_memory", "total_memory", "retained_memory", "leak")
-COMPARED = (
-    *TIMES,
-    "work",
-    "estimated_rate",
-    *MEMORY,
-    "output",
-    "comparison",
-)  # the last stands for all of them
+# "comparison" stands for all of them.
+COMPARED = (*TIMES, "work", "estimated_rate", *MEMORY, "output", "comparison")
 WORSE, BETTER = ("slower", "more", "larger"), ("faster", "less", "smaller")
 DIFFERENT = ("changed", "broken")  # of an output
 
