@@ -195,7 +195,7 @@ def _stack() -> tuple[Site, ...]:
     A function that has none, such as a layer of mlx.nn, gets the line that measures it.
     """
     frame: FrameType | None = sys._getframe()
-    sites, is_inside = [], True
+    sites, is_inside = list[Site](), True
     while frame and (is_inside or not sites):
         code = frame.f_code
         if not is_passed_over(code.co_filename):

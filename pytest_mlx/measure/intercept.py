@@ -29,7 +29,7 @@ _TYPES = (type(mx.add), _METHOD, _BOUND_METHOD, TRANSFORMED)
 # They call a method or a function of MLX's unseen.
 call_method: Callable[..., Any] = _METHOD.__call__
 call_function: Callable[..., Any] = type(mx.add).__call__
-ORIGINALS = {
+ORIGINALS: dict[type, Callable[..., Any]] = {
     _METHOD: call_method,
     type(mx.add): call_function,
     TRANSFORMED: functools.partial(call_method, vars(TRANSFORMED)["__call__"]),
