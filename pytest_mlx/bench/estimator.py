@@ -71,7 +71,7 @@ class Estimator:
         workload.long = True
         with pytest.MonkeyPatch.context() as patch:
             if work.knows("bytes"):
-                workload.counted_peak = work.peak_bytes
+                workload.counted_peaks = work.peaks
                 patch.setattr(workload, "invoke", invoke)
             clear_caches()
             memory = measure_memory(workload)

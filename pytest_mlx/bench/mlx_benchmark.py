@@ -235,7 +235,7 @@ class MLXBenchmark:
         seconds = weights_for(counted.device, self._session.hardware).of_work(work)
         workload.long = work.waits >= LOOP_WAITS or seconds >= _LONG_CALL_SECONDS
         if work.weights and work.knows("bytes"):
-            workload.counted_peak = work.peak_bytes
+            workload.counted_peaks = work.peaks
         return replace(counted, work=work)
 
     def _rule(self) -> StoppingRule:

@@ -124,9 +124,9 @@ def _count_call(workload: Workload, earlier: Trace | None = None) -> tuple[Work,
     before = Snapshot(workload.passed())
     real = Trace(workload)
     state = WeakArrays(by_id(real.run().arrays))
-    for index, step in earlier.steps.items() if earlier else ():
-        if own := real.steps.get(index):  # whose memory includes the old state that the snapshot holds
-            own.risen_bytes = step.risen_bytes
+    if earlier and earlier.results() == real.results():
+        for index, own in real.steps.items():  # whose memory includes the old state that the snapshot holds
+            own.risen_bytes = earlier.steps[index].risen_bytes
     if not real.needs_second_call:
         return tally(real), state
     if obstacle := before.obstacle():

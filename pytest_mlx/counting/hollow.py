@@ -63,11 +63,12 @@ class _Buffer:
 class _Record(weakref.ref[mx.array]):
     """What is known of an array. It lives for as long as MLX would hold that: in Python, or in a graph."""
 
-    __slots__ = ("buffer", "copy", "guess", "inputs", "key")
+    __slots__ = ("buffer", "copy", "guess", "inputs", "is_broadcast", "key")
     __hash__, __eq__ = object.__hash__, object.__eq__
     key: int
     guess: int  # the number that stands for its values, or _REAL
     inputs: list["_Record"]
+    is_broadcast: bool  # a repeat of axes of length 1, which is a view
     buffer: _Buffer | None
     copy: mx.array | None  # while it is pending: a view may keep its buffer after Python has dropped it
 
@@ -146,7 +147,10 @@ class Hollow:
             guess = 0
         for array in made:
             self._add(array, guess, inputs)
-        if function is mx.load:
+        if function is mx.repeat or function is mx.tile:
+            lengths = zip(arrays[0].shape[::-1], made[0].shape[::-1], strict=False)
+            self._record(made[0]).is_broadcast = all(old in (1, new) for old, new in lengths)
+        elif function is mx.load:
             self._evaluate(made)  # MLX gives no shapes for a graph that loads
 
     def _transformed(self, call: Any, function: Any, args: Any, kwargs: Any) -> Any:
@@ -183,7 +187,7 @@ class Hollow:
     def _add(self, array: mx.array, guess: int, inputs: list[_Record]) -> None:
         record = _Record(array, self._forget)
         record.key, record.guess, record.inputs, record.buffer = id(array), guess, inputs, None
-        record.copy = hidden_copy(array)
+        record.copy, record.is_broadcast = hidden_copy(array), False
         self._records[record.key] = self._pending[record.key] = record
         for inside in self._thread.tracing:
             inside.guess = max(inside.guess, guess)
@@ -231,7 +235,8 @@ class Hollow:
                 node.name = "Contiguous"  # whose stand-in it is
             elif node.name in ("Reshape", "Flatten"):
                 source = graph.producers.get(graph.origin(node.inputs[0], _IN_ORDER))
-                if source and source.name in _VIEWS:  # as in mx.repeat
+                result = known.get(node.outputs[0])
+                if source and source.name in _VIEWS and not (result and result.is_broadcast):
                     node.name = "a copy"
         # Of the arrays that share a buffer, the first gives its size.
         owners = {
@@ -239,7 +244,7 @@ class Hollow:
         }
         named = dict(zip(records, zip(arrays, graph.roots, strict=True), strict=True))
         done = graph.given | graph.outputs_for(graph.roots[: len(roots)])
-        # A cache keeps a slice of each step for the next. It costs nothing, and would chain all their graphs.
+        # A cache keeps a slice of each step for the next. It costs little, and would chain all their graphs.
         done |= {name for name in graph.roots if graph.origin(name, _SLICING) in done}
         real = [name for record, (_, name) in named.items() if record.guess == _REAL and name in done]
         overdue = set[str]()

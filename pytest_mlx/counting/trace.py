@@ -139,6 +139,10 @@ class Trace:
         graphs = (step.exported for step in self.steps.values())
         return self.kinds, self.waits, [list(one.specs.values()) for one in graphs if isinstance(one, Graph)]
 
+    def results(self) -> object:
+        """Return the shapes and types that each step evaluates."""
+        return {index: list(step.listed.specs.values()) for index, step in self.steps.items()}
+
     def weights(self) -> Counter[int]:
         """Return how many evaluations each in the sample stands for."""
         return Counter(self.nearest().values())

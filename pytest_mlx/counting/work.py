@@ -185,6 +185,11 @@ class Work:
         """What it was counted for; None for the device that it ran on."""
         return self.weights.name if self.weights else None
 
+    @property
+    def peaks(self) -> list[int]:
+        """Those of the calls that were counted."""
+        return [self.peak_bytes, (self.later or self).peak_bytes]
+
     def does_as(self, other: "Work") -> bool:
         """Return whether it has the other's work, and orders it alike."""
         return self == other and self.terms == other.terms

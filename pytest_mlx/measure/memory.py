@@ -96,23 +96,23 @@ def _measure(workload: Workload, older: OlderThreads) -> MemoryUse:
     # The peak is a rise, so it lacks what takes the place of the state that a call drops first.
     beside_the_peak = held_before + garbage + max(0, before - reads.least_in_use)
 
-    first_peak = peak
+    least_peak = peak
     for _ in range(0 if workload.long else _CALLS - 1):
         if mx.get_active_memory() > in_use + MOST_GROWTH_BYTES:
             break
         workload.prepare("memory")
         rise, kept = peak_of(workload, lambda: _retained_by_call(workload)[0])
-        peak, retained = max(peak, rise), max(retained, kept)
+        least_peak, peak, retained = min(least_peak, rise), max(peak, rise), max(retained, kept)
     grown, cache_bytes = in_use - before, None
-    if workload.counted_peak is None or not workload.long:
+    if not (workload.counted_peaks and workload.long):
         workload.prepare("memory")
         mx.clear_cache()
         workload.run(1)
         workload.synchronize()
         grown, cache_bytes = mx.get_active_memory() - in_use, mx.get_cache_memory()
     growth, leak = _measure_growth(workload, grown)
-    if workload.counted_peak is not None:  # the allocator's is of another device's kernels
-        peak += workload.counted_peak - first_peak
+    if counted := workload.counted_peaks:  # the allocator shows only how far calls differ
+        peak = max(*counted, min(counted) + peak - least_peak)
     # What an older thread holds depends on how far it has come.
     total = beside_the_peak + peak if reads.are_known and not older.use_mlx else None
     return MemoryUse(

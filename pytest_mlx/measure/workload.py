@@ -71,7 +71,7 @@ class Workload:
         self.in_flight = 2  # the least that keeps a device busy
         self.long = False  # by its count, never by the clock: it gets fewer calls for its memory
         self.input_bytes = 0
-        self.counted_peak: int | None = None  # by the graph, if that is another device's
+        self.counted_peaks: list[int] = []  # of two calls by the graph, if that is another device's
         # Of the last call that was counted: its size in operations, how often it took each kind of step,
         # the indices of the evaluations that its sample left out, and the work of each evaluation.
         self.size = 0

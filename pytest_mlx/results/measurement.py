@@ -125,8 +125,6 @@ def to_results(measured: Measurement, findings: Sequence[Finding] = ()) -> list[
     )
     if (first := measured.first_work) and replace(first, repeatable=True) != work:
         call = replace(call, first_work=first)
-    if work and work.estimate and memory:
-        call = _with_estimate(call, work, memory)
     if measured.samples:
         call = replace(
             call, first_call_seconds=measured.first_call_seconds, warmup_seconds=measured.warmup_seconds
@@ -143,6 +141,8 @@ def to_results(measured: Measurement, findings: Sequence[Finding] = ()) -> list[
             growth_bytes_per_call=memory.growth_bytes,
             leak_bytes_per_call=memory.leak_bytes,
         )
+    if work and work.estimate and memory:
+        call = _with_estimate(call, work, memory)
     rates = [
         replace(
             row(name, samples),

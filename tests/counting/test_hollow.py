@@ -122,8 +122,9 @@ def test_a_compiled_step_holds_only_its_newest_state(weights):
         (lambda w: w.reshape(-1), 0),
         (lambda w: w.T.reshape(-1), 1),
         (lambda w: mx.repeat(w, 4, axis=0), 4),
+        (lambda w: mx.repeat(w[None], 4, axis=0), 0),
     ],
-    ids=["split", "slice", "copied slice", "broadcast", "reshape", "copying reshape", "repeat"],
+    ids=["split", "slice", "copied slice", "broadcast", "reshape", "copying reshape", "repeat", "batch"],
 )
 def test_views_hold_the_buffer_of_an_array_that_python_has_dropped(weights, keep, matrices):
     mx.eval(weights)

@@ -129,7 +129,7 @@ def benchmarked(fn, *args):
         workload.prepare_first()
         count_first_call(workload)
         work = count_workload(workload)
-        workload.counted_peak = work.peak_bytes
+        workload.counted_peaks = work.peaks
         return work, measure_memory(workload)
 
 

@@ -280,6 +280,17 @@ def test_work_that_varies(mlx_benchmark, activation):
 
     mlx_benchmark(step, matrix())
 
+@pytest.mark.parametrize("first", [0, 1])
+def test_lengths_that_take_turns(mlx_benchmark, first):
+    inputs, calls = [matrix(), mx.ones((4096, 1024))], [first]
+
+    def step():
+        calls[0] += 1
+        mx.eval(hidden := nn.silu(inputs[calls[0] % 2]))
+        mx.eval(nn.gelu(hidden) + hidden)
+
+    mlx_benchmark(step)
+
 def test_loop_that_leaves_cycles(mlx_benchmark):
     def loop(x):
         for step in range(330):
@@ -303,3 +314,20 @@ def test_an_estimate_needs_the_memory_of_a_run_that_computes(project, git):
     assert estimated == counted
     assert counted["test_work_that_varies[compiled]"] == counted["test_work_that_varies[plain]"] == [4, 12]
     assert counted["test_loop_that_leaves_cycles"][0] == 4
+    assert [counted[f"test_lengths_that_take_turns[{first}]"][0] for first in (0, 1)] == [32, 32]
+
+
+def test_what_is_not_estimated_has_no_memory_figures(project, git):
+    test = """
+import itertools
+import mlx.core as mx
+from mlx import nn
+
+def test_it(mlx_benchmark):
+    inputs = itertools.cycle([mx.ones((512, 1024)), mx.ones((4096, 1024))])
+    mlx_benchmark(lambda: nn.silu(next(inputs)))
+"""
+    git.write({"test_it.py": test})
+    (result,) = project.record(M3_MAX).results.values()
+    assert result["estimate"]["seconds"] is None
+    assert (result["peak_memory_bytes"], result["total_memory_bytes"]) == (None, None)
