@@ -72,7 +72,7 @@ EDITS = {
     ],
     "mlx_embeddings/models/bert.py:94": [
         (
-            "attention_probs @ value_layer",
+            r"mx.matmul\(attention_probs, value_layer\)",
             f"{_HERE}.attention(query_layer, key_layer, value_layer, "
             "key_layer.shape[-1] ** -0.5, attention_mask)",
         )

@@ -6,7 +6,7 @@
 It estimates the models of benchmarks/harness/zoo.py on an M3 Max, and draws from the distinct pieces that
 reports would show. Each is followed in a copy of its package, by its entry in advice_edits.py. Costs are
 estimated at full width, and outputs are compared as under --mlx-against, on the small model.
-mlx_embeddings must be importable.
+mlx_embeddings must be importable, at its commit 9b28270.
 
 --survey keeps the pieces in a file, or reads them if it exists.
 --time instead times pieces in mlx-vlm's whole vision towers, old and new in turns, on the default device.
