@@ -29,11 +29,14 @@ _TYPES = (type(mx.add), _METHOD, _BOUND_METHOD, TRANSFORMED)
 # They call a method or a function of MLX's unseen.
 call_method: Callable[..., Any] = _METHOD.__call__
 call_function: Callable[..., Any] = type(mx.add).__call__
-ORIGINALS: dict[type, Callable[..., Any]] = {
-    _METHOD: call_method,
-    type(mx.add): call_function,
-    TRANSFORMED: functools.partial(call_method, vars(TRANSFORMED)["__call__"]),
-}
+ORIGINALS: dict[type, Any] = {kind: vars(kind).get("__call__") for kind in _TYPES}
+_HELD_BY_A_GRADIENT = len(gc.get_referents(mx.grad(abs)))  # its type and its function
+if _HELD_BY_A_GRADIENT > 2:  # in MLX 0.32.2 and before, also an inner function, whose call is no second one
+    ORIGINALS[TRANSFORMED] = lambda outer, /, *args, **kwargs: call_function(
+        gc.get_referents(outer)[1], *args, **kwargs
+    )
+elif type(ORIGINALS[TRANSFORMED]) is _METHOD:
+    ORIGINALS[TRANSFORMED] = functools.partial(call_method, ORIGINALS[TRANSFORMED])
 _COPY, _INIT, _SET_ITEM = mx.array.__copy__, mx.array.__init__, mx.array.__setitem__
 _hide_from_collector = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_GC_UnTrack", ctypes.pythonapi))
 _POINTER_BYTES = ctypes.sizeof(ctypes.c_void_p)
@@ -78,8 +81,10 @@ def is_transform(function: object) -> bool:
 
 
 def is_gradient(function: object) -> bool:
-    """A gradient or a checkpoint holds only its type and its function; the others hold arguments too."""
-    return function is mx.vjp or (type(function) is TRANSFORMED and len(gc.get_referents(function)) == 2)
+    """A checkpoint looks like one. The other transformations hold their arguments too."""
+    if type(function) is TRANSFORMED:
+        return len(gc.get_referents(function)) == _HELD_BY_A_GRADIENT
+    return function is mx.vjp
 
 
 @contextlib.contextmanager

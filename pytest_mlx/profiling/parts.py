@@ -28,9 +28,9 @@ from pytest_mlx.measure.workload import Workload
 Parts = dict[Origin, OperationWork]
 _PASSING_ON = ("CustomTransforms", "StopGradient", "Copy")  # a tap is one of each of the first two
 # The gradient of a product takes another form if an operand is a transpose, which a tap would hide.
-_TRANSPOSES = {mx.transpose, mx.matrix_transpose, mx.permute_dims, mx.swapaxes, mx.moveaxis}
-_TRANSPOSES |= {mx.array.transpose, mx.array.swapaxes, mx.array.moveaxis}
-_TRANSPOSES |= {vars(mx.array)[name].fget for name in ("T", "mT")}
+_TRANSPOSING = ("transpose", "matrix_transpose", "permute_dims", "swapaxes", "moveaxis")
+_TRANSPOSES = {vars(owner).get(name) for owner in (mx, mx.array) for name in _TRANSPOSING}
+_TRANSPOSES |= {vars(mx.array)[name].fget for name in vars(mx.array).keys() & {"T", "mT"}}
 
 
 def count_parts(workload: Workload, find_module: Callable[[], str], taps: bool = True) -> dict[Origin, Parts]:

@@ -3,6 +3,8 @@
 Markers are evaluated in one pass after collection, so a run in which all hold pays nothing for each test.
 """
 
+from __future__ import annotations  # pytest 8.1 does not export TerminalReporter
+
 import sys
 from collections.abc import Container, Generator
 from typing import Any

@@ -146,7 +146,16 @@ def test_each_rule_names_an_operation_of_mlx():
     headers = "".join(path.read_text() for path in Path(mx.__file__).parent.glob("include/mlx/*primitives.h"))
     if not headers:
         pytest.skip("this build of MLX has no headers")
-    newer = {"CrossEntropy", "CrossEntropyVJP", "FloorDivide", "SearchSorted", "SignBit", "ToFP8", "FromFP8"}
+    newer = {
+        "GatedDeltaUpdate",
+        "CrossEntropy",
+        "CrossEntropyVJP",
+        "FloorDivide",
+        "SearchSorted",
+        "SignBit",
+        "ToFP8",
+        "FromFP8",
+    }
     newer.add("GroupedMM")
     assert set(RULES) - set(re.findall(r"\w+", headers)) <= newer
 

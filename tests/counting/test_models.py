@@ -6,10 +6,11 @@ import mlx.core as mx
 import pytest
 from mlx import nn, optimizers
 
-from benchmarks.harness.models import LLAMA_1B, llama
 from pytest_mlx.counting.count import count_work
 
 cache = pytest.importorskip("mlx_lm.models.cache")
+from benchmarks.harness.models import LLAMA_1B, llama  # noqa: E402
+
 WIDE = llama(layers=2, hidden=2048, intermediate=8192, heads=16, kv_heads=4, vocab=32000)
 MODELS = {
     "llama": LLAMA_1B,

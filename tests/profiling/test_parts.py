@@ -5,9 +5,6 @@ from dataclasses import replace
 import mlx.core as mx
 import pytest
 from mlx import nn, optimizers
-from mlx_lm.models import llama
-from mlx_lm.tuner.trainer import default_loss
-from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from pytest_mlx.counting.count import count_workload
 from pytest_mlx.counting.work import OperationWork, Site
@@ -127,11 +124,13 @@ def test_the_backward_pass_of_a_convolutional_net_is_divided_by_module():
 
 
 def test_a_compiled_step_with_lora_is_divided_by_line_and_module(tmp_path):
+    names = ("models.llama", "tuner.trainer", "tuner.utils")
+    llama, trainer, utils = (pytest.importorskip(f"mlx_lm.{name}") for name in names)
     model = llama.Model(llama.ModelArgs("llama", 64, 1, 128, 2, 1e-5, 128))
     model.freeze()
-    linear_to_lora_layers(model, 1, {"rank": 4, "scale": 20.0, "dropout": 0.0})
+    utils.linear_to_lora_layers(model, 1, {"rank": 4, "scale": 20.0, "dropout": 0.0})
     batch = mx.arange(17)[None], mx.array([[0, 16]])
-    workload = training(model, lambda *batch: default_loss(model, *batch)[0], *batch, compiled=True)
+    workload = training(model, lambda *batch: trainer.default_loss(model, *batch)[0], *batch, compiled=True)
     work = count_workload(workload)
     profile = profile_workload(workload, work.operations, 0.0)
     # A frozen layer needs only its input's gradient, and the first ones not even that.
