@@ -102,7 +102,7 @@ def test_named_tuples_match_by_name_and_plain_ones_by_position():
 
 
 def test_large_integers_match_equal_floats():
-    assert_close(mx.array([2**60, 1]), [float(2**60), 1])
+    assert_close(mx.array(np.array([2**60, 1])), [float(2**60), 1])
     assert_close(mx.array(2.0**70), 2**70 + 1)
 
 

@@ -113,6 +113,8 @@ def test_selecting(project, arguments, suite, user):
 
 
 def test_without_a_compiler_only_the_triad_is_skipped(project, monkeypatch):
+    # Older releases do not look for a compiler.
+    pytest.importorskip("mlx.core", minversion="0.32")
     monkeypatch.setenv("PATH", str(project.path))
     outcome = project.run("--mlx-bench", "--mlx-device=cpu", "-k", "triad or read", "-rs")
     assert {key: outcome.parseoutcomes()[key] for key in ("passed", "skipped")} == {"passed": 1, "skipped": 1}
