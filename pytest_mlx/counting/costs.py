@@ -174,6 +174,7 @@ _ARITHMETIC = """
     Sqrt Square Subtract Tan Tanh
 """
 _CONVERSIONS = "AsType Full Imag Real Select ToFP8 FromFP8"
+_SCANS = "CumSum CumProd CumMin CumMax CumLogAddExp"
 _TABLE = {
     _ARITHMETIC: Rule(lambda call: call.size),
     _CONVERSIONS: Rule(),
@@ -188,7 +189,7 @@ _TABLE = {
     "Gather GatherAxis DynamicSlice": Rule(bytes=_taken),
     "SliceUpdate DynamicSliceUpdate": Rule(bytes=_updated(1)),
     "Scatter ScatterAxis MaskedScatter": Rule(bytes=_updated(-1)),
-    "Sum Prod Min Max And Or ArgReduce CumSum CumProd CumMin CumMax CumLogAddExp": Rule(_per_input(1)),
+    f"Sum Prod Min Max And Or ArgReduce {_SCANS}": Rule(_per_input(1)),
     "Matmul QuantizedMatmul QQMatmul": Rule(_product),
     "AddMM": Rule(lambda call: _product(call) + call.size),
     "GatherMM GatherQMM": Rule(_product, _chosen_matrices),
@@ -211,6 +212,8 @@ _TABLE = {
 }
 RULES = {name: rule for names, rule in _TABLE.items() for name in names.split()}
 FUSABLE = frozenset((_ARITHMETIC + _CONVERSIONS).split())
+# On Metal these write over an input of their result's size, if nothing else needs it.
+REUSING = FUSABLE.union(f"Compiled Softmax RMSNorm LayerNorm Hadamard {_SCANS}".split())
 UPDATES = frozenset({"SliceUpdate", "DynamicSliceUpdate", "Scatter", "ScatterAxis", "MaskedScatter"})
 
 

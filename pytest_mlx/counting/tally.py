@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 from pytest_mlx.counting.advice import View, advise
-from pytest_mlx.counting.costs import FUSABLE, RULES, RULES_VERSION, Cost, costs_of
+from pytest_mlx.counting.costs import REUSING, RULES, RULES_VERSION, Cost, costs_of
 from pytest_mlx.counting.lines import Lifetime
 from pytest_mlx.counting.metal import MetalGraph
 from pytest_mlx.counting.shapes import MismatchError, as_written, match
@@ -116,8 +116,7 @@ class _Totals:
             line = self._add_operation(node, cost, weight, self._steps[index])
             last_reads.update(dict.fromkeys(cost.sources, (index, position + 0.5)))
             for read in filter(None, map(owners.get, node.inputs)):
-                # An elementwise operation writes over an input that nothing else needs.
-                reused = read.size == cost.new_bytes and (node.name in FUSABLE or node.kind == "Compiled")
+                reused = read.size == cost.new_bytes and node.kind in REUSING
                 read.freed = index, position + (-0.5 if reused else 0.5)
             buffer = owners.get(node.inputs[0]) if node.inputs else None
             if cost.new_bytes:

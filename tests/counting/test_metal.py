@@ -141,7 +141,26 @@ def test_scores_that_metal_never_holds_are_in_no_peak():
     q = mx.random.normal((1, 1, 512, 64))
     assert benchmarked(attention, q, q, q)[1].peak_bytes == pytest.approx(q.nbytes, abs=1024)
     narrow = q[..., :56]
-    assert benchmarked(attention, narrow, narrow, narrow)[1].peak_bytes > 512 * 512 * 4
+    assert 1 < benchmarked(attention, narrow, narrow, narrow)[1].peak_bytes / (512 * 512 * 4) < 1.5
+
+
+@pytest.mark.parametrize(
+    ("operation", "arrays"),
+    [
+        (mx.exp, 1),
+        (lambda x: mx.softmax(x, axis=-1), 1),
+        (lambda x: mx.cumsum(x, axis=-1), 1),
+        (mx.hadamard_transform, 1),
+        (lambda x: mx.fast.rms_norm(x, None, 1e-5), 1),
+        (lambda x: mx.fast.layer_norm(x, None, None, 1e-5), 1),
+        (lambda x: x + mx.softmax(x, axis=-1), 2),
+        (lambda x: x @ x, 2),
+    ],
+)
+def test_a_kernel_writes_over_an_input_that_nothing_else_needs(operation, arrays):
+    x = mx.random.normal((1, 512, 512))
+    peak = benchmarked(lambda: operation(x @ x))[1].peak_bytes
+    assert peak == pytest.approx(arrays * x.nbytes, rel=0.01)
 
 
 def test_state_that_is_replaced_is_freed_on_the_way_to_the_peak():
