@@ -67,7 +67,7 @@ def why_unfused(
     if in_gradient and (is_few or isinstance(mask, mx.array) or not _FUSES_GRADIENT):
         return "its gradient is fused only for over 8 queries, no array mask and MLX 0.32.5 or later"
     if sizes not in fused:
-        return f"for {queries} queries it has no kernel for a head size of {size} with values of {sizes[1]}"
+        return f"it has no kernel for head size {size}, value size {sizes[1]} and query length {queries}"
     if queries > keys and (is_few or is_causal):
         return "there are more queries than keys"
     if is_few and queries * heads > _MOST_GROUPED_QUERIES * groups:

@@ -110,7 +110,7 @@ def test_fast_attention_that_metal_does_not_fuse():
         return fast(*(mx.pad(one, [(0, 0)] * 3 + [(0, 4)]) for one in operands))[..., :60]
 
     piece = check("unfused", "mx.fast", fast, padded, *(ones(1, 8, 512, 60) for _ in "qkv"))
-    assert "no kernel for a head size of 60" in piece.message
+    assert "no kernel for head size 60" in piece.message
 
 
 def test_the_chains_of_mx_fast_on_a_cpu_are_not_taken_for_code_by_hand():

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import mlx.core as mx
 import pytest
 
 GB = 10**9
@@ -302,6 +303,7 @@ def test_loop_that_leaves_cycles(mlx_benchmark):
 """
 
 
+@pytest.mark.skipif(mx.device_count(mx.gpu) > 0, reason="a GPU's own allocator is measured")
 def test_an_estimate_needs_the_memory_of_a_run_that_computes(project, git):
     git.write({"test_it.py": MEMORY_TESTS})
     counted, estimated = (
