@@ -75,12 +75,15 @@ with tempfile.TemporaryDirectory() as name:
     if args.smallest:
         args.tokenizer = save_tiny_chat_model(folder / "model")
     (folder / "test_it.py").write_text(TEST)
-    flags = ["--mlx-bench", "--mlx-suite=off", "--mlx-save", "--benchmark-json=theirs.json", "-vv"]
+    flags = ["--mlx-bench", "--mlx-suite=off", "--benchmark-json=theirs.json", "-vv"]
     print(run_pytest(folder, *flags, GENERATION=settings(layers)).stdout)
     for one in json.loads((folder / "theirs.json").read_text())["benchmarks"]:
         (calls, total), median = json.loads((folder / one["name"]).read_text()), one["stats"]["median"]
         print(f"{one['name']}: {median:.3f} s a call; {calls} calls and {total / median:.1f} times that")
+    counting = ["--mlx-count-only", "-k", "ours"]
+    if args.model != "trained":  # the timed run is no baseline: on a CPU, only a count is of Metal's graph
+        bench(folder, *counting, "--mlx-save", GENERATION=settings(layers))
     for changed in () if args.model == "trained" else dict.fromkeys((layers, layers * 11 // 10)):
-        [result] = bench(folder, "--mlx-count-only", "-k", "ours", GENERATION=settings(changed))
+        [result] = bench(folder, *counting, GENERATION=settings(changed))
         shown = ("work_verdict", "work_change", "work_compared", "memory_verdict", "work_reason")
         print(f"{changed} layers:", *(f"{key}={result[key]}" for key in shown))

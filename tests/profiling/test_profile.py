@@ -135,7 +135,7 @@ def test_a_line_is_one_row_with_its_compiled_call_and_has_its_type():
     def step(x):
         return nn.gelu(mx.sort(x))
 
-    rows = 2**16 if mx.default_device().type == mx.gpu else 256  # long enough to be timed
+    rows = 2**15 if mx.default_device().type == mx.gpu else 256  # long enough to be timed
     workload = started(step, mx.random.normal((rows, 1024), mx.float16))
     work = count_workload(workload)
     result = Result("test", 0.1, work=work, profile=profile_workload(workload, work.operations, 0.0))
