@@ -51,7 +51,15 @@ def compare_work(
         return replace(unknown, why="varies")
     if not (work.knows("bytes") and baseline.knows("bytes")):  # as many operations, of any size
         return replace(unknown, why="uncounted")
+    # A count on a CPU stands in for a larger model, whose FLOPs and bytes would outweigh these fixed costs.
+    size, base_size = nearest(list(map(_size_cost, after)), list(map(_size_cost, before)))
+    if work.machine == METAL.name and size > base_size * (1 + tolerance):
+        return replace(unknown, why="small")
     return replace(compared, status="same")
+
+
+def _size_cost(work: Work) -> float:
+    return work.bytes / METAL.bytes_per_second + work.flops / METAL.flops_per_second
 
 
 def counted_alike(one: Measurement, other: Measurement) -> bool:

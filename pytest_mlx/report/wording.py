@@ -42,6 +42,7 @@ _SENTENCES = {
     "same_code": "not compared: both sides ran the same code, the change's version of {all}",
     "other_device": "not compared: it ran on the {0}, and the base on the {1}",
     "varies": "{metric} was not compared: it differs between processes, as with data that no seed reaches",
+    "small": "FLOPs or bytes grew, but fixed costs hide that at this size: use --mlx-estimate at full size",
     "selection": "total memory was not compared: in the baseline, an earlier test made some of its arrays",
     "no_total": "total memory is unknown: an older thread uses MLX, or the graph cannot be read",
     "lost": "work was not compared: the base's count has figures that this one lacks",

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_mlx.counting.work import METAL, OperationWork
+from pytest_mlx.counting.work import METAL, OperationWork, Work
 from pytest_mlx.files import BadFileError
 from pytest_mlx.judge.work import cost_shares, weights_for
 from pytest_mlx.results.records import METHOD
@@ -24,6 +24,23 @@ def judged(work, *earlier, **fields):
 @pytest.mark.parametrize(("count", "verdict"), [(90, "less"), (100, "same"), (104, "same"), (110, "more")])
 def test_one_saved_run_is_enough(count, verdict):
     assert judged(matmuls(count), matmuls(100)).work_verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("grown", "weights", "verdict"),
+    [
+        ({"flops": 10**9}, METAL, "unknown"),
+        ({"bytes": 12 * 10**7}, METAL, "unknown"),
+        ({"bytes": 104 * 10**6}, METAL, "same"),
+        ({"flops": 10**9}, METAL._replace(name="M3 Max"), "same"),  # an estimate is at full size
+    ],
+)
+def test_growth_that_a_small_model_s_fixed_costs_hide_is_not_the_same(grown, weights, verdict):
+    loop = Work(20_000, flops=3 * 10**7, bytes=10**8, waits=400, rules=matmuls(1).rules, weights=weights)
+    found = judged(replace(loop, **grown), loop)
+    assert found.work_verdict == verdict
+    assert any(one.why == "small" for one in found.findings) == (verdict == "unknown")
+    assert not any(one.fails for one in found.findings)
 
 
 def test_runs_without_a_count_are_no_baseline():
